@@ -1,0 +1,115 @@
+"""An operator registry with two fronts, arrays and symbols. `import opreg as mx` reads as MXNet."""
+
+from typing import TYPE_CHECKING, Any
+
+from opreg import kernel, parsers
+from opreg.annotations import Array, Bound, Decay, Epsilon, Momentum, Rate, Rescale, StepCount
+from opreg.compute import array_compute, on_every_device
+from opreg.context import Context, cpu, current_context, gpu
+from opreg.errors import (
+    OpregAttributeError,
+    OpregError,
+    OpregWarning,
+    StorageFallbackWarning,
+    did_you_mean,
+)
+from opreg.families import array_op, elementwise_op, update_op
+from opreg.gpus import num_gpus
+from opreg.gradient import per_input
+from opreg.inference import output_shape
+from opreg.kernel import clip
+from opreg.kernel.tracer import RowState, State, Tensor
+from opreg.packages import import_own
+from opreg.params import Param
+from opreg.record import Input, Op
+from opreg.registry import get_op, list_ops, register
+from opreg.threads import get_num_threads, set_num_threads
+
+if TYPE_CHECKING:
+    import nd as nd
+    import sym as sym
+
+__version__ = "0.1.0"
+
+MXNetError = OpregError
+
+# The fronts, under MXNet's names. Each is imported when first asked for.
+_FRONTS = {
+    "nd": "nd",
+    "ndarray": "nd",
+    "autograd": "nd.autograd",
+    "random": "nd.random",
+    "optimizer": "nd.optimizer",
+    "lr_scheduler": "nd.lr_scheduler",
+    "torch_optim": "nd.optim.pytorch",
+    "kv": "nd.kvstore",
+    "kvstore": "nd.kvstore",
+    "io": "nd.io",
+    "metric": "nd.metric",
+    "init": "nd.initializer",
+    "initializer": "nd.initializer",
+    "sym": "sym",
+    "symbol": "sym",
+    "AttrScope": "sym:AttrScope",
+    "name": "sym.name",
+    "viz": "sym.visualization",
+    "visualization": "sym.visualization",
+    "model": "sym.model",
+    "mod": "sym.module",
+    "module": "sym.module",
+}
+
+__all__ = [
+    "Array",
+    "Bound",
+    "Context",
+    "Decay",
+    "Epsilon",
+    "Input",
+    "MXNetError",
+    "Momentum",
+    "Op",
+    "OpregError",
+    "OpregWarning",
+    "Param",
+    "Rate",
+    "Rescale",
+    "RowState",
+    "State",
+    "StepCount",
+    "StorageFallbackWarning",
+    "Tensor",
+    "array_compute",
+    "array_op",
+    "clip",
+    "cpu",
+    "current_context",
+    "elementwise_op",
+    "get_num_threads",
+    "get_op",
+    "gpu",
+    "kernel",
+    "list_ops",
+    "num_gpus",
+    "on_every_device",
+    "output_shape",
+    "parsers",
+    "per_input",
+    "register",
+    "set_num_threads",
+    "update_op",
+]
+
+
+def __getattr__(name: str) -> Any:
+    place = "opreg.testing" if name == "testing" else _FRONTS.get(name)
+    if place is None:
+        raise OpregAttributeError(f"opreg has no attribute {name!r}{did_you_mean(name, __dir__())}")
+    module, _, member = place.partition(":")
+    found = getattr(import_own(module), member) if member else import_own(module)
+    globals()[name] = found
+    return found
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_FRONTS, "testing"])

@@ -1,0 +1,99 @@
+"""Devices, and the default device of the running thread."""
+
+import contextlib
+import contextvars
+import importlib
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opreg.errors import OpregTypeError, OpregValueError
+from opreg.gpus import load_cupy
+
+
+@dataclass(frozen=True)
+class Context:
+    """A device. Inside `with context:` it is the default for new arrays."""
+
+    device_type: str
+    device_id: int = 0
+
+    def __post_init__(self) -> None:
+        if self.device_type not in ("cpu", "gpu") or operator.index(self.device_id) < 0:
+            raise OpregValueError(f"there is no device {self}; use cpu() or gpu(number)")
+
+    def __repr__(self) -> str:
+        return f"{self.device_type}({self.device_id})"
+
+    def __enter__(self) -> "Context":
+        _defaults.set((*_defaults.get(), self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _defaults.set(_defaults.get()[:-1])
+
+
+CPU = Context("cpu")
+_defaults = contextvars.ContextVar[tuple[Context, ...]]("default contexts", default=(CPU,))
+
+
+def cpu(device_id: int = 0) -> Context:
+    """The host. MXNet numbers its CPUs, but they share one memory, so all are cpu(0)."""
+    return CPU
+
+
+def gpu(device_id: int = 0) -> Context:
+    """A CUDA device, used through CuPy."""
+    return Context("gpu", device_id)
+
+
+def current_context() -> Context:
+    """The default device for new arrays."""
+    return _defaults.get()[-1]
+
+
+def as_context(ctx: object) -> Context:
+    """Checks a ctx argument; None means the default."""
+    if ctx is None:
+        return current_context()
+    if not isinstance(ctx, Context):
+        raise OpregTypeError(f"ctx must be cpu() or gpu(number), not {ctx!r}")
+    return CPU if ctx.device_type == "cpu" else ctx
+
+
+def array_module(ctx: Context) -> Any:
+    """NumPy or CuPy."""
+    return np if ctx is CPU else load_cupy()
+
+
+def sparse_module(ctx: Context) -> Any:
+    """scipy.sparse or cupyx.scipy.sparse. Both are slow to import, so that waits until now."""
+    array_module(ctx)
+    return importlib.import_module("scipy.sparse" if ctx is CPU else "cupyx.scipy.sparse")
+
+
+def activated(ctx: Context) -> contextlib.AbstractContextManager[Any]:
+    """Makes the array module allocate and compute on ctx."""
+    if ctx is CPU:
+        return contextlib.nullcontext()
+    device: contextlib.AbstractContextManager[Any] = load_cupy().cuda.Device(ctx.device_id)
+    return device
+
+
+def context_of(array: Any) -> Context:
+    """Where a NumPy or CuPy array lives."""
+    return CPU if isinstance(array, np.ndarray | np.generic) else gpu(array.device.id)
+
+
+def moved(array: Any, ctx: Context) -> Any:
+    """A NumPy or CuPy array on ctx: itself, if it is there already."""
+    source = context_of(array)
+    if source == ctx:
+        return array
+    if ctx is CPU:
+        with activated(source):
+            return array.get()
+    with activated(ctx):
+        return load_cupy().array(array)

@@ -1,0 +1,75 @@
+"""Errors and warnings. Each error is an OpregError and also the built-in that fits it."""
+
+import difflib
+import sys
+import warnings
+from collections.abc import Iterable
+from types import FrameType
+
+_PACKAGES = frozenset({"opreg", "operators", "nd", "sym"})
+
+
+class OpregError(Exception):
+    """The base of every error that opreg raises."""
+
+    def within(self, place: str) -> "OpregError":
+        """The same kind of error, with its place put first."""
+        return type(self)(f"{place}: {self}")
+
+
+class OpregValueError(OpregError, ValueError):
+    """A value, shape or file content that cannot be used."""
+
+
+class OpregTypeError(OpregError, TypeError, ValueError):
+    """An argument of the wrong kind, or a missing or unknown one."""
+
+
+class OpregIndexError(OpregError, IndexError, ValueError):
+    """An index out of range."""
+
+
+class OpregKeyError(OpregError, KeyError):
+    """A name that a collection does not hold."""
+
+    __str__ = Exception.__str__  # KeyError would put the message in quotes.
+
+
+class OpregAttributeError(OpregError, AttributeError):
+    """A name that a namespace does not hold."""
+
+
+class OpregRuntimeError(OpregError, RuntimeError):
+    """A call that the present state, or this machine, cannot serve."""
+
+
+class OpregImportError(OpregError, ImportError):
+    """A package that is missing, or shadowed by another."""
+
+
+class OpregOSError(OpregError, OSError):
+    """A file that cannot be opened or written."""
+
+
+class OpregWarning(UserWarning):
+    """The base of every warning that opreg gives."""
+
+
+class StorageFallbackWarning(OpregWarning):
+    """Sparse input is being processed at the cost of dense input."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name; empty if nothing known is near it."""
+    spellings = {option.lower(): option for option in known}
+    near = difflib.get_close_matches(str(name)[:100].lower(), spellings, n=1)
+    return f"; did you mean {spellings[near[0]]!r}?" if near else ""
+
+
+def warn(message: str, category: type[Warning] = OpregWarning) -> None:
+    """Warn at the nearest line of the user's own code."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _PACKAGES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

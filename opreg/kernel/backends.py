@@ -1,0 +1,80 @@
+"""Picks the back end for a kernel, and compiles each kernel once."""
+
+import contextlib
+import contextvars
+import functools
+import importlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from opreg.context import CPU, Context
+from opreg.dtypes import is_float
+from opreg.errors import OpregValueError, warn
+from opreg.kernel.program import Executable, Kernel, Launch
+
+# Each module offers compile_kernel(kernel). Some offer source_of(kernel) and together(launches).
+_MODULES = {
+    "numpy": "opreg.kernel.arrays",
+    "llvm": "opreg.kernel.llvm",
+    "cuda": "opreg.kernel.cuda",
+}
+_override = contextvars.ContextVar[str | None]("CPU back end", default=None)
+
+
+def backend(name: str) -> Any:
+    return importlib.import_module(_MODULES[name])
+
+
+@functools.cache
+def _default_cpu_backend() -> str:
+    name = os.environ.get("OPREG_BACKEND") or "llvm"
+    if name not in ("llvm", "numpy"):
+        raise OpregValueError(f"OPREG_BACKEND must be llvm or numpy, not {name!r}")
+    try:
+        backend(name)
+    except (ImportError, OSError, RuntimeError) as error:
+        warn(f"LLVM cannot be used here ({error}), so kernels run on NumPy, more slowly")
+        return "numpy"
+    return name
+
+
+@contextlib.contextmanager
+def cpu_backend(name: str) -> Iterator[None]:
+    """Picks the back end for plans made inside the block. Cached plans keep theirs."""
+    token = _override.set(name)
+    try:
+        yield
+    finally:
+        _override.reset(token)
+
+
+def executable_for(kernel: Kernel, ctx: Context) -> Executable:
+    """The kernel, compiled for ctx. Integers are left to the array module."""
+    if not is_float(kernel.real):
+        return _compiled(kernel, "numpy")
+    return _compiled(kernel, (_override.get() or _default_cpu_backend()) if ctx is CPU else "cuda")
+
+
+@functools.cache
+def _compiled(kernel: Kernel, name: str) -> Executable:
+    executable: Executable = backend(name).compile_kernel(kernel)
+    return executable
+
+
+def together(steps: Sequence[Callable[[], None]]) -> Callable[[], None]:
+    """One step for many independent ones. A back end runs all of its launches in one call."""
+    launches: dict[str, list[Launch]] = {}
+    merged: list[Callable[[], None]] = []
+    for step in steps:
+        if isinstance(step, Launch) and hasattr(backend(step.executable.backend), "together"):
+            launches.setdefault(step.executable.backend, []).append(step)
+        else:
+            merged.append(step)
+    merged += [backend(name).together(group) for name, group in launches.items()]
+
+    def run() -> None:
+        for step in merged:
+            step()
+
+    return run

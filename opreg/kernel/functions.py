@@ -1,0 +1,80 @@
+"""Functions on traced values. Those built from `where` behave alike on every back end."""
+
+import math
+from collections.abc import Callable
+
+from opreg.kernel.expression import Kind, Level, expression
+from opreg.kernel.tracer import Tensor, Value, apply, as_expression, primitive
+
+
+def _unary(name: str) -> Callable[[Value], Tensor]:
+    def function(x: Value) -> Tensor:
+        return apply(name, x)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"The {name} of each element."
+    return function
+
+
+abs, sqrt, cbrt, erf = map(_unary, ("abs", "sqrt", "cbrt", "erf"))
+floor, ceil, trunc = map(_unary, ("floor", "ceil", "trunc"))
+exp, expm1, log, log1p = map(_unary, ("exp", "expm1", "log", "log1p"))
+sin, cos, tan = map(_unary, ("sin", "cos", "tan"))
+sinh, cosh, tanh = map(_unary, ("sinh", "cosh", "tanh"))
+arcsin, arccos, arctan = map(_unary, ("arcsin", "arccos", "arctan"))
+arcsinh, arccosh, arctanh = map(_unary, ("arcsinh", "arccosh", "arctanh"))
+
+
+def where(condition: Value, chosen: Value, otherwise: Value) -> Tensor:
+    """chosen where condition holds, and otherwise elsewhere. Both are computed."""
+    branches = (chosen, otherwise)
+    bits = any(isinstance(x, Tensor) and x.expression.kind is Kind.BITS for x in branches)
+    nodes = (as_expression(x, Kind.BITS if bits else Kind.REAL) for x in branches)
+    return primitive("where", as_expression(condition, Kind.TRUTH), *nodes)
+
+
+def square(x: Value) -> Tensor:
+    """x times itself."""
+    return apply("multiply", x, x)
+
+
+def sign(x: Value) -> Tensor:
+    """-1, 0 or 1. As in MXNet, the sign of NaN is 0."""
+    return where(x > 0, 1, where(x < 0, -1, 0))
+
+
+def isnan(x: Value) -> Tensor:
+    """Whether x is NaN."""
+    return apply("not_equal", x, x)
+
+
+def isfinite(x: Value) -> Tensor:
+    """Whether x is neither infinite nor NaN."""
+    return abs(x) < math.inf
+
+
+def maximum(a: Value, b: Value) -> Tensor:
+    """The larger one; NaN if either is."""
+    return where(isnan(a) | (a > b), a, b)
+
+
+def minimum(a: Value, b: Value) -> Tensor:
+    """The smaller one; NaN if either is."""
+    return where(isnan(a) | (a < b), a, b)
+
+
+def clip(x: Value, bound: Value) -> Tensor:
+    """Limits x to [-bound, bound]. A negative bound means no limit, and NaN stays NaN."""
+    limit = where(bound >= 0, bound, math.inf)
+    x = where(x > limit, limit, x)
+    return where(x < -limit, -limit, x)
+
+
+def row_sum(x: Value) -> Tensor:
+    """The sum of x over the row that each element is in. For update rules only."""
+    return Tensor(expression("row_sum", as_expression(x), level=Level.ROW))
+
+
+def row_mean(x: Value) -> Tensor:
+    """The mean of x over the row that each element is in. For update rules only."""
+    return row_sum(x) / maximum(Tensor(expression("row_width")), 1)

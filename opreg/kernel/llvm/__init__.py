@@ -1,0 +1,5 @@
+"""The CPU back end: explicit vector code, compiled in memory by llvmlite."""
+
+from opreg.kernel.llvm.launching import compile_kernel, source_of, together
+
+__all__ = ["compile_kernel", "source_of", "together"]

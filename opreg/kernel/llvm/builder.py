@@ -1,0 +1,79 @@
+"""Writes one LLVM function as text."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+
+@dataclass
+class Carried:
+    """A value that a loop passes from each turn to the next."""
+
+    type: str
+    value: str
+    """Before the loop, its start. Assign to it inside. Afterwards, its final value."""
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.lines = ["entry:"]
+        self.declarations: dict[str, None] = {}
+        self.block = "entry"
+        self._numbers = itertools.count()
+
+    def do(self, instruction: str) -> None:
+        self.lines.append("  " + instruction)
+
+    def let(self, instruction: str) -> str:
+        """Emits an instruction, and returns the name of its result."""
+        name = f"%v{next(self._numbers)}"
+        self.do(f"{name} = {instruction}")
+        return name
+
+    def declare(self, prototype: str) -> None:
+        self.declarations["declare " + prototype] = None
+
+    def offset(self, pointer: str, element: str, index: str | int) -> str:
+        return self.let(f"getelementptr {element}, ptr {pointer}, i64 {index}")
+
+    def read(self, pointer: str, element: str, index: str | int) -> str:
+        return self.let(f"load {element}, ptr {self.offset(pointer, element, index)}")
+
+    def smaller(self, first: str, second: str) -> str:
+        less = self.let(f"icmp slt i64 {first}, {second}")
+        return self.let(f"select i1 {less}, i64 {first}, i64 {second}")
+
+    @contextlib.contextmanager
+    def loop(self, start: str, stop: str, step: int, *carried: Carried) -> Iterator[Carried]:
+        """Counts from start while a whole step still fits before stop. Yields the counter."""
+        label = f"loop{next(self._numbers)}"
+        last = self.let(f"sub i64 {stop}, {step}")
+        counter, before = Carried("i64", start), self.block
+        variables = [counter, *carried]
+        starts = [variable.value for variable in variables]
+        names = [f"%{label}.{number}" for number in range(len(variables))]
+        self.do(f"br label %{label}")
+        self._begin(label)
+        phis = len(self.lines)
+        more = self.let(f"icmp sle i64 {names[0]}, {last}")
+        self.do(f"br i1 {more}, label %{label}.body, label %{label}.end")
+        self._begin(f"{label}.body")
+        for variable, name in zip(variables, names, strict=True):
+            variable.value = name
+        yield counter
+        counter.value = self.let(f"add nsw i64 {names[0]}, {step}")
+        self.do(f"br label %{label}")
+        for variable, name, first in zip(variables, names, starts, strict=True):
+            sources = f"[{first}, %{before}], [{variable.value}, %{self.block}]"
+            self.lines.insert(phis, f"  {name} = phi {variable.type} {sources}")
+            variable.value = name
+        self._begin(f"{label}.end")
+
+    def _begin(self, label: str) -> None:
+        self.lines.append(label + ":")
+        self.block = label
+
+    def function(self, header: str) -> str:
+        lines = [f"define {header} nounwind {{", *self.lines, "  ret void", "}", *self.declarations]
+        return "\n".join(lines) + "\n"

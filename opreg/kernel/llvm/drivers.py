@@ -1,0 +1,206 @@
+"""The loops around a body: over consecutive elements, or over listed rows.
+
+A kernel is `void (ptr task, i64 start, i64 stop)`. The task is a block of 64-bit words: the
+fields of `Word`, then each operand's address, then each index array's.
+"""
+
+import contextlib
+import enum
+from collections.abc import Iterator, Sequence
+
+from opreg.dtypes import FLOAT64
+from opreg.kernel.expression import Expression, Kind, Level, ordered
+from opreg.kernel.llvm.body import Scope, element_type
+from opreg.kernel.llvm.builder import Builder, Carried
+from opreg.kernel.program import Kernel, Reach
+
+Word = enum.IntEnum("Word", "LENGTH FUNCTION COUNT GRAIN WIDTH SCALARS ORDER STARTS", start=0)
+
+LINE = 64  # bytes that one turn of the widest loop covers: a cache line
+ROWS_AHEAD = 6  # Listed rows wait on memory, so later ones are asked for early.
+
+
+def render(kernel: Kernel, symbol: str, converts_halves: bool) -> str:
+    """The kernel's complete LLVM source."""
+    driver = _Driver(kernel, converts_halves)
+    if kernel.by_rows:
+        driver.listed_rows()
+    else:
+        driver.elements("%start", "%stop", driver.element_stores)
+    return driver.builder.function(f"void @{symbol}(ptr %task, i64 %start, i64 %stop)")
+
+
+class _Driver:
+    def __init__(self, kernel: Kernel, converts_halves: bool) -> None:
+        self.kernel, self.converts_halves = kernel, converts_halves
+        self.builder = Builder()
+        self.width = self.builder.read("%task", "i64", Word.WIDTH.value)
+        self.scalars, self.order, self.starts = map(
+            self._pointer, (Word.SCALARS, Word.ORDER, Word.STARTS)
+        )
+        count = len(kernel.operands)
+        self.bases = [self._pointer(len(Word) + number) for number in range(count)]
+        self.indexes = {
+            number: self._pointer(len(Word) + count + at)
+            for at, number in enumerate(kernel.indexed)
+        }
+        # The present row: where each operand's starts, the rows to prefetch, and its group.
+        self.rows, self.origin = list(self.bases), "0"
+        self.ahead: dict[int, str] = {}
+        self.group = ("0", "0")
+
+        self.element_stores = [
+            s for s in kernel.stores if kernel.operands[s[0]].level is Level.ELEMENT
+        ]
+        self.uniform = Scope(self.builder, 1, FLOAT64, converts_halves)
+        self.uniform.compute(
+            (n for n in kernel.nodes if n.level is Level.UNIFORM), self._uniform_leaf
+        )
+        widest = LINE // kernel.real.itemsize
+        self.lanes = (widest, 4, 1) if kernel.by_rows else (widest, 1)
+        self.hoisted = {lanes: self._hoist(lanes) for lanes in self.lanes}
+        self.row = self._scope(1)
+
+    def _pointer(self, word: int) -> str:
+        return self.builder.let(f"load ptr, ptr {self.builder.offset('%task', 'i64', int(word))}")
+
+    def _uniform_leaf(self, node: Expression) -> str:
+        if node.name == "scalar":
+            return self.uniform.load(
+                self.builder.offset(self.scalars, "double", node.value), FLOAT64
+            )
+        if node.name == "row_width":
+            width = self.builder.let(f"sitofp i64 {self.width} to double")
+            return self.builder.let(f"bitcast double {width} to <1 x double>")
+        return self.uniform.load(self.bases[node.value], self.kernel.operands[node.value].dtype)
+
+    def _hoist(self, lanes: int) -> dict[Expression, str]:
+        """The uniform values that the loops need, narrowed and spread over the lanes just once."""
+        scope = Scope(self.builder, lanes, self.kernel.real, self.converts_halves)
+        used = [argument for node in self.kernel.nodes if node.level for argument in node.arguments]
+        for node in used + [node for _, node in self.kernel.stores]:
+            if node.level is Level.UNIFORM:
+                scope.lift(node, self.uniform)
+        return scope.values
+
+    def _scope(self, lanes: int) -> Scope:
+        scope = Scope(self.builder, lanes, self.kernel.real, self.converts_halves)
+        scope.values.update(self.hoisted[lanes])
+        return scope
+
+    def _at(self, pointer: str, number: int, index: str) -> str:
+        return self.builder.offset(pointer, element_type(self.kernel.operands[number].dtype), index)
+
+    def _row_start(self, number: int, row: str) -> str:
+        if self.kernel.operands[number].level is Level.ELEMENT:
+            row = self.builder.let(f"mul i64 {row}, {self.width}")
+        return self._at(self.bases[number], number, row)
+
+    def elements(self, start: str, stop: str, stores: Sequence[tuple[int, Expression]]) -> None:
+        """Computes and stores, widest vectors first. The tail runs the same arithmetic."""
+        for lanes in self.lanes:
+            with self._sweep(lanes, start, stop, [node for _, node in stores]) as (scope, column):
+                for number, node in stores:
+                    pointer = self._at(self.rows[number], number, column.value)
+                    scope.store(pointer, self.kernel.operands[number].dtype, node)
+            start = column.value
+
+    @contextlib.contextmanager
+    def _sweep(
+        self, lanes: int, start: str, stop: str, roots: list[Expression], *carried: Carried
+    ) -> Iterator[tuple[Scope, Carried]]:
+        """A loop that has computed roots at each turn."""
+        scope = self._scope(lanes)
+        nodes = ordered(roots, within=Level.ELEMENT)
+        for node in nodes:
+            if node.level is Level.ROW:
+                scope.lift(node, self.row)
+        with self.builder.loop(start, stop, lanes, *carried) as column:
+            scope.compute(nodes, lambda node: self._element_leaf(scope, node, column.value))
+            yield scope, column
+
+    def _element_leaf(self, scope: Scope, node: Expression, column: str) -> str:
+        builder = self.builder
+        if node.name == "position":
+            first = builder.let(
+                f"trunc i64 {builder.let(f'add i64 {self.origin}, {column}')} to i32"
+            )
+            first = scope.splat(builder.let(f"bitcast i32 {first} to <1 x i32>"), "i32")
+            lanes = ", ".join(f"i32 {lane}" for lane in range(scope.lanes))
+            return builder.let(f"add {scope.type(Kind.BITS)} {first}, <{lanes}>")
+        number, operand = node.value, self.kernel.operands[node.value]
+        if number in self.ahead:
+            builder.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+            later = self._at(self.ahead[number], number, column)
+            builder.do(f"call void @llvm.prefetch.p0(ptr {later}, i32 0, i32 3, i32 1)")
+        if operand.reach is not Reach.SUMMED:
+            return scope.load(self._at(self.rows[number], number, column), operand.dtype)
+        total = Carried(scope.type(), scope.literal(-0.0))
+        with builder.loop(*self.group, 1, total) as member:
+            row = self._row_start(number, builder.read(self.order, "i64", member.value))
+            value = scope.load(self._at(row, number, column), operand.dtype)
+            total.value = builder.let(f"fadd {total.type} {total.value}, {value}")
+        return total.value
+
+    def listed_rows(self) -> None:
+        builder, operands = self.builder, self.kernel.operands
+        last = builder.let("sub i64 %stop, 1")
+        with builder.loop("%start", "%stop", 1) as step:
+            later = builder.smaller(builder.let(f"add i64 {step.value}, {ROWS_AHEAD}"), last)
+            rows = dict.fromkeys(range(len(operands)), step.value)
+            for number, index in self.indexes.items():
+                rows[number] = builder.read(index, "i64", step.value)
+                self.ahead[number] = self._row_start(number, builder.read(index, "i64", later))
+            self.rows = [self._row_start(number, row) for number, row in rows.items()]
+            self.origin = builder.let(f"mul i64 {rows[0]}, {self.width}")
+            grouped = [
+                n for n, o in enumerate(operands) if o.reach in (Reach.SUMMED, Reach.IN_TURN)
+            ]
+            if grouped:
+                bounds = builder.offset(self.starts, "i64", step.value)
+                self.group = builder.read(bounds, "i64", 0), builder.read(bounds, "i64", 1)
+                coming = builder.read(self.order, "i64", builder.read(self.starts, "i64", later))
+                self.ahead.update({number: self._row_start(number, coming) for number in grouped})
+            if not self.kernel.in_turn:
+                self._one_row()
+                return
+            with builder.loop(*self.group, 1) as member:
+                row = builder.read(self.order, "i64", member.value)
+                for number in grouped:
+                    self.rows[number] = self._row_start(number, row)
+                self._one_row()
+
+    def _one_row(self) -> None:
+        self.row.compute((n for n in self.kernel.nodes if n.level is Level.ROW), self._row_leaf)
+        self.elements("0", self.width, self.element_stores)
+        for number, node in self.kernel.stores:
+            if self.kernel.operands[number].level is Level.ROW:
+                self.row.store(self.rows[number], self.kernel.operands[number].dtype, node)
+
+    def _row_leaf(self, node: Expression) -> str:
+        if node.name == "load":
+            return self.row.load(self.rows[node.value], self.kernel.operands[node.value].dtype)
+        start, total = "0", self.row.literal(0)
+        for lanes in self.lanes:
+            part = Carried(self._scope(lanes).type(), "zeroinitializer")
+            with self._sweep(lanes, start, self.width, [*node.arguments], part) as (scope, column):
+                term = scope.get(node.arguments[0])
+                part.value = self.builder.let(f"fadd {part.type} {part.value}, {term}")
+            total = self.builder.let(
+                f"fadd {self.row.type()} {total}, {self._across(part.value, lanes)}"
+            )
+            start = column.value
+        return total
+
+    def _across(self, value: str, lanes: int) -> str:
+        """The sum of a vector's lanes, by halving."""
+        real, let = element_type(self.kernel.real), self.builder.let
+        while lanes > 1:
+            whole, lanes = f"<{lanes} x {real}>", lanes // 2
+            masks = (", ".join(f"i32 {i}" for i in range(at, at + lanes)) for at in (0, lanes))
+            low, high = (
+                let(f"shufflevector {whole} {value}, {whole} poison, <{lanes} x i32> <{mask}>")
+                for mask in masks
+            )
+            value = let(f"fadd <{lanes} x {real}> {low}, {high}")
+        return value

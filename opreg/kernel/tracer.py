@@ -1,0 +1,168 @@
+"""The values that a rule computes with. They record arithmetic instead of doing it."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from typing import Any, NoReturn, Self, TypeAlias
+
+import numpy as np
+
+from opreg.errors import OpregTypeError
+from opreg.kernel.expression import Expression, Kind, expression
+from opreg.kernel.primitives import PRIMITIVES
+
+Value: TypeAlias = "Tensor | float"
+
+
+def constant(value: float, kind: Kind = Kind.REAL) -> Expression:
+    convert = {Kind.REAL: float, Kind.TRUTH: bool, Kind.BITS: int}[kind]
+    return expression("constant", kind=kind, value=convert(value))
+
+
+def as_expression(value: Any, kind: Kind = Kind.REAL) -> Expression:
+    """A traced value or a number as a node. Truths count as 0 and 1, and reals but 0 as true."""
+    if isinstance(value, numbers.Real | np.bool_):
+        return constant(float(value), kind)
+    if not isinstance(value, Tensor):
+        raise OpregTypeError(
+            f"a rule computes with its arguments and numbers, not with {type(value).__name__}"
+        )
+    node = value.expression
+    if (node.kind, kind) == (Kind.TRUTH, Kind.REAL):
+        return primitive("where", node, constant(1), constant(0)).expression
+    if (node.kind, kind) == (Kind.REAL, Kind.TRUTH):
+        return primitive("not_equal", node, constant(0)).expression
+    return node
+
+
+def primitive(name: str, *arguments: Expression) -> Tensor:
+    kind = PRIMITIVES[name].kind or arguments[-1].kind
+    return Tensor(expression(name, *arguments, kind=kind))
+
+
+def apply(name: str, *values: Value, kind: Kind = Kind.REAL) -> Tensor:
+    """A primitive on values, which are first brought to one kind."""
+    return primitive(name, *(as_expression(value, kind) for value in values))
+
+
+def _operator(
+    name: str, kind: Kind = Kind.REAL, *, swapped: bool = False
+) -> Callable[[Tensor, Value], Tensor]:
+    def method(self: Tensor, other: Value) -> Tensor:
+        pair = (other, self) if swapped else (self, other)
+        if self.expression.kind is Kind.BITS:
+            return apply("bits_" + name, *pair, kind=Kind.BITS)
+        return apply(name, *pair, kind=kind)
+
+    return method
+
+
+class Tensor:
+    """Inside a rule: one element of an input, a run-time parameter, or a result made of them."""
+
+    __slots__ = ("expression",)
+    __array_priority__ = 1000  # so that a NumPy scalar on the left defers to us
+
+    def __init__(self, node: Expression) -> None:
+        self.expression = node
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swapped=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swapped=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swapped=True)
+    __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swapped=True)
+    __and__ = __rand__ = _operator("and", Kind.TRUTH)
+    __or__ = __ror__ = _operator("or", Kind.TRUTH)
+    __xor__ = __rxor__ = _operator("xor", Kind.TRUTH)
+    __lshift__, __rshift__ = _operator("left"), _operator("right")
+    __rpow__ = _operator("power", swapped=True)
+
+    def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
+        return apply("equal", self, other)
+
+    def __ne__(self, other: Any) -> Tensor:  # type: ignore[override]
+        return apply("not_equal", self, other)
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __pow__(self, exponent: Value) -> Tensor:
+        if not isinstance(exponent, Tensor) and exponent in (2, 3):
+            return self * self * self if exponent == 3 else self * self
+        return apply("power", self, exponent)
+
+    def __mod__(self, divisor: Value) -> Tensor:
+        """As in Python, the result takes the divisor's sign."""
+        rest = apply("fmod", self, divisor)
+        crossed = (rest != 0) & ((rest < 0) ^ (divisor < 0))
+        return primitive("where", crossed.expression, (rest + divisor).expression, rest.expression)
+
+    def __neg__(self) -> Tensor:
+        return apply("negative", self)
+
+    def __pos__(self) -> Tensor:
+        return Tensor(self.expression)
+
+    def __abs__(self) -> Tensor:
+        return apply("abs", self)
+
+    def __invert__(self) -> Tensor:
+        return apply("xor", self, True, kind=Kind.TRUTH)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        """tensor[...] is the value as it is now, whatever is assigned later."""
+        _check_whole(key)
+        return Tensor(self.expression)
+
+    def __setitem__(self, key: Any, value: Value) -> None:
+        raise OpregTypeError("a rule may assign only to inputs that are annotated as State")
+
+    def __bool__(self) -> NoReturn:
+        raise OpregTypeError(
+            "a rule cannot branch on an array or a number, as it is traced once for all values; "
+            "use opreg.kernel.where(condition, a, b), or a bool parameter"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise OpregTypeError("a traced value is no Python number; use opreg.kernel's functions")
+
+    def __array__(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise OpregTypeError("a traced value is no NumPy array; use opreg.kernel's functions")
+
+
+class State(Tensor):
+    """An input that the rule updates in place, by `state[...] = value` or `state += value`."""
+
+    __slots__ = ()
+
+    def __setitem__(self, key: Any, value: Value) -> None:
+        _check_whole(key)
+        self.expression = as_expression(value)
+
+    def _become(self, value: Tensor) -> Self:
+        self[...] = value
+        return self
+
+    def __iadd__(self, other: Value) -> Self:
+        return self._become(self + other)
+
+    def __isub__(self, other: Value) -> Self:
+        return self._become(self - other)
+
+    def __imul__(self, other: Value) -> Self:
+        return self._become(self * other)
+
+    def __itruediv__(self, other: Value) -> Self:
+        return self._become(self / other)
+
+
+class RowState(State):
+    """A state with one value for each row of the weight. Assign it row_mean() or row_sum()."""
+
+    __slots__ = ()
+
+
+def _check_whole(key: Any) -> None:
+    if key is not Ellipsis and not (isinstance(key, slice) and key == slice(None)):
+        raise OpregTypeError("a rule treats all elements alike, so the only index is [...]")

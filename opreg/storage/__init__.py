@@ -1,0 +1,30 @@
+"""What arrays are made of: dense, row_sparse and csr storage, on any device."""
+
+from opreg.storage.base import Dense, Spec, Storage, spec_of
+from opreg.storage.convert import accumulate, assign, converted, empty, zeros
+from opreg.storage.csr import Csr
+from opreg.storage.indices import RowGroups, checked_indices, group_rows
+from opreg.storage.rows import ORDERED_SLICES, SUMMED_SLICES, RowSlices, RowSparse
+
+STYPES = ("default", "row_sparse", "csr")
+
+__all__ = [
+    "ORDERED_SLICES",
+    "STYPES",
+    "SUMMED_SLICES",
+    "Csr",
+    "Dense",
+    "RowGroups",
+    "RowSlices",
+    "RowSparse",
+    "Spec",
+    "Storage",
+    "accumulate",
+    "assign",
+    "checked_indices",
+    "converted",
+    "empty",
+    "group_rows",
+    "spec_of",
+    "zeros",
+]

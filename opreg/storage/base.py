@@ -1,0 +1,123 @@
+"""What all storage has in common, and dense storage."""
+
+import math
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+
+from opreg.context import Context, activated, context_of
+from opreg.dtypes import DType, as_dtype
+from opreg.errors import OpregValueError
+from opreg.inference import MAX_RANK, Shape
+from opreg.memory import Memory, address_of, allocate
+
+
+class Spec:
+    """An array without its values. Equal specs are one object, so plans are quick to look up."""
+
+    __slots__ = ("__weakref__", "ctx", "dtype", "shape", "size", "stype", "width")
+
+    def __init__(self, shape: Shape, dtype: DType, stype: str, ctx: Context) -> None:
+        if len(shape) > MAX_RANK or min(shape, default=0) < 0:
+            raise OpregValueError(f"a shape has up to {MAX_RANK} sizes, none negative: {shape}")
+        if math.prod(size or 1 for size in shape) * dtype.itemsize >= 2**63:
+            raise OpregValueError(f"the shape {shape} is too large to index")
+        if (stype == "csr" and len(shape) != 2) or (stype != "default" and not shape):
+            raise OpregValueError(f"a {stype} array cannot have the shape {shape}")
+        self.shape, self.dtype, self.stype, self.ctx = shape, dtype, stype, ctx
+        self.size = math.prod(shape)
+        self.width = math.prod(shape[1:])
+        """The number of elements in a row."""
+
+    def __repr__(self) -> str:
+        return f"{self.stype} {self.dtype}{list(self.shape)} on {self.ctx}"
+
+    def but(self, **changes: Any) -> "Spec":
+        """The spec with another shape, dtype, stype or ctx."""
+        own = {"shape": self.shape, "dtype": self.dtype, "stype": self.stype, "ctx": self.ctx}
+        return spec_of(**{**own, **changes})
+
+
+_specs: weakref.WeakValueDictionary[Any, Spec] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
+
+
+def spec_of(shape: Shape, dtype: DType, stype: str, ctx: Context) -> Spec:
+    """The one Spec with these fields."""
+    key = (shape, dtype, stype, ctx)
+    spec = _specs.get(key)
+    if spec is None:
+        with _interning:
+            spec = _specs.setdefault(key, Spec(tuple(map(int, shape)), dtype, stype, ctx))
+    return spec
+
+
+class Storage:
+    """The values of an array. Its spec never changes; what a sparse one stores may."""
+
+    __slots__ = ("memory", "owner", "spec")
+
+    spec: Spec
+    memory: Memory
+    owner: Memory | None
+    """The memory, if it is ours and laid out plainly. Two such owners never overlap."""
+
+    def to_dense(self) -> Any:
+        """The values as a NumPy or CuPy array, which may be the storage's own."""
+        raise NotImplementedError
+
+    def buffer(self) -> Any:
+        """The array of stored values."""
+        raise NotImplementedError
+
+
+class Dense(Storage):
+    """Storage over a NumPy or CuPy array, with its address and layout noted once."""
+
+    __slots__ = ("address", "array", "plain")
+
+    def __init__(self, array: Any, memory: Memory | None = None, *, owned: bool = False) -> None:
+        """Shares array. Pass owned=True only if nothing outside `memory` can overlap it."""
+        on_host = isinstance(array, np.ndarray)
+        # A view of our own cannot be reshaped behind our back, and pins the base's size.
+        self.array = array = array.view(np.ndarray) if on_host else array.view()
+        self.spec = spec_of(array.shape, as_dtype(array.dtype), "default", context_of(array))
+        self.address = address_of(array)
+        self.plain: bool = (
+            array.flags.c_contiguous and array.dtype.isnative and self.address % array.itemsize == 0
+        )
+        """Whether a kernel can walk it."""
+        self.memory = memory or Memory()
+        trusted = owned and self.plain and (not on_host or array.flags.writeable)
+        self.owner = self.memory if trusted else None
+
+    @classmethod
+    def empty(cls, spec: Spec) -> "Dense":
+        return cls(allocate(spec.shape, spec.dtype, spec.ctx), owned=True)
+
+    @classmethod
+    def copy_of(cls, array: Any, dtype: DType | None = None) -> "Dense":
+        """Plain storage with the values of a NumPy or CuPy array, on the same device."""
+        ctx = context_of(array)
+        copy = allocate(array.shape, as_dtype(array.dtype) if dtype is None else dtype, ctx)
+        with activated(ctx):
+            copy[...] = array
+        return cls(copy, owned=True)
+
+    @classmethod
+    def adopt(cls, array: Any) -> "Dense":
+        """Plain storage from a freshly made array that nobody else holds."""
+        dense = cls(np.asarray(array) if isinstance(array, np.generic) else array, owned=True)
+        return dense if dense.owner else cls.copy_of(array)
+
+    def view(self, array: Any) -> "Dense":
+        """Storage for a view of this one's array."""
+        return Dense(array, self.memory, owned=self.owner is not None)
+
+    def to_dense(self) -> Any:
+        return self.array
+
+    def buffer(self) -> Any:
+        return self.array

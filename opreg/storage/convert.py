@@ -1,0 +1,96 @@
+"""Makes storage, and moves values between storage types, dtypes and devices."""
+
+from typing import Any
+
+from opreg.context import activated, array_module, moved
+from opreg.errors import OpregValueError
+from opreg.memory import allocate
+from opreg.storage.base import Dense, Spec, Storage
+from opreg.storage.csr import Csr
+from opreg.storage.rows import ORDERED_SLICES, SUMMED_SLICES, RowSlices, RowSparse
+
+_CLASSES: dict[str, Any] = {
+    "default": Dense,
+    "row_sparse": RowSparse,
+    "csr": Csr,
+    SUMMED_SLICES: RowSlices,
+    ORDERED_SLICES: RowSlices,
+}
+
+
+def empty(spec: Spec) -> Storage:
+    """New storage: dense with arbitrary values, or sparse with none."""
+    if spec.stype not in _CLASSES:
+        raise OpregValueError(f"stype must be default, row_sparse or csr, not {spec.stype!r}")
+    storage: Storage = _CLASSES[spec.stype].empty(spec)
+    return storage
+
+
+def zeros(spec: Spec) -> Storage:
+    if spec.stype != "default":
+        return empty(spec)
+    return Dense(allocate(spec.shape, spec.dtype, spec.ctx, zeroed=True), owned=True)
+
+
+def converted(source: Storage, spec: Spec) -> Storage:
+    """A copy of source with the storage type, dtype and device of spec."""
+    target = empty(spec)
+    assign(target, source)
+    return target
+
+
+def assign(target: Storage, source: Storage, *, take_over: bool = False) -> None:
+    """Gives target the values of source, which has its shape.
+
+    With take_over, source is about to be dropped, so sparse parts move without a copy.
+    """
+    ctx, dtype = target.spec.ctx, target.spec.dtype
+
+    def own(values: Any) -> Any:
+        return moved(values, ctx).astype(dtype, copy=not take_over)
+
+    if isinstance(source, RowSlices) and not isinstance(target, RowSlices):
+        source, take_over = source.summed(), True
+    with activated(ctx):
+        match target, source:
+            case Dense(), RowSparse():
+                rows, values = moved(source.rows.array, ctx), moved(source.values.array, ctx)
+                target.array[...] = 0
+                target.array[rows] = values
+            case Dense(), _:
+                target.array[...] = moved(source.to_dense(), ctx)
+            case RowSparse(), RowSparse():
+                rows = Dense.adopt(moved(source.rows.array, ctx))
+                target.values, target.rows = Dense.adopt(own(source.values.array)), rows
+            case Csr(), Csr():
+                columns, indptr = moved(source.columns, ctx), moved(source.indptr, ctx)
+                target.values, target.columns, target.indptr = own(source.values), columns, indptr
+            case RowSlices(), RowSlices():
+                target.values = source.values if take_over else Dense.copy_of(source.values.array)
+                target.groups = source.groups
+            case _:
+                assign(
+                    target,
+                    _CLASSES[target.spec.stype].from_dense(source.to_dense()),
+                    take_over=True,
+                )
+
+
+def accumulate(target: Storage, source: Storage) -> None:
+    """Adds source to target. They have one shape, dtype and device."""
+    if isinstance(source, RowSlices):
+        source = source.summed()
+    with activated(target.spec.ctx):
+        match target, source:
+            case Dense(), RowSparse():
+                target.array[source.rows.array] += source.values.array
+            case Dense(), _:
+                array_module(target.spec.ctx).add(target.array, source.to_dense(), out=target.array)
+            case RowSparse(), RowSparse():
+                places = target.locate(source.rows)
+                target.values.array[places.array] += source.values.array
+            case Csr(), Csr():
+                total = Csr.from_matrix(target.matrix() + source.matrix(), target.spec.dtype)
+                assign(target, total, take_over=True)
+            case _:
+                assign(target, Dense(target.to_dense() + source.to_dense()))

@@ -1,0 +1,102 @@
+"""Compressed sparse rows, over scipy.sparse or its CuPy twin."""
+
+from typing import Any
+
+from opreg.context import activated, array_module, context_of, sparse_module
+from opreg.dtypes import FLOAT32, FLOAT64, INT64, DType, as_dtype, is_float
+from opreg.errors import OpregValueError
+from opreg.inference import Shape
+from opreg.memory import Memory
+from opreg.storage.base import Dense, Spec, Storage, spec_of
+from opreg.storage.indices import checked_indices
+from opreg.storage.rows import RowSparse
+
+
+class Csr(Storage):
+    """A matrix whose columns ascend, without repeats, within each row.
+
+    The parts are kept apart from the library's matrix, which cannot hold every dtype.
+    """
+
+    __slots__ = ("columns", "indptr", "values")
+
+    def __init__(self, values: Any, columns: Any, indptr: Any, shape: Shape) -> None:
+        """Takes over arrays that are known to be valid. from_parts() is for all others."""
+        self.spec = spec_of(shape, as_dtype(values.dtype), "csr", context_of(values))
+        self.memory = self.owner = Memory()
+        self.values, self.columns, self.indptr = values, columns, indptr
+
+    @classmethod
+    def empty(cls, spec: Spec) -> "Csr":
+        xp = array_module(spec.ctx)
+        with activated(spec.ctx):
+            indptr = xp.zeros(spec.shape[0] + 1, INT64)
+            return cls(xp.zeros(0, spec.dtype), xp.zeros(0, INT64), indptr, spec.shape)
+
+    @classmethod
+    def from_parts(cls, values: Any, columns: Any, indptr: Any, shape: Shape) -> "Csr":
+        """Checks and copies three arrays, sorting each row's columns and summing repeats."""
+        spec = spec_of(shape, as_dtype(values.dtype), "csr", context_of(values))
+        if values.ndim != 1 or columns.shape != values.shape or indptr.shape != (shape[0] + 1,):
+            raise OpregValueError(
+                f"data {values.shape}, indices {columns.shape} and indptr {indptr.shape} "
+                f"do not make a csr matrix of shape {shape}"
+            )
+        xp = array_module(spec.ctx)
+        with activated(spec.ctx):
+            columns = checked_indices(columns, shape[1], "column")
+            indptr = checked_indices(indptr, len(values) + 1, "indptr entry")
+            if indptr[0] != 0 or indptr[-1] != len(values) or (xp.diff(indptr) < 0).any():
+                raise OpregValueError(f"indptr must rise from 0 to {len(values)}")
+            matrix = cls(values.astype(spec.dtype), columns, indptr, shape)
+            cells = matrix.row_of_each() * shape[1] + columns
+            return matrix if (xp.diff(cells) > 0).all() else matrix._merged(cells)
+
+    def _merged(self, cells: Any) -> "Csr":
+        flat = RowSparse.from_parts(self.values, cells, (self.spec.size,))
+        return self._from_cells(flat.values.array, flat.rows.array, self.spec.shape)
+
+    @classmethod
+    def _from_cells(cls, values: Any, cells: Any, shape: Shape) -> "Csr":
+        xp = array_module(context_of(values))
+        indptr = xp.searchsorted(cells, xp.arange(shape[0] + 1, dtype=INT64) * shape[1])
+        return cls(values, cells % max(shape[1], 1), indptr, shape)
+
+    @classmethod
+    def from_dense(cls, array: Any) -> "Csr":
+        """Stores the elements that are not zero."""
+        spec = Dense(array).spec.but(stype="csr")
+        with activated(spec.ctx):
+            flat = array.reshape(-1)
+            cells = array_module(spec.ctx).flatnonzero(flat != 0)
+            return cls._from_cells(flat[cells].astype(spec.dtype, copy=False), cells, spec.shape)
+
+    @classmethod
+    def from_matrix(cls, matrix: Any, dtype: DType) -> "Csr":
+        """Takes over a matrix that the sparse library has just computed."""
+        matrix = matrix.tocsr()
+        matrix.sum_duplicates()
+        parts = (matrix.indices.astype(INT64), matrix.indptr.astype(INT64))
+        return cls(matrix.data.astype(dtype, copy=False), *parts, matrix.shape)
+
+    def matrix(self) -> Any:
+        """The sparse library's matrix, in float32 or float64, which both libraries can hold."""
+        dtype = self.spec.dtype
+        held = FLOAT32 if is_float(dtype) and dtype != FLOAT64 else FLOAT64
+        with activated(self.spec.ctx):
+            parts = (self.values.astype(held, copy=False), self.columns, self.indptr)
+            return sparse_module(self.spec.ctx).csr_matrix(parts, shape=self.spec.shape)
+
+    def row_of_each(self) -> Any:
+        """The row of each stored value."""
+        xp = array_module(self.spec.ctx)
+        return xp.searchsorted(self.indptr, xp.arange(len(self.values)), side="right") - 1
+
+    def to_dense(self) -> Any:
+        with activated(self.spec.ctx):
+            dense = array_module(self.spec.ctx).zeros(self.spec.shape, self.spec.dtype)
+            dense[self.row_of_each(), self.columns] = self.values
+        return dense
+
+    def buffer(self) -> Any:
+        return self.values

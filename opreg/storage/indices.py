@@ -1,0 +1,53 @@
+"""Checks row indices, and groups the repeated ones. On a GPU both wait for the device."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opreg.context import array_module, context_of
+from opreg.dtypes import INT64, as_dtype, is_float, widened
+from opreg.errors import OpregIndexError
+from opreg.storage.base import Dense
+
+
+def checked_indices(indices: Any, limit: int, what: str = "index") -> Any:
+    """A flat int64 copy of an array of whole numbers, all of them in [0, limit)."""
+    flat, dtype = indices.reshape(-1), indices.dtype
+    fractional = dtype.kind not in "iub" and is_float(as_dtype(dtype))
+    if fractional:
+        flat = flat.astype(widened(as_dtype(dtype)), copy=False)
+    if flat.size:
+        for extreme in (flat.min().item(), flat.max().item()):
+            if not 0 <= extreme < limit:
+                raise OpregIndexError(f"{what} {extreme} is outside [0, {limit})")
+    whole = flat.astype(INT64)
+    if fractional and (whole != flat).any():
+        raise OpregIndexError(f"{what} {flat[whole != flat][0].item()} is not a whole number")
+    return whole
+
+
+class RowGroups(NamedTuple):
+    """Row rows[i] is named at the positions order[starts[i] : starts[i + 1]], which ascend."""
+
+    rows: Dense
+    order: Dense
+    starts: Dense
+
+
+def group_rows(ids: Any, limit: int) -> RowGroups:
+    """Groups the result of checked_indices by row."""
+    xp, count = array_module(context_of(ids)), len(ids)
+    shift = count.bit_length()
+    if limit.bit_length() + shift < 63:
+        # With the position in the low bits, one plain sort does the work of a stable argsort,
+        # several times faster.
+        keys = (ids << shift) | xp.arange(count, dtype=INT64)
+        keys.sort()
+        order, ids = keys & ((1 << shift) - 1), keys >> shift
+    else:
+        order = xp.argsort(ids, kind="stable")
+        ids = ids[order]
+    edges = xp.ones(count + 1, np.bool_)
+    edges[1:count] = ids[1:] != ids[:-1]
+    starts = xp.flatnonzero(edges)
+    return RowGroups(*map(Dense.adopt, (ids[starts[:-1]], order, starts)))

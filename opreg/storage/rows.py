@@ -1,0 +1,140 @@
+"""Storage that holds some rows of a table."""
+
+from typing import Any
+
+from opreg.context import activated, array_module, context_of
+from opreg.dtypes import INT64
+from opreg.errors import OpregValueError
+from opreg.inference import Shape
+from opreg.kernel.rows import sum_rows
+from opreg.memory import Memory, allocate
+from opreg.storage.base import Dense, Spec, Storage
+from opreg.storage.indices import RowGroups, checked_indices, group_rows
+
+SUMMED_SLICES, ORDERED_SLICES = "summed_slices", "ordered_slices"
+
+
+class RowSparse(Storage):
+    """Some rows and their values; the rest are zero.
+
+    `rows` ascends without repeats and is in range. Kernels rely on that, so it is never written
+    in place and never handed to users without a copy.
+    """
+
+    __slots__ = ("rows", "values")
+
+    def __init__(self, values: Dense, rows: Dense, shape: Shape) -> None:
+        """Takes over parts that are known to be valid. from_parts() is for all others."""
+        self.spec = values.spec.but(shape=shape, stype="row_sparse")
+        self.memory = self.owner = Memory()
+        self.values, self.rows = values, rows
+
+    @classmethod
+    def empty(cls, spec: Spec) -> "RowSparse":
+        return cls(*_no_rows(spec), spec.shape)
+
+    @classmethod
+    def from_parts(cls, values: Any, ids: Any, shape: Shape) -> "RowSparse":
+        """Checks and copies two arrays, sorting the rows and summing repeated ones."""
+        return RowSlices.from_parts(Dense(values), ids, shape).summed()
+
+    @classmethod
+    def from_dense(cls, array: Any) -> "RowSparse":
+        """Stores the rows that are not all zero."""
+        spec = Dense(array).spec.but(stype="row_sparse")
+        with activated(spec.ctx):
+            used = (array != 0).reshape(len(array), spec.width).any(axis=1)
+            rows = array_module(spec.ctx).flatnonzero(used)
+            return cls(Dense.adopt(array[rows]), Dense.adopt(rows), spec.shape)
+
+    def to_dense(self) -> Any:
+        dense = allocate(self.spec.shape, self.spec.dtype, self.spec.ctx, zeroed=True)
+        with activated(self.spec.ctx):
+            dense[self.rows.array] = self.values.array
+        return dense
+
+    def buffer(self) -> Any:
+        return self.values.array
+
+    def locate(self, rows: Dense) -> Dense:
+        """Where some ascending rows lie in `values`. Those that were absent are added, as zeros."""
+        if self.rows.spec.size == self.spec.shape[0]:
+            return rows
+        xp, own = array_module(self.spec.ctx), self.rows.array
+        with activated(self.spec.ctx):
+            places = xp.searchsorted(own, rows.array)
+            if len(own) and (own[xp.minimum(places, len(own) - 1)] == rows.array).all():
+                return Dense.adopt(places)
+            union = xp.unique(xp.concatenate([own, rows.array]))
+            shape = (len(union), *self.spec.shape[1:])
+            values = allocate(shape, self.spec.dtype, self.spec.ctx, zeroed=True)
+            values[xp.searchsorted(union, own)] = self.values.array
+            self.values, self.rows = Dense(values, owned=True), Dense.adopt(union)
+            return Dense.adopt(xp.searchsorted(union, rows.array))
+
+    def filled(self) -> Dense:
+        """Stores every row from now on, and returns the values."""
+        if self.rows.spec.size < self.spec.shape[0]:
+            with activated(self.spec.ctx):
+                rows = array_module(self.spec.ctx).arange(self.spec.shape[0], dtype=INT64)
+            self.values, self.rows = Dense(self.to_dense(), owned=True), Dense.adopt(rows)
+        return self.values
+
+
+class RowSlices(Storage):
+    """A gradient as a lookup leaves it: one slice of values per id, with repeats not yet merged.
+
+    An update reads it without storing the merged rows. It sums a row's slices first, or applies
+    them one by one, as the storage type says. Users never hold this storage.
+    """
+
+    __slots__ = ("groups", "values")
+
+    def __init__(self, values: Dense, groups: RowGroups, shape: Shape, stype: str) -> None:
+        self.spec = values.spec.but(shape=shape, stype=stype)
+        self.memory = Memory()
+        self.owner = None  # The values are borrowed, so they may overlap anything.
+        self.values, self.groups = values, groups
+
+    @classmethod
+    def empty(cls, spec: Spec) -> "RowSlices":
+        values, ids = _no_rows(spec)
+        return cls.from_parts(values, ids.array, spec.shape, spec.stype)
+
+    @classmethod
+    def from_parts(
+        cls, values: Dense, ids: Any, shape: Shape, stype: str = SUMMED_SLICES
+    ) -> "RowSlices":
+        """Checks and groups the ids. The values are borrowed, if a kernel can walk them."""
+        if not shape or ids.ndim != 1 or values.spec.shape != (len(ids), *shape[1:]):
+            raise OpregValueError(
+                f"values of shape {values.spec.shape} and indices of shape {ids.shape} "
+                f"do not make rows of an array of shape {shape}"
+            )
+        if context_of(ids) != values.spec.ctx:
+            raise OpregValueError(f"values are on {values.spec.ctx}, indices on {context_of(ids)}")
+        with activated(values.spec.ctx):
+            groups = group_rows(checked_indices(ids, shape[0], "row"), shape[0])
+        return cls(values if values.plain else Dense.copy_of(values.array), groups, shape, stype)
+
+    @property
+    def rows(self) -> Dense:
+        return self.groups.rows
+
+    def summed(self) -> RowSparse:
+        """The same values, with each row stored once."""
+        shape = (self.rows.spec.size, *self.spec.shape[1:])
+        sums = Dense.empty(self.values.spec.but(shape=shape))
+        sum_rows(self.values, self.groups, sums)
+        return RowSparse(sums, self.rows, self.spec.shape)
+
+    def to_dense(self) -> Any:
+        return self.summed().to_dense()
+
+    def buffer(self) -> Any:
+        return self.values.array
+
+
+def _no_rows(spec: Spec) -> tuple[Dense, Dense]:
+    values = spec.but(shape=(0, *spec.shape[1:]), stype="default")
+    return Dense.empty(values), Dense.empty(values.but(shape=(0,), dtype=INT64))

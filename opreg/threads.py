@@ -1,0 +1,65 @@
+"""The helper threads that share large CPU kernels with their caller."""
+
+import os
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from opreg.errors import OpregError
+from opreg.parsers import Int
+
+
+class _Pool:
+    def __init__(self) -> None:
+        affinity = getattr(os, "sched_getaffinity", None)
+        self.wanted: int = len(affinity(0)) if affinity else os.cpu_count() or 1
+        self.forget_threads()
+
+    def forget_threads(self) -> None:
+        """Threads do not survive a fork, so a child starts its own."""
+        self.started = 0
+        self.offers: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+
+    def grow(self, helpers: int) -> None:
+        while self.started < helpers:
+            try:
+                threading.Thread(
+                    target=_serve, args=(self.offers,), name="opreg", daemon=True
+                ).start()
+            except RuntimeError:  # At exit, or at the system's limit. Callers can work alone.
+                return
+            self.started += 1
+
+
+def _serve(offers: queue.SimpleQueue[tuple[Any, ...]]) -> None:
+    while True:
+        function, *arguments = offers.get()
+        function(*arguments)
+        del function, arguments
+
+
+_pool = _Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.forget_threads)
+
+
+def get_num_threads() -> int:
+    """How many threads a large kernel may use, the caller's included."""
+    return _pool.wanted
+
+
+def set_num_threads(count: int) -> None:
+    """Sets how many threads a large kernel may use. Results do not depend on it."""
+    try:
+        _pool.wanted = Int(1, 1024)(count)
+    except OpregError as error:
+        raise error.within("set_num_threads") from None
+
+
+def offer(helpers: int, function: Callable[..., object], *arguments: object) -> None:
+    """Asks so many helpers to call function. They may come late, or not at all."""
+    if _pool.started < helpers:
+        _pool.grow(helpers)
+    for _ in range(min(helpers, _pool.started) - _pool.offers.qsize()):
+        _pool.offers.put((function, *arguments))
