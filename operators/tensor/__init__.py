@@ -1,0 +1,1 @@
+"""Arithmetic, reductions, shapes, indexing and products."""
