@@ -2,8 +2,9 @@
 
 from typing import Annotated
 
+from operators.updates.formulas import denominator, track_moments
 from opreg import Bound, Decay, Epsilon, Momentum, Rate, Rescale, State, Tensor, update_op
-from opreg.kernel import clip, sqrt
+from opreg.kernel import clip
 
 Mean = Annotated[State, "The running average of the gradient."]
 Variance = Annotated[State, "The running average of its square."]
@@ -32,6 +33,5 @@ def adam_update(
     weight = weight - lr*mean/(sqrt(var) + epsilon)
     """
     grad = clip(rescale_grad * grad + wd * weight, clip_gradient)
-    mean[...] = beta1 * mean + (1 - beta1) * grad
-    var[...] = beta2 * var + (1 - beta2) * grad * grad
-    return weight - lr * mean / (sqrt(var) + epsilon)
+    track_moments(mean, var, grad, beta1, beta2)
+    return weight - lr * mean / denominator(var, outer=epsilon)

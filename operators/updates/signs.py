@@ -1,7 +1,8 @@
-"""Updates that follow only a sign (Bernstein et al., 2018)."""
+"""Updates that follow only a sign (Bernstein et al., 2018; Chen et al., 2023)."""
 
 from typing import Annotated
 
+from operators.updates.formulas import moving_average
 from opreg import Bound, Decay, Momentum, Rate, Rescale, State, Tensor, update_op
 from opreg.kernel import clip, sign
 
@@ -46,5 +47,30 @@ def signum_update(
     """
     grad = clip(rescale_grad * grad, clip_gradient) + wd * weight
     # MXNet averages the negated gradient, and saved states rely on it.
-    mom[...] = momentum * mom - (1 - momentum) * grad
+    mom[...] = moving_average(mom, -grad, momentum)
     return (1 - lr * wd_lh) * weight + lr * sign(mom)
+
+
+@update_op(lazy_rows=True)
+def lion_update(
+    weight: Tensor,
+    grad: Tensor,
+    mom: Annotated[State, "The running average of the gradient."],
+    *,
+    lr: Rate,
+    beta1: Annotated[Momentum, "The share of mom in the direction of this step."] = 0.9,
+    beta2: Momentum = 0.99,
+    wd: Annotated[Decay, "Weight decay, which bypasses the momentum."] = 0.0,
+    rescale_grad: Rescale = 1.0,
+    clip_gradient: Bound = -1.0,
+) -> Tensor:
+    """Lion: moves each weight by lr against the sign of a blend of momentum and gradient.
+
+    g = clip(rescale_grad*grad)
+    weight = (1 - lr*wd)*weight - lr*sign(beta1*mom + (1 - beta1)*g)
+    mom = beta2*mom + (1 - beta2)*g
+    """
+    grad = clip(rescale_grad * grad, clip_gradient)
+    direction = moving_average(mom, grad, beta1)
+    mom[...] = moving_average(mom, grad, beta2)
+    return signsgd_update(weight, direction, lr=lr, wd=wd)

@@ -1,0 +1,54 @@
+"""The small pieces of formula that the update rules of every dialect are made of."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from opreg import State, Tensor
+from opreg.kernel import sqrt
+from opreg.kernel.tracer import Value
+
+Number = TypeVar("Number", float, Tensor)
+
+
+def moving_average(average: Tensor, sample: Tensor, kept: Value) -> Tensor:
+    """The average after one more sample, where `kept` is the old average's share."""
+    return kept * average + (1 - kept) * sample
+
+
+def track_moments(mean: State, variance: State, grad: Tensor, beta1: Value, beta2: Value) -> None:
+    """Adds a gradient to the moving averages of itself and of its square."""
+    mean[...] = moving_average(mean, grad, beta1)
+    variance[...] = moving_average(variance, grad * grad, beta2)
+
+
+def denominator(
+    squares: Tensor, *, inner: Value | None = None, outer: Value | None = None
+) -> Tensor:
+    """sqrt(squares + inner) + outer. Libraries differ in which of the two is their epsilon."""
+    root = sqrt(squares if inner is None else squares + inner)
+    return root if outer is None else root + outer
+
+
+def momentum_step(
+    velocity: State, push: Tensor, momentum: Value, *, nesterov: bool = False
+) -> Tensor:
+    """Sets velocity to momentum*velocity + push, and returns the step that the weight takes.
+
+    The step is the new velocity or, with nesterov, what one more such push would make of it.
+    MXNet pushes -lr*grad and adds the step; Caffe2 pushes lr*grad and subtracts it; PyTorch
+    pushes the gradient and subtracts lr times the step.
+    """
+    velocity[...] = momentum * velocity + push
+    return momentum * velocity + push if nesterov else velocity[...]
+
+
+def filled_share(beta: Number, step: Number) -> Number:
+    """How much of a moving average that began at zero comes from its samples."""
+    return 1 - beta**step
+
+
+def bias_correction(beta1: Number, beta2: Number, step: Number) -> Number:
+    """Adam's factor on the learning rate, for plain numbers or traced ones."""
+    correction: Number = filled_share(beta2, step) ** 0.5 / filled_share(beta1, step)
+    return correction
