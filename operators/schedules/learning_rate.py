@@ -1,0 +1,110 @@
+"""The op that turns an iteration counter into a learning rate."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from operators.schedules.policies import ARGUMENTS, LENGTHS, NUMBERED, PIECE, POLICY, Schedule
+from opreg import Input, Op, Param, on_every_device, parsers, register
+from opreg.compute import Call, Runner, Step
+from opreg.context import activated
+from opreg.dtypes import FLOAT32, INT64
+from opreg.errors import OpregError, OpregValueError
+from opreg.inference import Shapes, common_shape
+from opreg.params import REQUIRED, Params
+
+_LARGEST = float(np.finfo(FLOAT32).max)
+
+
+def _arguments() -> dict[str, Param]:
+    """Each policy has its own ranges and defaults, so here an argument only has a type."""
+    uses: dict[str, list[tuple[str, Param]]] = {}
+    for policy, params in {**ARGUMENTS, "composite": (LENGTHS,)}.items():
+        for param in params:
+            uses.setdefault(param.name, []).append((policy, param))
+    found = {}
+    for name, users in uses.items():
+        first = users[0][1]
+        parser = parsers.Float() if isinstance(first.parser, parsers.Float) else first.parser
+        parser = parsers.Int() if isinstance(parser, parsers.Int) else parser
+        terms = ", ".join(
+            f"{policy} ({'required' if param.default is REQUIRED else param.default})"
+            for policy, param in users
+        )
+        found[name] = Param(name, parsers.Optional(parser), None, f"{first.doc} For {terms}.")
+    return found
+
+
+_ARGUMENTS = _arguments()
+_NUMBERED = {param.name: param for param in PIECE} | _ARGUMENTS
+
+
+def _find_param(name: str) -> Param | None:
+    match = NUMBERED.fullmatch(name)
+    return replace(_NUMBERED[match[2]], name=name) if match and match[2] in _NUMBERED else None
+
+
+def _schedule(params: Params) -> Schedule:
+    schedule = Schedule(**{name: value for name, value in params.items() if name != "base_lr"})
+    schedule(0, params.base_lr)  # refuses a base that the policy cannot use
+    return schedule
+
+
+def _check(params: Params) -> None:
+    _schedule(params)
+
+
+def _infer_shape(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shapes, Shapes]:
+    known = common_shape([*inputs, *outputs])
+    shape = (1,) if known is None else (1,) * len(known)
+    return [shape], [shape]
+
+
+class _Rate(Runner):
+    description = "computed on the host"
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        self.schedule = _schedule(call.params)
+
+    def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
+        counter, out, base_lr = inputs[0].array, outputs[0].array, params.base_lr
+
+        def step() -> None:
+            try:
+                rate = self.schedule(counter.item(), base_lr)
+                if abs(rate) > _LARGEST:
+                    raise OpregValueError(f"the rate {rate:g} is too large for float32")
+            except OpregError as error:
+                raise error.within(self.call.op.name) from None
+            # fill passes the number as a kernel argument. A copy would make the host wait.
+            with activated(self.call.ctx):
+                out.fill(rate)
+
+        return step
+
+
+register(
+    Op(
+        name="learning_rate",
+        aliases=("LearningRate",),
+        doc="""The rate base_lr*f(iteration), as one float32 that any update op takes as its lr.
+
+The policy chooses f, and refuses the arguments of other policies. Piece i of a composite takes
+sub_policy_{i}_policy, sub_policy_{i}_lr_scale and its own arguments behind the same prefix.""",
+        inputs=(Input("iteration", "One int64, from 0. It stays on the CPU.", on_cpu=True),),
+        params=(
+            Param("base_lr", parsers.Float(finite=True), doc="The base rate, of either sign."),
+            POLICY,
+            *_ARGUMENTS.values(),
+        ),
+        find_param=_find_param,
+        check=_check,
+        infer_shape=_infer_shape,
+        infer_type=lambda params, inputs, outputs: ([INT64], [FLOAT32]),
+        compute=on_every_device(_Rate),
+        gradient=None,
+    )
+)
