@@ -1,0 +1,119 @@
+"""Reads and writes little-endian numbers and arrays, never trusting a size in the file."""
+
+import contextlib
+import math
+import os
+import struct
+from collections.abc import Callable, Iterator
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from opreg.context import CPU
+from opreg.dtypes import DType
+from opreg.errors import OpregError, OpregValueError
+from opreg.inference import Shape
+from opreg.memory import allocate
+from opreg.storage import spec_of
+
+_CHUNK = 1 << 22
+
+
+class Block(NamedTuple):
+    """A plain array in a file, whose values have not been read."""
+
+    shape: Shape
+    dtype: DType
+    read: Callable[[], Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@contextlib.contextmanager
+def at(place: str) -> Iterator[None]:
+    """Puts a place in the file on errors raised inside."""
+    try:
+        yield
+    except OpregError as error:
+        raise error.within(place) from None
+
+
+class Cursor:
+    """Walks a file from its start, checking each step against the bytes that are left."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        if not file.seekable():
+            raise OpregValueError("arrays cannot be read from a pipe; save it as a file first")
+        self.file, self.size, self.offset = file, file.seek(0, os.SEEK_END), file.seek(0)
+
+    @property
+    def left(self) -> int:
+        return self.size - self.offset
+
+    def require(self, count: int, what: str) -> None:
+        if count > self.left:
+            raise OpregValueError(
+                f"truncated at byte {self.offset}: {count} bytes are needed for {what}, "
+                f"but {self.left} are left"
+            )
+
+    def take(self, count: int, what: str) -> bytes:
+        self.require(count, what)
+        self.offset += count
+        return _exactly(self.file, count)
+
+    def numbers(self, layout: str, what: str) -> tuple[int, ...]:
+        """The next integers, by their letters in the struct module."""
+        return struct.unpack("<" + layout, self.take(struct.calcsize("<" + layout), what))
+
+    def block(self, shape: Shape, dtype: DType, what: str) -> Block:
+        """Steps over an array, which can be read for as long as the file is open."""
+        start, count = self.offset, spec_of(shape, dtype, "default", CPU).size * dtype.itemsize
+        self.require(count, what)
+        self.offset = self.file.seek(start + count)
+
+        def read() -> Any:
+            self.file.seek(start)
+            return read_values(self.file, shape, dtype)
+
+        return Block(shape, dtype, read)
+
+
+def _exactly(file: IO[bytes], count: int) -> bytes:
+    data = file.read(count)
+    if len(data) < count:
+        raise OpregValueError("truncated: the content ends sooner than its size said")
+    return data
+
+
+def read_values(file: IO[bytes], shape: Shape, dtype: DType, *, swap: bool = False) -> Any:
+    """A new array, filled piece by piece so that its values are never in memory twice."""
+    try:
+        array = allocate(shape, dtype, CPU)
+    except MemoryError:
+        raise OpregValueError(f"there is not enough memory for {dtype}{list(shape)}") from None
+    raw = array.reshape(-1).view(np.uint8)
+    for start in range(0, len(raw), _CHUNK):
+        piece = raw[start : start + _CHUNK]
+        piece[:] = np.frombuffer(_exactly(file, len(piece)), np.uint8)
+    if dtype.kind == "b":
+        np.minimum(raw, 1, out=raw)  # Kernels count on a true value being 1.
+    return array.byteswap(inplace=True) if swap == np.little_endian else array
+
+
+def write_values(file: IO[bytes], array: Any) -> None:
+    """Writes a NumPy array of any layout in C order, converting a piece at a time."""
+    # Unsigned integers of the same width carry the bits of any dtype, bfloat16 included.
+    bits = np.dtype(f"<u{array.itemsize}")
+    pieces = np.nditer(
+        np.asarray(array).view(bits.newbyteorder(array.dtype.byteorder.replace("|", "="))),
+        flags=["external_loop", "buffered", "zerosize_ok"],
+        op_flags=[["readonly", "contig"]],
+        op_dtypes=[bits],
+        order="C",
+        buffersize=_CHUNK // array.itemsize,
+    )
+    for piece in pieces:
+        file.write(piece)  # type: ignore[call-overload]
