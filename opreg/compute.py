@@ -35,10 +35,10 @@ class Runner:
     """Computes calls of one kind.
 
     Dense operands arrive contiguous and aligned. Nothing that is written overlaps anything else,
-    except that the first output may be an input listed in `in_place`.
+    except that an output may be one of the inputs that `in_place` lists for it.
     """
 
-    in_place: Sequence[int] = ()
+    in_place: Sequence[Sequence[int]] = ()
     description = "array function"
     warning = ""
     """Given at every call, where sparse input costs as much as dense."""

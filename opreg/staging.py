@@ -33,8 +33,9 @@ def is_direct(plan: Plan, inputs: Sequence[Storage], outputs: Sequence[Storage])
             return False
         owners.add(storage.owner)
         expected += 1
-    if 0 in plan.runner.in_place and outputs[0] is inputs[0]:
-        expected -= 1
+    for storage, safe in zip(outputs, plan.runner.in_place):  # noqa: B905
+        if safe and storage is inputs[safe[0]]:
+            expected -= 1
     return len(owners) == expected and None not in owners
 
 
@@ -56,7 +57,7 @@ def staged(
 
     targets = list(outputs)
     for index, (storage, spec) in enumerate(zip(outputs, plan.outputs, strict=True)):
-        safe = plan.runner.in_place if index == 0 else ()
+        safe = plan.runner.in_place[index] if index < len(plan.runner.in_place) else ()
         clashing = [
             at
             for at, source in enumerate(sources)

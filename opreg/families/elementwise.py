@@ -59,7 +59,7 @@ class ElementwiseRunner(Runner):
         super().__init__(call)
         out = call.outputs[0]
         self.kernel = call.op.rule.kernel(call.op.name, call.params, len(call.inputs), out.dtype)
-        self.in_place = range(len(call.inputs))
+        self.in_place = [range(len(call.inputs))]
         self.executable = None
         if all(spec.size == out.size for spec in call.inputs):
             self.executable = executable_for(self.kernel, call.ctx)

@@ -16,7 +16,7 @@ BLOCK = 1 << 20  # elements of a sparse gradient that are made dense at a time
 
 
 class _UpdateRunner(Runner):
-    in_place = (WEIGHT,)
+    in_place = ((WEIGHT,),)
 
     def __init__(self, call: Call, reach: Reach | None = None) -> None:
         super().__init__(call)
