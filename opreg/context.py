@@ -97,3 +97,10 @@ def moved(array: Any, ctx: Context) -> Any:
             return array.get()
     with activated(ctx):
         return load_cupy().array(array)
+
+
+def wait_for(ctx: Context) -> None:
+    """Returns once the work queued on ctx's current stream is done. The CPU queues none."""
+    if ctx is not CPU:
+        with activated(ctx):
+            load_cupy().cuda.get_current_stream().synchronize()

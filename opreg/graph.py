@@ -16,6 +16,10 @@ class Node:
         self.op, self.params = op, params
         self.inputs: Sequence[Entry[Self]] = inputs
 
+    def sources(self) -> Iterable["Entry[Any]"]:
+        """All that must exist before this node runs."""
+        return self.inputs
+
 
 N = TypeVar("N", bound=Node, covariant=True)
 
@@ -37,7 +41,7 @@ def walk(heads: Iterable[Entry[N]]) -> list[N]:
         for source, _ in pending:
             if source not in seen:
                 seen.add(source)
-                stack.append((source, iter(source.inputs)))
+                stack.append((source, iter(source.sources())))
                 break
         else:
             stack.pop()

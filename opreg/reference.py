@@ -81,9 +81,12 @@ class Namespace:
         if not name.startswith("__"):
             for prefix in self.prefixes:
                 if op := find_op(prefix + name):
-                    return self.function_of(op)
+                    return self.function(op, prefix + name)
         hint = "" if name.startswith("__") else did_you_mean(name, self.names())
         raise OpregAttributeError(f"{self.module} has no op or attribute {name!r}{hint}")
+
+    def function(self, op: Op, spelling: str) -> Function:
+        return self.function_of(op)
 
     def names(self) -> list[str]:
         known = list_ops(aliases=True)

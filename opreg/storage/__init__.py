@@ -1,6 +1,6 @@
 """What arrays are made of: dense, row_sparse and csr storage, on any device."""
 
-from opreg.storage.base import Dense, Spec, Storage, spec_of
+from opreg.storage.base import Dense, Outline, Spec, Storage, spec_of
 from opreg.storage.convert import accumulate, assign, converted, empty, zeros
 from opreg.storage.csr import Csr
 from opreg.storage.indices import RowGroups, checked_indices, group_rows
@@ -14,6 +14,7 @@ __all__ = [
     "SUMMED_SLICES",
     "Csr",
     "Dense",
+    "Outline",
     "RowGroups",
     "RowSlices",
     "RowSparse",

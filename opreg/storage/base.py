@@ -121,3 +121,16 @@ class Dense(Storage):
 
     def buffer(self) -> Any:
         return self.array
+
+
+class Outline(Storage):
+    """Stands in for an input of which an op needs only the spec, and holds no values."""
+
+    __slots__ = ()
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.memory = self.owner = Memory()
+
+    def buffer(self) -> Any:
+        return np.empty(0)

@@ -89,6 +89,7 @@ class RowSlices(Storage):
     """
 
     __slots__ = ("groups", "values")
+    STYPES = (SUMMED_SLICES, ORDERED_SLICES)
 
     def __init__(self, values: Dense, groups: RowGroups, shape: Shape, stype: str) -> None:
         self.spec = values.spec.but(shape=shape, stype=stype)

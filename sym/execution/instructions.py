@@ -1,0 +1,73 @@
+"""The list of instructions that the passes work on. Each value is written once."""
+
+import collections
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from opreg.context import Context
+from opreg.dispatch import Plan, plan_for
+from opreg.params import Params
+from opreg.record import Op
+from opreg.storage import Spec, Storage
+
+FORWARD, BACKWARD = 0, 1
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    spec: Spec
+    home: Storage | None = None
+    """The array that it must live in. Without one, it gets a buffer."""
+
+
+@dataclass(eq=False, slots=True)
+class Instruction:
+    name: str
+    plan: Plan
+    params: Params
+    inputs: list[Value]
+    outputs: list[Value]
+    phase: int
+    target: Value | None = None
+    """The value that the first output replaces."""
+    request: str = "write"
+    waits: list[Value] = field(default_factory=list)
+    """Values that must exist first, though it does not read them."""
+
+    @classmethod
+    def of(
+        cls, name: str, op: Op, params: Params, inputs: list[Value], phase: int, ctx: Context
+    ) -> "Instruction":
+        plan = plan_for(op, params, [value.spec for value in inputs], ctx)
+        return cls(name, plan, params, inputs, [Value(spec) for spec in plan.outputs], phase)
+
+    @property
+    def op(self) -> Op:
+        return self.plan.call.op
+
+    def overwritten(self) -> list[Value]:
+        mutated = [self.inputs[at] for at in self.plan.mutated]
+        return [*mutated, self.target] if self.target else mutated
+
+    def has_effects(self) -> bool:
+        """Whether running it more or less often would show."""
+        return bool(self.op.random or self.plan.mutated or any(v.home for v in self.outputs))
+
+
+@dataclass
+class Listing:
+    instructions: list[Instruction]
+    results: list[Value]
+    """What forward() returns."""
+
+
+def readers_of(instructions: Iterable[Instruction]) -> dict[Value, list[Instruction]]:
+    readers = collections.defaultdict(list)
+    for instruction in instructions:
+        for value in dict.fromkeys((*instruction.inputs, *instruction.waits)):
+            readers[value].append(instruction)
+    return readers
+
+
+def replaced(values: Sequence[Value], replacements: dict[Value, Value]) -> list[Value]:
+    return [replacements.get(value, value) for value in values]

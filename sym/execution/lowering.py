@@ -1,0 +1,70 @@
+"""Lists a graph's nodes as instructions, with all inference and dispatch done."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from operators.tensor.ordering import AFTER, SNAPSHOT
+from opreg.context import Context
+from opreg.errors import OpregError, OpregValueError
+from opreg.graph import Entry, walk
+from opreg.params import MODE, Params
+from opreg.storage import Outline, Storage
+from sym.execution.instructions import BACKWARD, Instruction, Value
+from sym.inference import failure, key_of
+from sym.node import NO_PARAMS, Output, SymbolNode, lives_in_variable
+
+
+class Lowering:
+    def __init__(self, arrays: Mapping[str, Storage], ctx: Context, is_train: bool) -> None:
+        self.ctx, self.is_train = ctx, is_train
+        self.instructions: list[Instruction] = []
+        self.values: dict[Any, Value] = {name: Value(s.spec, s) for name, s in arrays.items()}
+        self._replaced: dict[Value, str] = {}
+
+    def add(self, heads: Sequence[Output], phase: int) -> list[Value]:
+        """Lists what the heads need and is not listed yet, and returns their values."""
+        for node in walk(heads):
+            if node.op and Entry(node, 0) not in self.values:
+                inputs = [self.values[key_of(entry)] for entry in node.inputs]
+                try:
+                    instruction = self._instruction(node, inputs, phase)
+                except OpregError as error:
+                    raise failure(node, error, [value.spec for value in inputs]) from None
+                self.instructions.append(instruction)
+                self.values.update((Entry(node, at), v) for at, v in enumerate(instruction.outputs))
+        return [self.values[key_of(head)] for head in heads]
+
+    def deliver(self, name: str, value: Value, array: Storage, request: str) -> None:
+        """Adds the instruction that stores a gradient in its array."""
+        copy = Instruction.of(f"{name}_grad", SNAPSHOT, NO_PARAMS, [value], BACKWARD, self.ctx)
+        copy.outputs[0], copy.request = Value(array.spec, array), request
+        self.instructions.append(copy)
+
+    def _instruction(self, node: SymbolNode, inputs: list[Value], phase: int) -> Instruction:
+        op: Any = node.op
+        params = node.params
+        if MODE in params:
+            params = Params({**params, MODE: self.is_train}, op.runtime_params)
+        instruction = Instruction.of(node.name, op, params, list(inputs), phase, self.ctx)
+        if not all(map(lives_in_variable, [*node.mutated(), *filter(None, [node.target])])):
+            raise OpregValueError("only a variable can be written in place")
+        for at, item in enumerate(instruction.plan.call.declared):
+            if item.shape_only:
+                instruction.inputs[at] = Value(inputs[at].spec, Outline(inputs[at].spec))
+        if op is AFTER:
+            instruction.waits = inputs[1:]
+        if node.target:
+            self._aim(instruction, self.values[key_of(node.target)])
+        return instruction
+
+    def _aim(self, instruction: Instruction, target: Value) -> None:
+        result = instruction.outputs[0].spec
+        if result is not target.spec.but(stype=result.stype):
+            raise OpregValueError(f"out is {target.spec}, but the result is {result}")
+        if target in self._replaced:
+            raise OpregValueError(
+                f"node {self._replaced[target]!r} has the same out; "
+                "to write twice, pass the first result as the second's out"
+            )
+        self._replaced[target] = instruction.name
+        instruction.target, instruction.outputs[0] = target, Value(target.spec, target.home)

@@ -1,0 +1,259 @@
+"""The Symbol class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from operators.syntax import Arithmetic
+from opreg.binding import bind
+from opreg.context import Context
+from opreg.dtypes import as_dtype
+from opreg.errors import OpregIndexError, OpregTypeError, OpregValueError, did_you_mean, warn
+from opreg.files import PathLike, replacing
+from opreg.graph import Entry, walk
+from opreg.inference import SHAPE, TYPE, Aspect
+from opreg.parsers import as_text
+from opreg.record import Op
+from opreg.registry import get_op
+from sym import attributes, serialization
+from sym.composition import call_node, substituted
+from sym.binding import bound_executor, simple_executor
+from sym.executor import Executor
+from sym.inference import Knowledge, check_names, key_of, listed, storage_types
+from sym.node import Output, runnable, split_variables, variables_of
+
+if TYPE_CHECKING:
+    from nd import NDArray
+
+Inferred = tuple[list[Any], list[Any], list[Any]] | tuple[None, None, None]
+"""For the arguments, the outputs and the auxiliary states."""
+
+
+class Symbol(Arithmetic):
+    """Some outputs of a graph. Symbols never change; calling an op on them makes new ones."""
+
+    __slots__ = ("_heads",)
+    _broadcasts = False
+
+    def __init__(self, heads: Iterable[Output]) -> None:
+        self._heads = tuple(heads)
+
+    def _apply(self, op_name: str, *args: Any, **params: Any) -> Symbol:
+        return compose(get_op(op_name), op_name, args, params)
+
+    def __repr__(self) -> str:
+        if self.name is not None:
+            return f"<Symbol {self.name}>"
+        return f"<Symbol group [{listed([node.name for node, _ in self._heads])}]>"
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __bool__(self) -> bool:
+        raise OpregTypeError("a symbol has no value to test; use sym.where, or `is None`")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_json, (self.tojson(),)  # Pickle would recurse down the graph.
+
+    def __len__(self) -> int:
+        return len(self._heads)
+
+    def __iter__(self) -> Iterator[Symbol]:
+        return (Symbol([head]) for head in self._heads)
+
+    def __getitem__(self, key: int | str | slice) -> Symbol:
+        """Outputs by position, or one by its name in list_outputs()."""
+        if isinstance(key, slice):
+            return Symbol(self._heads[key])
+        if isinstance(key, str):
+            names = self.list_outputs()
+            found = [head for name, head in zip(names, self._heads, strict=True) if name == key]
+            if len(set(map(key_of, found))) != 1:
+                count = "several outputs" if found else "no output"
+                hint = "" if found else did_you_mean(key, names)
+                raise OpregValueError(f"the symbol has {count} named {key!r}{hint}")
+            return Symbol(found[:1])
+        if not hasattr(key, "__index__"):
+            raise OpregTypeError(f"a symbol's outputs go by position or name, not by {key!r}")
+        if not -len(self) <= key < len(self):
+            raise OpregIndexError(f"there is no output {key} among {len(self)}")
+        return Symbol([self._heads[key]])
+
+    def __call__(self, *args: Symbol, name: str | None = None, **named: Symbol) -> Symbol:
+        """A copy with variables replaced, by name or in the order of list_arguments()."""
+        given = self._by_name(args, named)
+        check_names(given, self.list_inputs())
+        replacements = {key: only_output(value, key) for key, value in given.items()}
+        return Symbol(substituted(self._heads, replacements, name))
+
+    @property
+    def name(self) -> str | None:
+        """The name of the node that gives the outputs; None for a group."""
+        nodes = {node for node, _ in self._heads}
+        return nodes.pop().name if len(nodes) == 1 else None
+
+    def list_arguments(self) -> list[str]:
+        return split_variables(walk(self._heads))[0]
+
+    def list_auxiliary_states(self) -> list[str]:
+        """The variables that ops mutate, such as an update's momentum."""
+        return split_variables(walk(self._heads))[1]
+
+    def list_inputs(self) -> list[str]:
+        """Arguments and auxiliary states together."""
+        return list(variables_of(walk(self._heads)))
+
+    def list_outputs(self) -> list[str]:
+        return [node.output_name(position) for node, position in self._heads]
+
+    def get_internals(self) -> Symbol:
+        """A group of every variable and every op's outputs."""
+        return Symbol(Entry(node, at) for node in walk(self._heads) for at in range(node.visible))
+
+    def get_children(self) -> Symbol | None:
+        """A group of the direct inputs; None for a variable."""
+        nodes = dict.fromkeys(node for node, _ in self._heads)
+        children = [entry for node in nodes for entry in node.inputs]
+        return Symbol(children) if children else None
+
+    def attr(self, key: str) -> str | None:
+        return self.list_attr().get(attributes.stored_key(key))
+
+    def list_attr(self) -> dict[str, str]:
+        """The parameters and attributes of the symbol's own node, as text."""
+        return {} if self.name is None else dict(self._heads[0].node.attrs)
+
+    def attr_dict(self) -> dict[str, dict[str, str]]:
+        """list_attr() of each node in the graph that has any, by its name."""
+        table: dict[str, dict[str, str]] = {}
+        for node in walk(self._heads):
+            if node.attrs:
+                table.setdefault(node.name, {}).update(node.attrs)
+        return table
+
+    def infer_shape(self, *args: Any, **shapes: Any) -> Inferred:
+        """All shapes, from some. 0 is an unknown size. If any stays unknown, gives three Nones."""
+        return self._infer(SHAPE, self._by_name(args, shapes), partial=False)
+
+    def infer_shape_partial(self, *args: Any, **shapes: Any) -> Inferred:
+        """What can be known of all shapes, with 0 for an unknown size and () for a shape."""
+        return self._infer(SHAPE, self._by_name(args, shapes), partial=True)
+
+    def infer_type(self, *args: Any, **types: Any) -> Inferred:
+        """All dtypes, from some. If any stays unknown, gives three Nones."""
+        return self._infer(TYPE, self._by_name(args, types), partial=False)
+
+    def infer_type_partial(self, *args: Any, **types: Any) -> Inferred:
+        """What can be known of all dtypes, with None for the unknown."""
+        return self._infer(TYPE, self._by_name(args, types), partial=True)
+
+    def infer_storage_type(self, *args: str | None, **stypes: str) -> Inferred:
+        """All storage types. Variables that neither the call nor they describe are dense."""
+        given = {
+            k: v and attributes.checked_stype(v) for k, v in self._by_name(args, stypes).items()
+        }
+        return self._report(storage_types(runnable(self._heads), given), str)
+
+    def _by_name(self, args: Sequence[Any], named: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not args:
+            return named
+        names = self.list_arguments()
+        if named or len(args) > len(names):
+            raise OpregTypeError(f"give these by name, or else in order: {listed(names)}")
+        return dict(zip(names, args, strict=False))
+
+    def _infer(self, aspect: Aspect, given: Mapping[str, Any], *, partial: bool) -> Inferred:
+        read, show = _SPELLINGS[aspect]
+        given = {name: None if value is None else read(value) for name, value in given.items()}
+        known = Knowledge(aspect, runnable(self._heads), given)
+        unknown = known.unknown() or [
+            node.output_name(at)
+            for node, at in self._heads
+            if not aspect.is_known(known[Entry(node, at)])
+        ]
+        if unknown and not partial:
+            warn(f"cannot infer the {aspect.noun} of {listed(unknown)}")
+            return None, None, None
+        return self._report(known.values, show)
+
+    def _report(self, values: Mapping[Any, Any], show: Callable[[Any], Any]) -> Inferred:
+        arguments, states = split_variables(walk(self._heads))
+        groups: list[Iterable[Any]] = [arguments, map(key_of, self._heads), states]
+        first, second, third = ([show(values.get(key)) for key in keys] for keys in groups)
+        return first, second, third
+
+    def bind(
+        self,
+        ctx: Context | None,
+        args: Mapping[str, NDArray] | Sequence[NDArray],
+        args_grad: Mapping[str, NDArray] | Sequence[NDArray | None] | None = None,
+        grad_req: str | Mapping[str, str] | Sequence[str] = "write",
+        aux_states: Mapping[str, NDArray] | Sequence[NDArray] | None = None,
+        *,
+        optimize: bool = True,
+    ) -> Executor:
+        """An executor that works in the given arrays. A dict of args may hold the states too."""
+        return bound_executor(self._heads, ctx, args, args_grad, grad_req, aux_states, optimize)
+
+    def simple_bind(
+        self,
+        ctx: Context | None = None,
+        grad_req: str | Mapping[str, str] | Sequence[str] = "write",
+        type_dict: Mapping[str, Any] | None = None,
+        stype_dict: Mapping[str, str] | None = None,
+        *,
+        optimize: bool = True,
+        **shapes: Any,
+    ) -> Executor:
+        """An executor with arrays of zeros, whose shapes are inferred from those given."""
+        types, stypes = type_dict or {}, stype_dict or {}
+        return simple_executor(self._heads, ctx, grad_req, shapes, types, stypes, optimize)
+
+    def eval(self, ctx: Context | None = None, **arrays: NDArray) -> list[NDArray]:
+        """Binds and runs once."""
+        return self.bind(ctx, arrays).forward()
+
+    def tojson(self) -> str:
+        """The graph in MXNet's JSON format."""
+        return serialization.to_json(self._heads)
+
+    def save(self, fname: PathLike) -> None:
+        """Writes tojson() to a file, whole or not at all."""
+        text = self.tojson()
+        with replacing(fname) as file:
+            file.write(text.encode())
+
+
+_SPELLINGS: dict[Aspect, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+    SHAPE: (attributes.partial_shape, attributes.mxnet_shape),
+    TYPE: (as_dtype, lambda dtype: None if dtype is None else dtype.type),
+}
+
+
+def load_json(json_str: str | bytes) -> Symbol:
+    """The symbol that some JSON describes, in any of MXNet's dialects."""
+    return Symbol(serialization.from_json(json_str))
+
+
+def only_output(symbol: Any, role: str) -> Output:
+    if not isinstance(symbol, Symbol):
+        raise OpregTypeError(f"{role} must be a Symbol, not {type(symbol).__name__}")
+    if len(symbol) != 1:
+        raise OpregValueError(f"{role} has {len(symbol)} outputs; pick one, as in symbol[0]")
+    return symbol._heads[0]
+
+
+def compose(op: Op, spelling: str, args: Sequence[Any], keywords: dict[str, Any]) -> Symbol:
+    """The symbol for a call of op. An unnamed node is named after the spelling that was used."""
+    name, out = keywords.pop("name", None), keywords.pop("out", None)
+    own = {key: as_text(keywords.pop(key)) for key in list(keywords) if attributes.is_users(key)}
+    attrs = attributes.scoped({**(keywords.pop("attr", None) or {}), **own})
+    bound = bind(op, args, keywords, lambda value: isinstance(value, Symbol))
+    bound.inputs[:] = [
+        None if symbol is None else only_output(symbol, f"{op.name}: {item.name}")
+        for item, symbol in zip(bound.declared, bound.inputs, strict=True)
+    ]
+    target = None if out is None else only_output(out, f"{op.name}: out")
+    node = call_node(op, spelling, bound, name, attrs, target)
+    return Symbol(Entry(node, position) for position in range(node.visible))
