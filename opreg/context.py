@@ -3,14 +3,14 @@
 import contextlib
 import contextvars
 import importlib
-import operator
+import numbers
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from opreg.errors import OpregTypeError, OpregValueError
-from opreg.gpus import load_cupy
+from opreg.gpus import cuda_device, load_cupy
 
 
 @dataclass(frozen=True)
@@ -21,14 +21,21 @@ class Context:
     device_id: int = 0
 
     def __post_init__(self) -> None:
-        if self.device_type not in ("cpu", "gpu") or operator.index(self.device_id) < 0:
+        if not isinstance(self.device_id, numbers.Integral):
+            raise OpregTypeError(f"a device's number is an integer, not {self.device_id!r:.80}")
+        object.__setattr__(self, "device_id", int(self.device_id))
+        if self.device_type not in ("cpu", "gpu") or self.device_id < 0:
             raise OpregValueError(f"there is no device {self}; use cpu() or gpu(number)")
 
     def __repr__(self) -> str:
         return f"{self.device_type}({self.device_id})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The host is told by identity, so a copy of it must be itself."""
+        return cpu if self.device_type == "cpu" else gpu, (self.device_id,)
+
     def __enter__(self) -> "Context":
-        _defaults.set((*_defaults.get(), self))
+        _defaults.set((*_defaults.get(), as_context(self)))
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -78,7 +85,7 @@ def activated(ctx: Context) -> contextlib.AbstractContextManager[Any]:
     """Makes the array module allocate and compute on ctx."""
     if ctx is CPU:
         return contextlib.nullcontext()
-    device: contextlib.AbstractContextManager[Any] = load_cupy().cuda.Device(ctx.device_id)
+    device: contextlib.AbstractContextManager[Any] = cuda_device(ctx.device_id)
     return device
 
 

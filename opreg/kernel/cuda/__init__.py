@@ -1,0 +1,6 @@
+"""The GPU back end: CUDA C++, compiled and launched by CuPy."""
+
+from opreg.kernel.cuda.drivers import source_of
+from opreg.kernel.cuda.launching import compile_kernel, together
+
+__all__ = ["compile_kernel", "source_of", "together"]

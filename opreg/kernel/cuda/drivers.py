@@ -1,0 +1,186 @@
+"""The loops around a body: over consecutive elements, or over listed rows.
+
+Both stride over the grid. In the row driver a team of threads shares each row. A thread keeps the
+same columns throughout and adds up repeated rows in their order, so nothing races or is atomic.
+"""
+
+import contextlib
+import importlib.resources
+import re
+from collections.abc import Iterator
+
+from opreg.kernel.cuda.body import COMPUTED, STORED, Body, converted, literal
+from opreg.kernel.cuda.tasks import THREADS, TaskLayout
+from opreg.kernel.expression import Expression, Level, ordered
+from opreg.kernel.program import Kernel, Reach
+
+PRELUDE = importlib.resources.files(__package__).joinpath("prelude.cuh").read_text("ascii")
+
+
+def source_of(kernel: Kernel, tasks: int = 1) -> str:
+    """The kernel's complete CUDA source, for launches of up to so many tasks."""
+    return "\n".join([PRELUDE, *_Driver(kernel).render(tasks), ""])
+
+
+def symbol_of(kernel: Kernel) -> str:
+    """The kernel's name in the source. Only letters and digits of the op's name get there."""
+    return "_".join(["opreg", *re.findall("[A-Za-z0-9]+", kernel.name[:60]), "kernel"])
+
+
+class _Driver:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.layout, self.body = kernel, TaskLayout(kernel), Body(kernel)
+        self.real = COMPUTED[kernel.real]
+        self.length = "task.width" if kernel.by_rows else "task.count"
+
+    def render(self, tasks: int) -> list[str]:
+        kernel, body = self.kernel, self.body
+        with body.block("struct Task", "};\n"):
+            for field in self.layout.fields:
+                body.do(field + ";")
+        body.do(f'extern "C" __global__ void __launch_bounds__({THREADS})')
+        with body.block(f"{symbol_of(kernel)}(const Batch<Task, {tasks}> batch)"):
+            body.do("const Task& task = batch.mine();")
+            body.do(f"const Index threads = task.blocks * {THREADS};")
+            body.do(
+                f"const Index thread = (blockIdx.x - task.first_block) * {THREADS} + threadIdx.x;"
+            )
+            body.compute(kernel.nodes, Level.UNIFORM, self._uniform_leaf)
+            body.narrow_uniforms()
+            bases = ", ".join(f"task.operand{number}" for number in self._at_level(Level.ELEMENT))
+            even = f" && task.width % {self.layout.lanes} == 0" if kernel.by_rows else ""
+            body.do(f"const bool wide = aligned({bases}){even};")
+            if kernel.by_rows:
+                self._listed_rows()
+            else:
+                body.do("const Team team = {thread, threads};")
+                self._elements()
+        return body.lines
+
+    def _at_level(self, level: Level) -> list[int]:
+        return [at for at, operand in enumerate(self.kernel.operands) if operand.level is level]
+
+    def _stores(self, level: Level) -> list[tuple[int, str]]:
+        """The operands of one level that are written, and their new values as stored."""
+        kernel = self.kernel
+        return [
+            (at, converted(self.body.get(node), kernel.real, kernel.operands[at].dtype))
+            for at, node in kernel.stores
+            if kernel.operands[at].level is level
+        ]
+
+    def _place(self, number: int) -> str:
+        """The address of an operand's element at the present column."""
+        row = f"row{number} * task.width + " if self.kernel.by_rows else ""
+        return f"task.operand{number} + {row}column"
+
+    def _read(self, number: int, element: str) -> str:
+        operand = self.kernel.operands[number]
+        return converted(element, operand.dtype, self.body.real(operand.level))
+
+    def _uniform_leaf(self, node: Expression) -> str:
+        if node.name == "scalar":
+            return f"task.scalar{node.value}"
+        if node.name == "row_width":
+            return "(double)task.width"
+        return self._read(node.value, f"*task.operand{node.value}")
+
+    def _elements(self) -> None:
+        """Computes and stores. The tail and unaligned arrays run the same arithmetic."""
+        body, operands, stores = self.body, self.kernel.operands, self._stores(Level.ELEMENT)
+        roots = [node for at, node in self.kernel.stores if operands[at].level is Level.ELEMENT]
+        with self._sweep(roots) as nodes:
+            for number, _ in stores:
+                body.do(f"Pack<{STORED[operands[number].dtype]}, N> out{number};")
+            with self._each_lane():
+                body.compute(nodes, Level.ELEMENT, self._element_leaf)
+                for number, value in stores:
+                    body.do(f"out{number}.at[lane] = {value};")
+            for number, _ in stores:
+                body.do(f"store({self._place(number)}, out{number});")
+
+    @contextlib.contextmanager
+    def _sweep(self, roots: list[Expression]) -> Iterator[list[Expression]]:
+        """A loop that has loaded what roots need at each turn. Yields the nodes behind them."""
+        body, nodes = self.body, ordered(roots, within=Level.ELEMENT)
+        call = f"team.sweep<{self.layout.lanes}>({self.length}, wide, [&](auto lanes, Index column)"
+        with body.block(call, "});"):
+            body.do("constexpr int N = decltype(lanes)::count;")
+            for node in nodes:
+                if node.name == "load" and node.level is Level.ELEMENT:
+                    self._load(node.value)
+            yield nodes
+
+    def _each_lane(self) -> contextlib.AbstractContextManager[None]:
+        self.body.do("#pragma unroll")
+        return self.body.block("for (int lane = 0; lane < N; ++lane)")
+
+    def _load(self, number: int) -> None:
+        body, load = self.body, f"load<N>({self._place(number)})"
+        if self.kernel.operands[number].reach is not Reach.SUMMED:
+            body.do(f"const auto in{number} = {load};")
+            return
+        body.do(f"{self.real} sum{number}[N];")
+        with self._each_lane():
+            body.do(f"sum{number}[lane] = {literal(-0.0, self.kernel.real)};")
+        with self._each_member([number]):
+            body.do(f"const auto slice = {load};")
+            with self._each_lane():
+                term = self._read(number, "slice.at[lane]")
+                body.do(f"sum{number}[lane] = sum{number}[lane] + {self.real}({term});")
+
+    @contextlib.contextmanager
+    def _each_member(self, numbers: list[int]) -> Iterator[None]:
+        """A loop that points some operands at each row of the present group."""
+        with self.body.block("for (Index member = first; member < last; ++member)"):
+            for number in numbers:
+                self.body.do(f"const Index row{number} = task.order[member];")
+            yield
+
+    def _element_leaf(self, node: Expression) -> str:
+        if node.name == "position":
+            return f"(unsigned)({'row0 * task.width + ' * self.kernel.by_rows}column + lane)"
+        if self.kernel.operands[node.value].reach is Reach.SUMMED:
+            return f"sum{node.value}[lane]"
+        return self._read(node.value, f"in{node.value}.at[lane]")
+
+    def _listed_rows(self) -> None:
+        body, operands = self.body, self.kernel.operands
+        body.do("const Index size = Index(1) << task.team_bits, teams = threads >> task.team_bits;")
+        body.do("const Team team = {thread & (size - 1), size};")
+        steps = "for (Index step = thread >> task.team_bits; step < task.count; step += teams)"
+        with body.block(steps):
+            for at, operand in enumerate(operands):
+                if operand.reach is Reach.INDEXED:
+                    body.do(f"const Index row{at} = task.index{at}[step];")
+                elif operand.reach is Reach.DIRECT and operand.level:
+                    body.do(f"const Index row{at} = step;")
+            if self.layout.grouped:
+                body.do("const Index first = task.starts[step], last = task.starts[step + 1];")
+            for at in self.kernel.indexed:
+                body.do(f"if (row{at} < 0 || row{at} >= task.rows{at}) continue;")
+            in_turn = [at for at, operand in enumerate(operands) if operand.reach is Reach.IN_TURN]
+            with self._each_member(in_turn) if in_turn else contextlib.nullcontext():
+                self._one_row()
+
+    def _one_row(self) -> None:
+        body, stores = self.body, self._stores(Level.ROW)
+        body.compute(self.kernel.nodes, Level.ROW, self._row_leaf)
+        self._elements()
+        if stores:
+            # All must have read the old values before one writes, and see the new ones next turn.
+            body.do("team.meet();")
+            for number, value in stores:
+                body.do(f"if (team.member == 0) task.operand{number}[row{number}] = {value};")
+            if self.kernel.in_turn:
+                body.do("team.meet();")
+
+    def _row_leaf(self, node: Expression) -> str:
+        if node.name == "load":
+            return self._read(node.value, f"task.operand{node.value}[row{node.value}]")
+        body, part = self.body, f"{self.body.get(node)}_part"
+        body.do(f"{self.real} {part} = {literal(0, self.kernel.real)};")
+        with self._sweep([*node.arguments]) as nodes, self._each_lane():
+            body.compute(nodes, Level.ELEMENT, self._element_leaf)
+            body.do(f"{part} = {part} + {body.get(node.arguments[0])};")
+        return f"team.sum({part})"

@@ -1,0 +1,125 @@
+// What every opreg kernel starts with. It needs no header.
+
+#define INLINE __device__ __forceinline__
+
+typedef long long Index;
+
+// A float32 whose arithmetic is exact IEEE 754. CuPy compiles with -ftz=true, which flushes
+// subnormals from every instruction that is not spelt out in PTX.
+struct Single {
+  float value;
+  Single() = default;
+  INLINE Single(float given) : value(given) {}
+  INLINE operator float() const { return value; }
+};
+
+#define UNARY(function, instruction)                             \
+  INLINE Single function(Single a) {                             \
+    float result;                                                \
+    asm(instruction " %0, %1;" : "=f"(result) : "f"(a.value));   \
+    return result;                                               \
+  }
+#define BINARY(Result, Held, constraint, function, instruction)                            \
+  INLINE Result function(Single a, Single b) {                                             \
+    Held result;                                                                           \
+    asm(instruction " %0, %1, %2;" : constraint(result) : "f"(a.value), "f"(b.value));     \
+    return result;                                                                         \
+  }
+UNARY(sqrt, "sqrt.rn.f32")
+UNARY(floor, "cvt.rmi.f32.f32")
+UNARY(ceil, "cvt.rpi.f32.f32")
+UNARY(trunc, "cvt.rzi.f32.f32")
+UNARY(fabs, "abs.f32")
+UNARY(operator-, "neg.f32")
+BINARY(Single, float, "=f", operator+, "add.rn.f32")
+BINARY(Single, float, "=f", operator-, "sub.rn.f32")
+BINARY(Single, float, "=f", operator*, "mul.rn.f32")
+BINARY(Single, float, "=f", operator/, "div.rn.f32")
+BINARY(bool, unsigned, "=r", operator<, "set.lt.u32.f32")
+BINARY(bool, unsigned, "=r", operator<=, "set.le.u32.f32")
+BINARY(bool, unsigned, "=r", operator==, "set.eq.u32.f32")
+BINARY(bool, unsigned, "=r", operator!=, "set.neu.u32.f32")
+
+// The 16-bit floats are only stored. Rounding to them is to nearest, with ties to even.
+struct Half { unsigned short bits; };
+struct Brain { unsigned short bits; };
+
+INLINE Single to_single(double a) {
+  float result;
+  asm("cvt.rn.f32.f64 %0, %1;" : "=f"(result) : "d"(a));
+  return result;
+}
+INLINE double to_double(Single a) {
+  double result;
+  asm("cvt.f64.f32 %0, %1;" : "=d"(result) : "f"(a.value));
+  return result;
+}
+INLINE Single from_half(Half a) {
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(a.bits));
+  return result;
+}
+INLINE Half to_half(Single a) {
+  unsigned short result;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result) : "f"(a.value));
+  return {result};
+}
+INLINE Single from_brain(Brain a) { return __uint_as_float((unsigned)a.bits << 16); }
+INLINE Brain to_brain(Single a) {
+  const unsigned bits = __float_as_uint(a);
+  return {(unsigned short)(a != a ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)};
+}
+
+// N neighbouring elements, which move 16 bytes at a time if there are enough of them.
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  T at[N];
+};
+template <int N, class T> INLINE Pack<T, N> load(const T* place) {
+  return *(const Pack<T, N>*)place;
+}
+template <int N, class T> INLINE void store(T* place, const Pack<T, N>& pack) {
+  *(Pack<T, N>*)place = pack;
+}
+template <class... T> INLINE bool aligned(const T*... places) {
+  return (0 | ... | (Index)places) % 16 == 0;
+}
+
+template <int N> struct Lanes { static constexpr int count = N; };
+
+// The threads that share one stretch of elements.
+struct Team {
+  Index member, size;
+
+  // Calls body on this thread's share: N elements at a time if wide, and the rest singly.
+  template <int N, class Body> INLINE void sweep(Index length, bool wide, Body body) const {
+    const Index packed = wide ? length - length % N : 0;
+#pragma unroll 1
+    for (Index at = member * N; at < packed; at += size * N) body(Lanes<N>(), at);
+#pragma unroll 1
+    for (Index at = packed + member; at < length; at += size) body(Lanes<1>(), at);
+  }
+
+  // The rest is for a team within one warp, whose size is a power of two.
+  INLINE unsigned mask() const { return ~0u >> (32 - size) << (threadIdx.x % 32 - member); }
+  INLINE void meet() const { __syncwarp(mask()); }
+
+  // Every member gets the same total, added up in the same order each time.
+  template <class Real> INLINE Real sum(Real part) const {
+    for (int distance = size / 2; distance; distance /= 2)
+      part = part + Real(__shfl_xor_sync(mask(), part, distance));
+    return part;
+  }
+};
+
+// The tasks of one launch. Each has the blocks from its first_block on.
+template <class Task, int N> struct Batch {
+  Task tasks[N];
+
+  INLINE const Task& mine() const {
+    int at = 0;
+#pragma unroll
+    for (int step = 128; step; step /= 2)
+      if (step < N && at + step < N && tasks[at + step].first_block <= blockIdx.x) at += step;
+    return tasks[at];
+  }
+};

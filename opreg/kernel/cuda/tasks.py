@@ -1,0 +1,71 @@
+"""A launch as the device reads it, and how many threads it gets."""
+
+import struct
+
+from opreg.kernel.cuda.body import STORED
+from opreg.kernel.expression import Level
+from opreg.kernel.program import Kernel, Launch, Reach
+
+WARP, THREADS, MAX_BLOCKS = 32, 256, 8192
+ACCESS = 16  # bytes in the widest load or store
+PARAMETER_BYTES = 4096  # what any driver lets a kernel take by value
+
+
+class TaskLayout:
+    """The struct that a kernel takes. Each field is 64 bits, and the scalars come last.
+
+    It holds every number in its exact C type, so none depends on how CuPy would pass it.
+    """
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        operands = kernel.operands
+        sizes = [each.dtype.itemsize for each in operands if each.level is Level.ELEMENT]
+        self.lanes = ACCESS // min(sizes)
+        """Elements that a thread takes at a time."""
+        self.cooperates = any(node.level is Level.ROW for node in kernel.nodes) or any(
+            operands[number].level is Level.ROW for number, _ in kernel.stores
+        )
+        """Whether the threads of a row exchange values, and so must share a warp."""
+        self.grouped = [
+            at for at, each in enumerate(operands) if each.reach in (Reach.SUMMED, Reach.IN_TURN)
+        ]
+        self.scalars = 1 + max((n.value for n in kernel.nodes if n.name == "scalar"), default=-1)
+
+        self.fields = ["Index first_block", "Index blocks", "Index count"]
+        self.fields += [f"{STORED[each.dtype]}* operand{at}" for at, each in enumerate(operands)]
+        if kernel.by_rows:
+            self.fields += ["Index width", "Index team_bits"]
+        for at in kernel.indexed:
+            self.fields += [f"const Index* index{at}", f"Index rows{at}"]
+        if self.grouped:
+            self.fields += ["const Index* order", "const Index* starts"]
+        self._pack = struct.Struct(f"{len(self.fields)}q").pack
+        self.fields += [f"double scalar{number}" for number in range(self.scalars)]
+        self.size = 8 * len(self.fields)
+        self.capacity = PARAMETER_BYTES // self.size
+        """How many tasks one launch can take."""
+
+    def head(self, launch: Launch, first_block: int = 0) -> tuple[bytes, int]:
+        """The fields before the scalars, and the number of blocks. Keep the launch alive."""
+        words = [storage.address for storage in launch.operands]
+        if self.kernel.by_rows:
+            packs = -(-launch.width // self.lanes)
+            team = min(max(packs, 1), WARP if self.cooperates else THREADS * MAX_BLOCKS)
+            team_bits = (team - 1).bit_length()
+            threads = launch.count << team_bits
+            words += [launch.width, team_bits]
+            for at, index in zip(self.kernel.indexed, launch.indexes, strict=True):
+                words += [index.address, self._rows(launch, at)]
+            if self.grouped and launch.groups:
+                words += [launch.groups.order.address, launch.groups.starts.address]
+        else:
+            threads = -(-launch.count // self.lanes)
+        blocks = min(-(-threads // THREADS), MAX_BLOCKS)
+        return self._pack(first_block, blocks, launch.count, *words), blocks
+
+    def _rows(self, launch: Launch, number: int) -> int:
+        spec = launch.operands[number].spec
+        if self.kernel.operands[number].level is not Level.ELEMENT:
+            return spec.size
+        return spec.size // launch.width if launch.width else spec.shape[0]
