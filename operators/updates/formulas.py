@@ -43,12 +43,26 @@ def momentum_step(
     return momentum * velocity + push if nesterov else velocity[...]
 
 
-def filled_share(beta: Number, step: Number) -> Number:
+def filled_share(beta: Number, step: Number | float) -> Number:
     """How much of a moving average that began at zero comes from its samples."""
     return 1 - beta**step
 
 
-def bias_correction(beta1: Number, beta2: Number, step: Number) -> Number:
+def unbiased(average: Tensor, beta: float, step: int) -> Tensor:
+    """A moving average, corrected for having begun at zero."""
+    # The reciprocal is worked out once per call, which spares each element a division.
+    return average * (1 / filled_share(beta, step))
+
+
+def bias_correction(beta1: Number, beta2: Number, step: Number | float) -> Number:
     """Adam's factor on the learning rate, for plain numbers or traced ones."""
     correction: Number = filled_share(beta2, step) ** 0.5 / filled_share(beta1, step)
     return correction
+
+
+def adadelta_step(squares: State, steps: State, grad: Tensor, rho: Value, epsilon: Value) -> Tensor:
+    """Adadelta's step. It updates the moving averages of the squared gradient and squared step."""
+    squares[...] = moving_average(squares, grad * grad, rho)
+    step = denominator(steps, inner=epsilon) / denominator(squares, inner=epsilon) * grad
+    steps[...] = moving_average(steps, step * step, rho)
+    return step
