@@ -1,1 +1,84 @@
-"""Files of arrays."""
+"""Saves, loads and converts files of arrays: MXNet's .params, safetensors and npz."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from nd.files import formats
+from nd.files.contents import Contents, stored
+from nd.files.kinds import kind_of
+from nd.ndarray import NDArray, storage_of, wrap
+from opreg.errors import OpregTypeError, OpregValueError
+from opreg.files import PathLike, naming
+
+__all__ = ["convert", "kind_of", "load", "save"]
+
+
+def load(fname: PathLike) -> Any:
+    """The arrays of a file, on the CPU: a dict if they were saved with names, otherwise a list.
+
+    The content tells the format. An array that MXNet saved before it had a shape comes as None.
+    """
+    with formats.opened(fname) as contents:
+        arrays = [storage and wrap(storage) for storage in formats.read_all(contents)]
+    return arrays if contents.names is None else dict(zip(contents.names, arrays, strict=True))
+
+
+def save(
+    fname: PathLike,
+    data: NDArray | Sequence[NDArray] | Mapping[str, NDArray],
+    *,
+    format: str = "params",
+) -> None:
+    """Saves an array, a list of them or a dict of them, whole or not at all.
+
+    Whatever the file's name, the bytes are MXNet's unless format is "safetensors" or "npz".
+    """
+    if isinstance(data, NDArray):
+        data = [data]
+    if not isinstance(data, Mapping | list | tuple):
+        raise OpregTypeError(f"save takes an NDArray, a list or a dict, not {type(data).__name__}")
+    named = isinstance(data, Mapping)
+    arrays: Mapping[Any, NDArray] = data if isinstance(data, Mapping) else dict(enumerate(data))
+    for key, array in arrays.items():
+        if named and not isinstance(key, str):
+            raise OpregTypeError(f"save: the name {key!r:.80} is not a string")
+        if not isinstance(array, NDArray):
+            raise OpregTypeError(
+                f"save: item {key!r} is of type {type(array).__name__}, not NDArray"
+            )
+    parts = [stored(storage_of(array)) for array in arrays.values()]
+    formats.write(fname, Contents(parts, list(arrays) if named else None), format)
+
+
+def convert(
+    source: PathLike,
+    target: PathLike,
+    *,
+    format: str | None = None,
+    overwrite: bool = False,
+    drop_metadata: bool = False,
+) -> None:
+    """Writes a file's arrays in another format: by default, the one that target's suffix names.
+
+    Nothing is lost. What the format cannot hold is refused, as is a target that exists.
+    """
+    with naming(target):
+        if format is None:
+            format = Path(target).suffix.lower().removeprefix(".")
+            if format not in formats.FORMATS:
+                raise OpregValueError(
+                    "end the name in .params, .safetensors or .npz, or give a format"
+                )
+        if not overwrite and os.path.lexists(target):
+            raise OpregValueError("the file exists, and overwriting was not asked for")
+    with formats.opened(source) as contents:
+        metadata = {} if drop_metadata else contents.metadata
+        # The entry "format" only tells which library wrote a safetensors file.
+        if format == "params" and (lost := sorted(metadata.keys() - {"format"})):
+            raise OpregValueError(
+                f".params cannot hold the metadata {lost!r:.200}, and dropping it was not asked for"
+            )
+        arrays = [stored(storage) if storage else None for storage in formats.read_all(contents)]
+    formats.write(target, Contents(arrays, contents.names, metadata), format)

@@ -88,7 +88,7 @@ def _exactly(file: IO[bytes], count: int) -> bytes:
     return data
 
 
-def read_values(file: IO[bytes], shape: Shape, dtype: DType, *, swap: bool = False) -> Any:
+def read_values(file: IO[bytes], shape: Shape, dtype: DType, *, big_endian: bool = False) -> Any:
     """A new array, filled piece by piece so that its values are never in memory twice."""
     try:
         array = allocate(shape, dtype, CPU)
@@ -100,7 +100,7 @@ def read_values(file: IO[bytes], shape: Shape, dtype: DType, *, swap: bool = Fal
         piece[:] = np.frombuffer(_exactly(file, len(piece)), np.uint8)
     if dtype.kind == "b":
         np.minimum(raw, 1, out=raw)  # Kernels count on a true value being 1.
-    return array.byteswap(inplace=True) if swap == np.little_endian else array
+    return array.byteswap(inplace=True) if big_endian == np.little_endian else array
 
 
 def write_values(file: IO[bytes], array: Any) -> None:

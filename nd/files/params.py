@@ -1,0 +1,162 @@
+"""MXNet's .params format, whose layout docs/files.md gives."""
+
+import contextlib
+import struct
+from collections import Counter
+from collections.abc import Iterator
+from typing import IO
+
+import numpy as np
+
+from nd.files.binary import Cursor, at, write_values
+from nd.files.contents import PARTS, Contents, Stored
+from opreg.dtypes import BFLOAT16, DType
+from opreg.errors import OpregTypeError, OpregValueError, warn
+from opreg.files import PathLike, reading, replacing
+from opreg.inference import MAX_RANK, Shape
+from opreg.text import encoded
+
+MAGIC = struct.pack("<Q", 0x112)
+MAX_ARRAYS = 1_000_000
+
+_V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
+_STYPES = list(PARTS)
+_NAMES = ("float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool")
+_WRITTEN: dict[int, DType] = {**dict(enumerate(map(np.dtype, _NAMES))), 12: BFLOAT16}
+_DTYPES: dict[int, DType] = {**_WRITTEN, 8: np.dtype("int16")}  # MXNet 1.x cannot load int16.
+_FLAGS = {dtype: flag for flag, dtype in _WRITTEN.items()}
+
+
+@contextlib.contextmanager
+def opened(path: PathLike) -> Iterator[Contents]:
+    with reading(path) as file:
+        yield scan(file)
+
+
+def scan(file: IO[bytes]) -> Contents:
+    """Checks the layout of the whole file, stepping over the values."""
+    cursor = Cursor(file)
+    if cursor.take(len(MAGIC), "the header") != MAGIC:
+        raise OpregValueError("this is not a .params file")
+    _, count = cursor.numbers("QQ", "the header")
+    cursor.require(4 * count, f"the {count} arrays that the header claims, at the least")
+    _check_count(count)
+    arrays = []
+    for position in range(count):
+        with at(f"array {position} of {count}"):
+            arrays.append(_scan_array(cursor))
+    names = _scan_names(cursor, count)
+    if cursor.left:
+        warn(
+            f"{cursor.left} bytes after the end of the arrays, at byte {cursor.offset}, are ignored"
+        )
+    return Contents(arrays, names)
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_ARRAYS:
+        raise OpregValueError(f"a file may hold {MAX_ARRAYS} arrays at most, not {count}")
+
+
+def _scan_array(cursor: Cursor) -> Stored | None:
+    (version,) = cursor.numbers("I", "its version")
+    stype = _scan_stype(cursor) if version in (_V2, _V3) else "default"
+    shapes = [_scan_shape(cursor)] if stype != "default" else []
+    if version in (_V1, _V2, _V3):
+        (rank,) = cursor.numbers("i", "its rank")
+    else:
+        rank = version  # The oldest layout has no mark.
+    if rank == (-1 if version == _V3 else 0):
+        return None
+    shape = _scan_sizes(cursor, rank, "I" if rank == version else "q")
+    cursor.numbers("ii", "its device")
+    shapes, dtypes = shapes or [shape], [_scan_dtype(cursor)]
+    for _ in PARTS[stype][1:]:
+        dtypes.append(_scan_dtype(cursor))
+        shapes.append(_scan_shape(cursor))
+    whats = [f"its {part}" for part in PARTS[stype]]
+    return Stored.checked(stype, shape, list(map(cursor.block, shapes, dtypes, whats)))
+
+
+def _scan_stype(cursor: Cursor) -> str:
+    (flag,) = cursor.numbers("i", "its storage type")
+    if not 0 <= flag < len(_STYPES):
+        raise OpregValueError(f"unknown storage type {flag} at byte {cursor.offset - 4}")
+    return _STYPES[flag]
+
+
+def _scan_dtype(cursor: Cursor) -> DType:
+    (flag,) = cursor.numbers("i", "its dtype")
+    if flag not in _DTYPES:
+        raise OpregValueError(f"unsupported dtype number {flag} at byte {cursor.offset - 4}")
+    return _DTYPES[flag]
+
+
+def _scan_shape(cursor: Cursor) -> Shape:
+    return _scan_sizes(cursor, cursor.numbers("i", "its rank")[0], "q")
+
+
+def _scan_sizes(cursor: Cursor, rank: int, letter: str) -> Shape:
+    if not 0 <= rank <= MAX_RANK:
+        raise OpregValueError(f"rank {rank} at byte {cursor.offset - 4} is outside [0, {MAX_RANK}]")
+    return cursor.numbers(letter * rank, "its shape")
+
+
+def _scan_names(cursor: Cursor, count: int) -> list[str] | None:
+    (found,) = cursor.numbers("Q", "the number of names")
+    if found not in (0, count):
+        raise OpregValueError(f"byte {cursor.offset - 8} claims {found} names for {count} arrays")
+    names = []
+    for position in range(found):
+        with at(f"array {position} of {count}"):
+            (length,) = cursor.numbers("Q", "the length of its name")
+            try:
+                names.append(cursor.take(length, "its name").decode())
+            except UnicodeDecodeError:
+                start = cursor.offset - length
+                raise OpregValueError(f"its name, at byte {start}, is not UTF-8") from None
+    if len(set(names)) < len(names):
+        raise OpregValueError(
+            f"several arrays are named {Counter(names).most_common(1)[0][0]!r:.80}"
+        )
+    return names or None
+
+
+def write(path: PathLike, contents: Contents) -> None:
+    """Writes V2, as MXNet does. A scalar needs V3, and MXNet loads no mixture of the two."""
+    arrays, names = contents.arrays, contents.names or ()
+    version = _V3 if any(array and not array.spec.shape for array in arrays) else _V2
+    with replacing(path) as file:
+        _check_count(len(arrays))
+        ending = [struct.pack("<Q", len(name)) + name for name in map(encoded, names)]
+        headers = []
+        for position, array in enumerate(arrays):
+            with at(contents.place(position)):
+                headers.append(_header(array, version))
+        file.write(MAGIC + struct.pack("<QQ", 0, len(arrays)))
+        for header, array in zip(headers, arrays, strict=True):
+            file.write(header)
+            for part in array.parts if array else ():
+                write_values(file, part.read())
+        file.write(struct.pack("<Q", len(names)) + b"".join(ending))
+
+
+def _header(array: Stored | None, version: int) -> bytes:
+    if array is None:
+        return struct.pack("<Iii", version, 0, -1 if version == _V3 else 0)
+    spec, (values, *indices) = array
+    if spec.dtype not in _FLAGS:
+        raise OpregTypeError(f".params cannot hold {spec.dtype}; safetensors and npz can")
+    device = (2, spec.ctx.device_id) if spec.ctx.device_type == "gpu" else (1, 0)
+    fields = [
+        struct.pack("<Ii", version, _STYPES.index(spec.stype)),
+        _packed(values.shape) if indices else b"",
+        _packed(spec.shape),
+        struct.pack("<iii", *device, _FLAGS[spec.dtype]),
+        *(struct.pack("<i", _FLAGS[part.dtype]) + _packed(part.shape) for part in indices),
+    ]
+    return b"".join(fields)
+
+
+def _packed(shape: Shape) -> bytes:
+    return struct.pack(f"<i{len(shape)}q", len(shape), *shape)
