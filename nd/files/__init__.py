@@ -72,13 +72,14 @@ def convert(
                     "end the name in .params, .safetensors or .npz, or give a format"
                 )
         if not overwrite and os.path.lexists(target):
-            raise OpregValueError("the file exists, and overwriting was not asked for")
+            raise OpregValueError("the file exists; to replace it, use --force (overwrite=True)")
     with formats.opened(source) as contents:
         metadata = {} if drop_metadata else contents.metadata
         # The entry "format" only tells which library wrote a safetensors file.
         if format == "params" and (lost := sorted(metadata.keys() - {"format"})):
             raise OpregValueError(
-                f".params cannot hold the metadata {lost!r:.200}, and dropping it was not asked for"
+                f".params cannot hold the metadata {lost!r:.200}; "
+                "to leave it out, use --drop-metadata (drop_metadata=True)"
             )
         arrays = [stored(storage) if storage else None for storage in formats.read_all(contents)]
     formats.write(target, Contents(arrays, contents.names, metadata), format)

@@ -123,7 +123,10 @@ def _scan_names(cursor: Cursor, count: int) -> list[str] | None:
 
 
 def write(path: PathLike, contents: Contents) -> None:
-    """Writes V2, as MXNet does. A scalar needs V3, and MXNet loads no mixture of the two."""
+    """Writes V2, as MXNet does, unless there is a scalar.
+
+    That needs V3, and so then do all dense arrays, because MXNet loads no mixture of the two.
+    """
     arrays, names = contents.arrays, contents.names or ()
     version = _V3 if any(array and not array.spec.shape for array in arrays) else _V2
     with replacing(path) as file:
@@ -149,7 +152,7 @@ def _header(array: Stored | None, version: int) -> bytes:
         raise OpregTypeError(f".params cannot hold {spec.dtype}; safetensors and npz can")
     device = (2, spec.ctx.device_id) if spec.ctx.device_type == "gpu" else (1, 0)
     fields = [
-        struct.pack("<Ii", version, _STYPES.index(spec.stype)),
+        struct.pack("<Ii", _V2 if indices else version, _STYPES.index(spec.stype)),
         _packed(values.shape) if indices else b"",
         _packed(spec.shape),
         struct.pack("<iii", *device, _FLAGS[spec.dtype]),
