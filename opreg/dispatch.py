@@ -64,16 +64,21 @@ class Plan:
         """Runs one call, into outputs or into fresh storage."""
         if outputs is not None:
             self.prepare(params, inputs, outputs, request)()
-            for storage in outputs:
-                storage.memory.version += 1
+            self.note_writes(inputs, outputs)
         elif self.warning or self.mutated or not all(storage.owner for storage in inputs):
             outputs = [empty(spec) for spec in self.outputs]
             self.prepare(params, inputs, outputs)()
+            self.note_writes(inputs, ())
         else:
             outputs = self.runner.produce(params, inputs)
+        return outputs
+
+    def note_writes(self, inputs: Sequence[Storage], outputs: Sequence[Storage]) -> None:
+        """Tells autograd that a step has written its states and these outputs."""
+        for storage in outputs:
+            storage.memory.version += 1
         for position in self.mutated:
             inputs[position].memory.version += 1
-        return outputs
 
     def _check_outputs(self, outputs: Sequence[Storage], request: str) -> None:
         if request not in REQUESTS:

@@ -50,6 +50,15 @@ class Params(Mapping[str, Any]):
         self.scalars = array.array("d", [numbers.get(name, 0.0) for name in runtime])
         """The run-time numbers in their declared order, as kernels take them."""
 
+    def with_numbers(self, numbers: dict[str, Any], runtime: tuple[str, ...]) -> "Params":
+        """A copy in which some run-time numbers are other numbers, so `static` is the same."""
+        copy = Params.__new__(Params)
+        copy._values, copy.static = self._values | numbers, self.static
+        copy.scalars = self.scalars[:]
+        for name, number in numbers.items():
+            copy.scalars[runtime.index(name)] = number
+        return copy
+
     def __getitem__(self, name: str) -> Any:
         return self._values[name]
 

@@ -105,6 +105,17 @@ class Op:
             raise error.within(self.name) from None
         return params
 
+    def reparse(self, params: Params, numbers: Mapping[str, Any]) -> Params:
+        """What parse gives when only run-time numbers differ from those of params, but sooner."""
+        try:
+            parsed = {name: self._parse_one(name, value) for name, value in numbers.items()}
+            params = params.with_numbers(parsed, self.runtime_params)
+            if self.check:
+                self.check(params)
+        except OpregError as error:
+            raise error.within(self.name) from None
+        return params
+
     def _parse_one(self, name: str, value: Any) -> Any:
         param = self.params_by_name.get(name) or (self.find_param and self.find_param(name))
         if not param:

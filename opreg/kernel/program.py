@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import enum
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -83,6 +83,13 @@ class Executable:
 
     def run(self, launch: Launch) -> None:
         raise NotImplementedError
+
+    def detached(self, launch: Launch) -> Callable[[], None] | None:
+        """The launch as a step that holds addresses but no arrays, if this back end has that.
+
+        Whoever runs it must keep the arrays and the scalars alive.
+        """
+        return None
 
 
 @dataclass(slots=True)

@@ -1,5 +1,6 @@
 """What all storage has in common, and dense storage."""
 
+import itertools
 import math
 import threading
 import weakref
@@ -42,6 +43,7 @@ class Spec:
 
 _specs: weakref.WeakValueDictionary[Any, Spec] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
+_serials = itertools.count()
 
 
 def spec_of(shape: Shape, dtype: DType, stype: str, ctx: Context) -> Spec:
@@ -76,7 +78,7 @@ class Storage:
 class Dense(Storage):
     """Storage over a NumPy or CuPy array, with its address and layout noted once."""
 
-    __slots__ = ("address", "array", "plain")
+    __slots__ = ("address", "array", "plain", "serial")
 
     def __init__(self, array: Any, memory: Memory | None = None, *, owned: bool = False) -> None:
         """Shares array. Pass owned=True only if nothing outside `memory` can overlap it."""
@@ -89,6 +91,8 @@ class Dense(Storage):
             array.flags.c_contiguous and array.dtype.isnative and self.address % array.itemsize == 0
         )
         """Whether a kernel can walk it."""
+        self.serial = next(_serials)
+        """Names it, for caches that must not keep it alive."""
         self.memory = memory or Memory()
         trusted = owned and self.plain and (not on_host or array.flags.writeable)
         self.owner = self.memory if trusted else None

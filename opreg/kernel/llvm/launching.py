@@ -66,6 +66,12 @@ class Compiled(Executable):
         else:
             run_tasks(self.task(launch), elements)
 
+    def detached(self, launch: Launch) -> Callable[[], None]:
+        elements = launch.count * launch.width
+        if elements < 2 * PER_THREAD:
+            return functools.partial(self._function, self.task(launch), 0, launch.count)
+        return functools.partial(run_tasks, self.task(launch), elements)
+
 
 compile_kernel = Compiled
 
