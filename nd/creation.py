@@ -1,22 +1,73 @@
-"""Makes dense arrays."""
+"""Makes arrays."""
 
 from typing import Any
 
-import numpy as np
+from nd.conversion import chosen_dtype, copied, csr_of, is_matrix, values_of
+from nd.handle import wrap
+from nd.ndarray import NDArray
+from opreg import parsers, storage
+from opreg.context import Context, as_context
+from opreg.dtypes import FLOAT32, as_dtype
+from opreg.errors import OpregError, OpregValueError
+from opreg.inference import Shape
 
-from nd.ndarray import NDArray, wrap
-from opreg.context import as_context, moved
-from opreg.dtypes import as_dtype
-from opreg.storage import Dense
-
-
-def array(source: Any, ctx: Any = None, dtype: Any = "float32") -> NDArray:
-    return wrap(Dense.copy_of(moved(np.asarray(source), as_context(ctx)), as_dtype(dtype)))
-
-
-def zeros(shape: Any, ctx: Any = None, dtype: Any = "float32") -> NDArray:
-    return array(np.zeros(shape, "f4"), ctx, dtype)
+_SHAPE = parsers.Tuple(parsers.Int(0))
 
 
-def ones(shape: Any, ctx: Any = None, dtype: Any = "float32") -> NDArray:
-    return array(np.ones(shape, "f4"), ctx, dtype)
+def checked_shape(shape: Any) -> Shape:
+    """A tuple of sizes from a size or a sequence of them."""
+    try:
+        return _SHAPE(shape)
+    except OpregError as error:
+        raise error.within("shape") from None
+
+
+def checked_spec(shape: Any, ctx: Any, dtype: Any, stype: str | None = None) -> storage.Spec:
+    if stype is not None and stype not in storage.STYPES:
+        raise OpregValueError(f"stype must be one of {', '.join(storage.STYPES)}, not {stype!r}")
+    dtype = FLOAT32 if dtype is None else as_dtype(dtype)
+    return storage.spec_of(checked_shape(shape), dtype, stype or "default", as_context(ctx))
+
+
+def array(source_array: Any, ctx: Context | None = None, dtype: Any = None) -> NDArray:
+    """A copy of a list, a NumPy or CuPy array, an NDArray or a SciPy sparse matrix.
+
+    As in MXNet the dtype is float32, unless the source is an NDArray or sparse. There is a
+    warning if that changes an integer.
+    """
+    ctx = as_context(ctx)
+    if is_matrix(source_array):
+        return wrap(csr_of(source_array, ctx, dtype))
+    if isinstance(source_array, NDArray):
+        source = source_array._storage
+        dtype = chosen_dtype(source.buffer(), dtype, source.spec.dtype)
+        return source_array.detach()._converted(dtype=dtype, ctx=ctx)
+    values = values_of(source_array)
+    return wrap(copied(values, ctx, chosen_dtype(values, dtype)))
+
+
+def empty(
+    shape: Any, ctx: Context | None = None, dtype: Any = None, stype: str | None = None
+) -> NDArray:
+    """An array whose values are not set."""
+    return wrap(storage.empty(checked_spec(shape, ctx, dtype, stype)))
+
+
+def zeros(
+    shape: Any, ctx: Context | None = None, dtype: Any = None, stype: str | None = None
+) -> NDArray:
+    """An array of zeros, float32 by default."""
+    return wrap(storage.zeros(checked_spec(shape, ctx, dtype, stype)))
+
+
+def ones(shape: Any, ctx: Context | None = None, dtype: Any = None) -> NDArray:
+    """An array of ones, float32 by default."""
+    return full(shape, 1, ctx, dtype)
+
+
+def full(shape: Any, val: float, ctx: Context | None = None, dtype: Any = None) -> NDArray:
+    """An array with val in every element, float32 by default."""
+    value = values_of(val)
+    result = empty(shape, ctx, chosen_dtype(value, dtype))
+    result[...] = copied(value, result.context, as_dtype(result.dtype)).array
+    return result

@@ -1,58 +1,118 @@
 """Calls an op on arrays."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from nd.ndarray import NDArray, wrap
-from opreg.binding import bind
-from opreg.context import as_context
-from opreg.dispatch import Plan, plan_for
-from opreg.errors import OpregTypeError
-from opreg.params import Params
+from nd import tape
+from nd.calls import Resolver, borrowed, is_foreign
+from nd.handle import Handle, wrap
+from nd.repeats import repeat_of, serial_of
+from nd.tape import mode
+from opreg.dispatch import Plan
+from opreg.errors import OpregTypeError, OpregValueError
+from opreg.kernel.program import Launch
+from opreg.params import MODE
 from opreg.record import Op
 from opreg.reference import dress, signature_of
+from opreg.registry import get_op
+from opreg.storage import empty
 
-MAX_REMEMBERED = 256
+EXTRAS = ("out", "req", "ctx")
+"""The keywords that this front adds to every op."""
 
 
 @functools.cache
 def function_of(op: Op) -> Callable[..., Any]:
     """The op as a function on arrays."""
-    remembered: dict[Any, tuple[Params, Plan]] = {}
+    resolver, takes_mode = Resolver(op), MODE in op.params_by_name
 
     def function(*args: Any, out: Any = None, **keywords: Any) -> Any:
-        # A training loop repeats its calls, so their binding, parsing and planning are kept.
+        if takes_mode:
+            keywords.setdefault(MODE, mode.training)
+        if out is None:
+            return _produce(resolver, args, keywords)
+        # The path of a small update is written out here, because each further call would show.
         try:
-            inputs = [array._storage for array in args]
-            values = keywords.values()
-            key: Any = (*keywords, *values, *map(type, values), *[each.spec for each in inputs])
-            known = remembered.get(key)
-        except (AttributeError, TypeError):
-            key = known = None
-        request = keywords.get("req", "write")
-        if known:
-            params, plan = known
-        else:
-            ctx = keywords.pop("ctx", None)
-            keywords.pop("name", None)
-            keywords.pop("req", None)
-            params, _, declared, arrays = bind(op, args, keywords, lambda x: isinstance(x, NDArray))
-            for item, array in zip(declared, arrays, strict=True):
-                if array is None:
-                    raise OpregTypeError(f"{op.name}: {item.name} must be given")
-            inputs = [array._storage for array in arrays]
-            plan = plan_for(op, params, [each.spec for each in inputs], as_context(ctx))
-            if key and len(arrays) == len(args) and not all(item.on_cpu for item in declared):
-                if len(remembered) >= MAX_REMEMBERED:
-                    remembered.clear()
-                remembered[key] = params, plan
-        if out is not None:
-            outs = out if isinstance(out, list | tuple) else [out]
-            plan.run(params, inputs, [each._storage for each in outs], request)
-            return out
-        results = [wrap(storage) for storage in plan.run(params, inputs)[: plan.visible]]
-        return results[0] if len(results) == 1 else results
+            last = out._repeat
+            same = last and last.op is op and last.serials == [*map(serial_of, args)]
+        except AttributeError:
+            same = False
+        if same and len(keywords) == len(known := last.keywords) and not mode.recording:
+            for name in keywords:
+                if keywords[name] is not known.get(name, known) and not last.adapt(
+                    name, keywords[name]
+                ):
+                    break
+            else:
+                last.step()
+                for memory in last.written:
+                    memory.version += 1
+                return out
+        _write(resolver, args, keywords, out)
+        return out
 
-    signature = signature_of(op, ("out", "req", "ctx"), inputs_required=True)
-    return dress(function, op, "nd.op", signature)
+    return dress(function, op, "nd.op", signature_of(op, EXTRAS, inputs_required=True))
+
+
+def call(name: str, /, *args: Any, **keywords: Any) -> Any:
+    """Calls the op with this name."""
+    return function_of(get_op(name))(*args, **keywords)
+
+
+def _produce(resolver: Resolver, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    if keywords.pop("req", None) not in (None, "write"):
+        raise OpregValueError(f"{resolver.op.name}: a req other than 'write' needs out")
+    params, plan, arrays = resolver.resolve(args, keywords)
+    entries = _taped(plan, arrays) if mode.recording or mode.differentiating else None
+    results = [*map(wrap, plan.run(params, [array._storage for array in arrays]))]
+    if entries:
+        tape.record_call(resolver.op, params, entries, results)
+    return results[0] if plan.visible == 1 else results[: plan.visible]
+
+
+def _write(resolver: Resolver, args: Sequence[Any], keywords: dict[str, Any], out: Any) -> None:
+    request = keywords.pop("req", None)
+    params, plan, arrays = resolver.resolve(args, keywords)
+    alone = isinstance(out, Handle) and len(plan.outputs) == 1
+    targets = [out] if alone else _targets(plan, out)
+    request, entries = "write" if request is None else request, None
+    if mode.recording or mode.differentiating:
+        tape.require_untracked(resolver.op.name, *targets, *(() if request == "write" else arrays))
+        entries = _taped(plan, arrays)
+
+    inputs, outputs = [array._storage for array in arrays], [each._storage for each in targets]
+    step = plan.prepare(params, inputs, outputs, request)
+    step()
+    plan.note_writes(inputs, () if request == "null" else outputs)
+    if entries:
+        tape.record_call(resolver.op, params, entries, targets)
+    elif alone and type(step) is Launch and step.scalars is params.scalars:
+        out._repeat = repeat_of(plan, step, args, keywords, out)
+
+
+def _targets(plan: Plan, out: Any) -> list[Handle]:
+    """An array for each output: those given, then new ones for the hidden outputs."""
+    op, targets = plan.call.op, []
+    for item in out if isinstance(out, list | tuple) else [out]:
+        if not (isinstance(item, Handle) or is_foreign(item)):
+            kind = type(item).__name__
+            raise OpregTypeError(f"{op.name}: out must be an array or a list of them, not {kind}")
+        targets.append(item if isinstance(item, Handle) else borrowed(op, item))
+    if len(targets) != plan.visible:
+        raise OpregValueError(
+            f"{op.name}: there are {plan.visible} output(s), but out has {len(targets)} array(s)"
+        )
+    return targets + [wrap(empty(spec)) for spec in plan.outputs[plan.visible :]]
+
+
+def _taped(plan: Plan, arrays: Sequence[Handle]) -> list[Any] | None:
+    """Checks the saved values that a call reads. If it is to be recorded, gives its entries."""
+    declared = plan.call.declared
+    if mode.differentiating:
+        for item, array in zip(declared, arrays, strict=True):
+            if not item.shape_only:
+                tape.require_intact(array)
+    if mode.recording and any(map(tape.is_tracked, arrays)):
+        return tape.inputs_of(plan.call.op, declared, arrays)
+    return None

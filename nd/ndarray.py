@@ -1,50 +1,220 @@
-"""The array classes."""
+"""The dense array, which the sparse ones extend."""
 
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from opreg.context import CPU, Context, moved
+from nd import autograd, indexing, interop, tape
+from nd.conversion import overwrite
+from nd.handle import Handle, storage_of, wrap
+from nd.invoke import call
+from opreg.context import CPU, Context, activated, as_context, moved
+from opreg.dispatch import plan_for
+from opreg.dtypes import as_dtype
+from opreg.errors import OpregTypeError, OpregValueError
 from opreg.inference import Shape
-from opreg.storage import Storage
+from opreg.registry import get_op
+from opreg.storage import Dense, converted
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+__all__ = ["NDArray", "storage_of", "wrap"]
 
 
-class NDArray:
-    """A dense array on one device."""
+class NDArray(Handle, holds=Dense):
+    """An array on one device. `grad` holds its gradient, if it has one, and may be assigned."""
 
-    __slots__ = ("_storage", "grad")
+    __slots__ = ()
+    __array_priority__ = 1000.0  # so that a NumPy operand on the left defers to this class
+    __hash__ = Handle.__hash__
+    _broadcasts = True
 
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
-        self.grad: NDArray | None = None
+    def _apply(self, op_name: str, *args: Any, **params: Any) -> Any:
+        return call(op_name, self, *args, **params)
 
     @property
     def shape(self) -> Shape:
-        return self._storage.spec.shape
+        shape: Shape = self._storage.spec.shape
+        return shape
+
+    @property
+    def size(self) -> int:
+        size: int = self._storage.spec.size
+        return size
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
     @property
     def dtype(self) -> Any:
+        """NumPy's scalar type, such as np.float32."""
         return self._storage.spec.dtype.type
 
     @property
     def stype(self) -> str:
-        return self._storage.spec.stype
+        """The storage type: "default", "row_sparse" or "csr"."""
+        stype: str = self._storage.spec.stype
+        return stype
 
     @property
     def context(self) -> Context:
-        return self._storage.spec.ctx
+        ctx: Context = self._storage.spec.ctx
+        return ctx
+
+    ctx = context
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise OpregTypeError("an array of rank 0 has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[NDArray]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"{self._preview()}\n<{self._summary()}>"
+
+    def _preview(self) -> str:
+        return str(moved(self._storage.array, CPU))
+
+    def _summary(self) -> str:
+        shape = "x".join(map(str, self.shape)) or "scalar"
+        return f"{type(self).__name__} {shape} {self._storage.spec.dtype} @{self.context}"
+
+    # Values out
 
     def asnumpy(self) -> Any:
-        return np.array(moved(self._storage.to_dense(), CPU))
+        """A dense NumPy copy."""
+        values = moved(self._storage.to_dense(), CPU)
+        return values.astype(self.dtype, order="C", copy=values is self._storage.buffer())
+
+    def asscalar(self) -> Any:
+        """The only element, as a NumPy scalar."""
+        if self.size != 1:
+            raise OpregValueError(f"an array of shape {self.shape} is not one number")
+        return self.asnumpy().reshape(())[()]
+
+    def __bool__(self) -> bool:
+        return bool(self.size and self.asscalar())
+
+    def __float__(self) -> float:
+        return float(self.asscalar())
+
+    def __int__(self) -> int:
+        return int(self.asscalar())
 
     def wait_to_read(self) -> None:
-        pass
+        """Returns once the values are computed. On the CPU they always are."""
+        if self._storage.spec.ctx is not CPU:
+            interop.synchronize(self.context)
 
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any:
+        shareable = type(self._storage) is Dense and self.context is CPU
+        if copy is False and not shareable:
+            raise OpregValueError(f"NumPy can only have a copy of {self._summary()}")
+        if shareable:
+            return np.array(self._storage.array.view(), dtype, copy=copy)
+        return np.asarray(self.asnumpy(), dtype)
 
-def wrap(storage: Storage) -> NDArray:
-    """The array of the class that suits storage."""
-    return NDArray(storage)
+    def __dlpack__(self, **options: Any) -> Any:
+        return interop.capsule_of(self._storage, options)
 
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return interop.device_of(self._storage)
 
-def storage_of(array: NDArray) -> Storage:
-    return array._storage
+    def __reduce__(self) -> tuple[Any, ...]:
+        return interop.unpickled, interop.pickled(self._storage)
+
+    # Copies and views
+
+    def _converted(self, **changes: Any) -> NDArray:
+        spec = self._storage.spec
+        wanted = spec.but(**changes)
+        with np.errstate(all="ignore"):
+            result = wrap(converted(self._storage, wanted))
+        return tape.linked(
+            self, result, lambda grad: grad._converted(dtype=spec.dtype, ctx=spec.ctx)
+        )
+
+    def copy(self) -> NDArray:
+        return self._converted()
+
+    def astype(self, dtype: Any, copy: bool = True) -> NDArray:
+        """The values in another dtype, and the same storage type."""
+        dtype = as_dtype(dtype)
+        return self._converted(dtype=dtype) if copy or dtype != self.dtype else self
+
+    def tostype(self, stype: str) -> NDArray:
+        """A copy with another storage type."""
+        result: NDArray = call("cast_storage", self, stype=stype)
+        return result
+
+    def as_in_context(self, context: Context) -> NDArray:
+        """The array itself if it is on that device, and otherwise a copy there."""
+        return self if as_context(context) == self.context else self.copyto(context)
+
+    def copyto(self, other: NDArray | Context) -> NDArray:
+        """Copies the values into an array of the same shape, or into a new one on a device."""
+        if isinstance(other, Context):
+            return self._converted(ctx=as_context(other))
+        target, spec = storage_of(other), self._storage.spec
+        if target.spec.shape != spec.shape:
+            raise OpregValueError(f"copyto: cannot copy shape {spec.shape} into {other.shape}")
+        tape.require_untracked("copyto", other)
+        overwrite(target, self._storage)
+        return tape.linked(
+            self, other, lambda grad: grad._converted(dtype=spec.dtype, ctx=spec.ctx)
+        )
+
+    def reshape(self, *sizes: Any, shape: Any = None, reverse: bool = False) -> NDArray:
+        """A view with another shape, which may hold the special sizes of nd.reshape."""
+        if (shape is None) == (not sizes):
+            raise OpregTypeError("reshape: give the shape once, as sizes or as a tuple")
+        if shape is None:
+            shape = sizes[0] if len(sizes) == 1 else sizes
+        if type(self._storage) is not Dense:
+            result: NDArray = call("Reshape", self, shape=shape, reverse=reverse)
+            return result
+        op = get_op("Reshape")
+        params = op.parse({"shape": shape, "reverse": reverse})
+        return self._viewed_as(plan_for(op, params, [self._storage.spec]).outputs[0].shape)
+
+    def _viewed_as(self, shape: Shape) -> NDArray:
+        dense = self if type(self._storage) is Dense else self.tostype("default")
+        source, before = dense._storage, self.shape
+        with activated(self.context):
+            result = wrap(source.view(source.array.reshape(shape)))
+        return tape.linked(dense, result, lambda grad: grad._viewed_as(before))
+
+    def __getitem__(self, key: Any) -> NDArray:
+        result: NDArray = indexing.get_item(self, key)
+        return result
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        indexing.set_item(self, key, value)
+
+    # In place
+
+    def _update(self, name: str, other: Any) -> Self:
+        raise NotImplementedError
+
+    # Autograd
+
+    def attach_grad(self, grad_req: str = "write", stype: str | None = None) -> None:
+        """Makes backward() set `grad`, which starts as zeros, by default of the array's stype."""
+        autograd.attach(self, grad_req, stype)
+
+    def detach(self) -> NDArray:
+        """The same memory, through which no gradient flows."""
+        return wrap(self._storage)
+
+    def backward(
+        self, out_grad: NDArray | None = None, retain_graph: bool = False, train_mode: bool = True
+    ) -> None:
+        """Sets the gradients of the arrays that this one was computed from."""
+        autograd.backward([self], [out_grad], retain_graph, train_mode)

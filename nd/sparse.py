@@ -1,22 +1,248 @@
-"""Sparse arrays."""
+"""Sparse arrays, and the ops under the names that MXNet's `nd.sparse` gives them."""
 
 from typing import Any
 
 import numpy as np
 
-from nd.invoke import function_of
-from nd.ndarray import NDArray, wrap
-from opreg.context import as_context
-from opreg.dtypes import as_dtype
+from nd import creation, indexing, tape
+from nd.calls import is_foreign
+from nd.conversion import assign_exactly, chosen_dtype, copied, is_matrix, values_of
+from nd.handle import wrap
+from nd.invoke import call, function_of
+from nd.ndarray import NDArray
+from opreg.context import (
+    CPU,
+    Context,
+    activated,
+    array_module,
+    as_context,
+    context_of,
+    moved,
+    sparse_module,
+)
+from opreg.dtypes import FLOAT32, as_dtype, widened
+from opreg.errors import OpregIndexError, OpregTypeError, OpregValueError
+from opreg.inference import Shape
 from opreg.reference import Namespace
-from opreg.storage import RowSparse, empty, spec_of
+from opreg.storage import Csr, Dense, RowSparse, checked_indices, converted
 
-__getattr__ = Namespace(__name__, function_of, ("_sparse_", "")).find
+__all__ = [
+    "BaseSparseNDArray",
+    "CSRNDArray",
+    "RowSparseNDArray",
+    "array",
+    "csr_matrix",
+    "empty",
+    "row_sparse_array",
+    "zeros",
+]
 
 
-def row_sparse_array(parts: Any, shape: Any, dtype: Any = None) -> NDArray:
-    return wrap(RowSparse.from_parts(np.asarray(parts[0], dtype), np.asarray(parts[1]), shape))
+class BaseSparseNDArray(NDArray):
+    """An array that stores some of its elements; the others are zero."""
+
+    __slots__ = ()
+
+    @property
+    def data(self) -> NDArray:
+        """The stored values. They share memory with the array until it stores other elements."""
+        return wrap(Dense(self._storage.buffer(), self._storage.memory, owned=True))
+
+    def _preview(self) -> str:
+        return f"{self._storage.buffer().size} stored values"
+
+    def __getitem__(self, key: Any) -> NDArray:
+        if not _is_everything(key):
+            raise OpregIndexError("a row_sparse array takes only [:]; retain() selects rows")
+        return self
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if not _is_everything(key):
+            raise OpregIndexError(f"a {self.stype} array is assigned whole, with [:]")
+        if not (isinstance(value, NDArray) or is_matrix(value) or values_of(value).ndim):
+            if value == 0:
+                value = zeros(self.stype, self.shape, self.context, self.dtype)
+            else:
+                value = np.broadcast_to(moved(values_of(value), CPU), self.shape)
+        assign_exactly(self, value)
 
 
-def zeros(stype: str, shape: Any, ctx: Any = None, dtype: Any = "float32") -> NDArray:
-    return wrap(empty(spec_of(shape, as_dtype(dtype), stype, as_context(ctx))))
+class RowSparseNDArray(BaseSparseNDArray, holds=RowSparse):
+    """An array that stores some of its rows, as the gradient of a large table does."""
+
+    __slots__ = ()
+
+    @property
+    def indices(self) -> NDArray:
+        """A copy of the numbers of the stored rows, which ascend."""
+        return wrap(Dense.copy_of(self._storage.rows.array))
+
+    def retain(self, indices: Any) -> NDArray:
+        """The array with only these rows."""
+        result: NDArray = call("_sparse_retain", self, indices)
+        return result
+
+
+class CSRNDArray(BaseSparseNDArray, holds=Csr):
+    """A matrix in compressed sparse row form."""
+
+    __slots__ = ()
+
+    @property
+    def indices(self) -> NDArray:
+        """A copy of the column of each stored value. They ascend within a row."""
+        return wrap(Dense.copy_of(self._storage.columns))
+
+    @property
+    def indptr(self) -> NDArray:
+        """A copy of the positions in `data` at which the rows start, and the last one ends."""
+        return wrap(Dense.copy_of(self._storage.indptr))
+
+    def asscipy(self) -> Any:
+        """A copy as a scipy.sparse.csr_matrix. SciPy has no 16-bit floats, so they are widened."""
+        matrix = self._storage
+        values = moved(matrix.values, CPU).astype(widened(matrix.spec.dtype))
+        parts = (values, moved(matrix.columns, CPU), moved(matrix.indptr, CPU))
+        return sparse_module(CPU).csr_matrix(parts, shape=self.shape, copy=True)
+
+    def __getitem__(self, key: Any) -> NDArray:
+        """A copy of one row, or of a run of rows."""
+        if _is_everything(key):
+            return self
+        try:
+            rows = range(len(self))[key]
+        except (TypeError, IndexError, ValueError):
+            rows = None
+        if rows is None or (isinstance(rows, range) and rows.step != 1):
+            raise OpregIndexError(
+                f"a csr array takes one of its {len(self)} rows or a run of them, not {key!r:.80}"
+            )
+        start, count = (rows.start, len(rows)) if isinstance(rows, range) else (rows, 1)
+        matrix, spec = self._storage, self._storage.spec
+        with activated(spec.ctx):
+            indptr = matrix.indptr[start : start + count + 1]
+            cells = slice(int(indptr[0]), int(indptr[-1]))
+            parts = matrix.values[cells].copy(), matrix.columns[cells].copy(), indptr - cells.start
+        result = wrap(Csr(*parts, (count, spec.shape[1])))
+        selection = indexing.select(slice(start, start + count), spec)
+        return tape.linked(self, result, indexing.transpose_of(selection, result.shape, spec))
+
+
+def _is_everything(key: Any) -> bool:
+    return key is ... or (isinstance(key, slice) and key == slice(None))
+
+
+def zeros(stype: str, shape: Any, ctx: Context | None = None, dtype: Any = None) -> NDArray:
+    """An array of zeros with a storage type. A sparse one stores nothing."""
+    return creation.zeros(shape, ctx, dtype, stype)
+
+
+def empty(stype: str, shape: Any, ctx: Context | None = None, dtype: Any = None) -> NDArray:
+    """An array with a storage type, whose values are not set."""
+    return creation.empty(shape, ctx, dtype, stype)
+
+
+def array(source_array: Any, ctx: Context | None = None, dtype: Any = None) -> NDArray:
+    """A copy of a sparse NDArray or a SciPy sparse matrix."""
+    if not (isinstance(source_array, BaseSparseNDArray) or is_matrix(source_array)):
+        kind = type(source_array).__name__
+        raise OpregTypeError(f"sparse.array takes a sparse array, not {kind}; see tostype()")
+    return creation.array(source_array, ctx, dtype)
+
+
+def row_sparse_array(
+    arg1: Any, shape: Any = None, ctx: Context | None = None, dtype: Any = None
+) -> NDArray:
+    """A row_sparse array from (data, indices), from another array, or empty from a shape.
+
+    Rows may come in any order, and repeated ones are summed. Without a shape, the last row is
+    the highest index. The dtype is that of the values, or float32 if they are a list.
+    """
+    ctx = as_context(ctx)
+    if not isinstance(arg1, tuple) or _is_shape(arg1):
+        return _from_whole("row_sparse", arg1, shape, ctx, dtype)
+    if len(arg1) != 2:
+        raise OpregValueError(f"row_sparse_array takes (data, indices), not {len(arg1)} parts")
+    values, ids = _values(arg1[0], ctx, dtype), moved(values_of(arg1[1]), ctx)
+    shape = (_extent(ids), *values.shape[1:]) if shape is None else creation.checked_shape(shape)
+    if values.shape == ids.shape == (0,):  # An empty list does not show the shape of a row.
+        return zeros("row_sparse", shape, ctx, values.dtype)
+    return wrap(RowSparse.from_parts(values, ids, shape))
+
+
+def csr_matrix(
+    arg1: Any, shape: Any = None, ctx: Context | None = None, dtype: Any = None
+) -> NDArray:
+    """A csr array from parts, from another array or a SciPy matrix, or empty from a shape.
+
+    The parts are (data, indices, indptr) or (data, (rows, columns)). Elements may come in any
+    order, and repeated ones are summed. The dtype is that of the values, or float32 for a list.
+    """
+    ctx = as_context(ctx)
+    if not isinstance(arg1, tuple) or _is_shape(arg1):
+        return _from_whole("csr", arg1, shape, ctx, dtype)
+    by_cell = len(arg1) == 2 and isinstance(arg1[1], tuple | list) and len(arg1[1]) == 2
+    if not by_cell and len(arg1) != 3:
+        raise OpregValueError("csr_matrix takes (data, indices, indptr) or (data, (rows, columns))")
+    values = _values(arg1[0], ctx, dtype)
+    first, second = (moved(values_of(part), ctx) for part in (arg1[1] if by_cell else arg1[1:]))
+    if shape is None:
+        rows = _extent(first) if by_cell else max(second.size - 1, 0)
+        shape = rows, _extent(second if by_cell else first)
+    shape = creation.checked_spec(shape, ctx, values.dtype, "csr").shape
+    return wrap((_from_cells if by_cell else Csr.from_parts)(values, first, second, shape))
+
+
+def _from_cells(values: Any, rows: Any, columns: Any, shape: Shape) -> Csr:
+    if values.ndim != 1 or not values.shape == rows.shape == columns.shape:
+        raise OpregValueError(
+            f"data {values.shape}, rows {rows.shape} and columns {columns.shape} "
+            "must be vectors of one length"
+        )
+    ctx = context_of(values)
+    with activated(ctx):
+        rows, xp = checked_indices(rows, shape[0], "row"), array_module(ctx)
+        order = xp.argsort(rows)
+        indptr = xp.searchsorted(rows[order], xp.arange(shape[0] + 1))
+        return Csr.from_parts(values[order], columns[order], indptr, shape)
+
+
+def _is_shape(parts: tuple[Any, ...]) -> bool:
+    return all(isinstance(part, int | np.integer) for part in parts)
+
+
+def _extent(indices: Any) -> int:
+    """The size that just holds the indices. Those that are not valid are refused later."""
+    with activated(context_of(indices)):
+        highest = indices.max().item() if indices.size else -1
+    return int(highest) + 1 if 0 <= highest < 2**62 else 0
+
+
+def _values(source: Any, ctx: Context, dtype: Any) -> Any:
+    """As an array on ctx. Its memory may be the caller's, so the storage must copy it."""
+    values = values_of(source)
+    keeps = dtype is None and (isinstance(source, NDArray) or is_foreign(source))
+    dtype = chosen_dtype(values, dtype, as_dtype(values.dtype) if keeps else FLOAT32)
+    return moved(values, ctx) if values.dtype == dtype else copied(values, ctx, dtype).array
+
+
+def _from_whole(stype: str, source: Any, shape: Any, ctx: Context, dtype: Any) -> NDArray:
+    if isinstance(source, tuple):
+        result = zeros(stype, source, ctx, dtype)
+    elif is_matrix(source) or isinstance(source, BaseSparseNDArray):
+        result = creation.array(source, ctx, dtype)
+    else:
+        result = wrap(Dense(_values(source, ctx, dtype)))
+    if shape is not None and creation.checked_shape(shape) != result.shape:
+        raise OpregValueError(f"shape is {shape}, but the source has the shape {result.shape}")
+    if result.stype == stype:
+        return result
+    return wrap(converted(result._storage, result._storage.spec.but(stype=stype)))
+
+
+_namespace = Namespace(__name__, function_of, ("_sparse_", ""))
+__getattr__ = _namespace.find
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_namespace.names()})

@@ -1,0 +1,254 @@
+"""Automatic differentiation of array code."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from nd import op, tape
+from nd.conversion import overwrite
+from nd.handle import Handle, storage_of, wrap
+from nd.tape import Taped, Variable, mode
+from opreg.context import activated
+from opreg.dtypes import is_float
+from opreg.errors import OpregRuntimeError, OpregTypeError, OpregValueError
+from opreg.gradient import backpropagate
+from opreg.graph import Entry, walk
+from opreg.staging import REQUESTS
+from opreg.storage import STYPES, Dense, Spec, accumulate, converted, zeros
+
+if TYPE_CHECKING:
+    from nd.ndarray import NDArray
+
+__all__ = [
+    "backward",
+    "grad",
+    "is_recording",
+    "is_training",
+    "mark_variables",
+    "pause",
+    "predict_mode",
+    "record",
+    "set_recording",
+    "set_training",
+    "train_mode",
+]
+
+Scope = contextlib.AbstractContextManager[None]
+
+
+def record(train_mode: bool = True) -> Scope:
+    """A block whose calls are recorded, so that backward() can differentiate them."""
+    return tape.switched(recording=True, training=bool(train_mode))
+
+
+def pause(train_mode: bool = False) -> Scope:
+    """A block whose calls are not recorded."""
+    return tape.switched(recording=False, training=bool(train_mode))
+
+
+def train_mode() -> Scope:
+    """A block in which ops such as Dropout act as in training, recorded or not."""
+    return tape.switched(training=True)
+
+
+def predict_mode() -> Scope:
+    """A block in which ops such as Dropout act as in prediction, recorded or not."""
+    return tape.switched(training=False)
+
+
+def is_recording() -> bool:
+    return mode.recording
+
+
+def is_training() -> bool:
+    return mode.training
+
+
+def set_recording(is_recording: bool) -> bool:
+    """Turns recording on or off for this thread, and returns what it was."""
+    before, mode.recording = mode.recording, bool(is_recording)
+    return before
+
+
+def set_training(train_mode: bool) -> bool:
+    """Turns train mode on or off for this thread, and returns what it was."""
+    before, mode.training = mode.training, bool(train_mode)
+    return before
+
+
+def attach(array: Handle, request: str, stype: str | None) -> None:
+    """What NDArray.attach_grad does."""
+    if stype is not None and stype not in STYPES:
+        raise OpregValueError(f"stype must be one of {', '.join(STYPES)}, not {stype!r}")
+    spec = array._storage.spec
+    mark_variables(array, wrap(zeros(spec.but(stype=stype or spec.stype))), request)
+
+
+def mark_variables(variables: Any, gradients: Any, grad_reqs: Any = "write") -> None:
+    """Makes backward() write, or add, each variable's gradient to an array of the caller's."""
+    arrays, buffers = _listed(variables), _listed(gradients)
+    requests = [grad_reqs] * len(arrays) if isinstance(grad_reqs, str) else _listed(grad_reqs)
+    if not len(arrays) == len(buffers) == len(requests):
+        raise OpregValueError(
+            f"there are {len(arrays)} variables, {len(buffers)} gradients "
+            f"and {len(requests)} grad_reqs"
+        )
+    for array, buffer, request in zip(arrays, buffers, requests, strict=True):
+        spec = storage_of(array).spec
+        if request not in REQUESTS:
+            raise OpregValueError(f"grad_req must be one of {', '.join(REQUESTS)}, not {request!r}")
+        if not is_float(spec.dtype):
+            raise OpregTypeError(f"only floats have gradients, not {spec.dtype}")
+        _check_gradient(buffer, spec, "a gradient")
+    for array, buffer, request in zip(arrays, buffers, requests, strict=True):
+        array.grad = buffer
+        array._entry = Entry(Variable(array, request, buffer.stype))
+
+
+def backward(
+    heads: Any, head_grads: Any = None, retain_graph: bool = False, train_mode: bool = True
+) -> None:
+    """Sets `grad` of every variable that heads were computed from.
+
+    head_grads are the gradients of the heads, ones by default. The tape behind the heads is
+    freed, unless retain_graph is set.
+    """
+    seeds = _seeds(heads, head_grads)
+    nodes = _behind(seeds)
+    variables = [
+        (node, array)
+        for node in nodes
+        if isinstance(node, Variable)
+        and node.request != "null"
+        and (array := node.array()) is not None
+    ]
+    for _, array in variables:
+        if array.grad is not None:
+            _check_gradient(array.grad, array._storage.spec, "grad")
+    found = _propagate(seeds, [Entry(node) for node, _ in variables], False, train_mode)
+    for node, array in variables:
+        _deliver(node, array, found.get(Entry(node)))
+    if not retain_graph:
+        _release(nodes)
+
+
+def grad(
+    heads: Any,
+    variables: Any,
+    head_grads: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    train_mode: bool = True,
+) -> list[NDArray]:
+    """The gradients of heads with respect to variables, as new arrays. No `grad` changes.
+
+    With create_graph they are recorded in their turn, so they can be differentiated again.
+    retain_graph is by default the same as create_graph.
+    """
+    seeds, arrays = _seeds(heads, head_grads), _listed(variables)
+    nodes = _behind(seeds)
+    reached = set(nodes)
+    for number, array in enumerate(arrays):
+        if not tape.is_tracked(array) or array._entry.node not in reached:
+            raise OpregValueError(
+                f"the heads were not computed from variable {number}, or it had no attach_grad()"
+            )
+    wanted = [array._entry for array in arrays]
+    found = _propagate(seeds, wanted, create_graph, train_mode)
+    with tape.switched(recording=create_graph):
+        # Gradients pass through sums unchanged, so without copies results could share memory.
+        results = [found[e].copy() if e in found else _ARRAYS.zeros(e) for e in wanted]
+    if not (create_graph if retain_graph is None else retain_graph):
+        _release(nodes)
+    return results
+
+
+class _Arrays:
+    """What differentiation asks of this front."""
+
+    ops = op
+
+    def value(self, entry: Entry[Taped]) -> NDArray:
+        array = wrap(entry.node.values[entry.position])
+        array._entry = entry
+        return array
+
+    def total(self, parts: Sequence[Any]) -> Any:
+        return op.add_n(*parts)
+
+    def zeros(self, entry: Entry[Taped]) -> NDArray:
+        return wrap(zeros(entry.node.values[entry.position].spec))
+
+
+_ARRAYS = _Arrays()
+_Seeds = list[tuple[Entry[Taped], Any]]
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _check_gradient(gradient: Any, spec: Spec, what: str) -> None:
+    given = storage_of(gradient).spec
+    if (given.shape, given.dtype, given.ctx) != (spec.shape, spec.dtype, spec.ctx):
+        raise OpregValueError(f"{what} is {given}, but its array is {spec}")
+
+
+def _seeds(heads: Any, head_grads: Any) -> _Seeds:
+    arrays = _listed(heads)
+    gradients = [None] * len(arrays) if head_grads is None else _listed(head_grads)
+    if len(arrays) != len(gradients):
+        raise OpregValueError(f"there are {len(arrays)} heads and {len(gradients)} head gradients")
+    seeds = []
+    for head, gradient in zip(arrays, gradients, strict=True):
+        spec = storage_of(head).spec
+        if head._entry is None:
+            raise OpregRuntimeError(
+                "cannot differentiate an array that was not recorded: call attach_grad() on the "
+                "inputs, then compute inside `with autograd.record():`"
+            )
+        if gradient is None:
+            ones = Dense.empty(spec.but(stype="default"))
+            with activated(spec.ctx):
+                ones.array[...] = 1
+            seed = wrap(ones)
+        else:
+            _check_gradient(gradient, spec, "a head gradient")
+            seed = _ARRAYS.value(tape.entry_of(gradient))
+        seeds.append((head._entry, seed))
+    return seeds
+
+
+def _behind(seeds: _Seeds) -> list[Taped]:
+    nodes = walk(entry for entry, _ in seeds)
+    if not all(node.values for node in nodes):
+        raise OpregRuntimeError(
+            "an earlier backward pass has freed this graph; give that pass retain_graph=True"
+        )
+    return nodes
+
+
+def _propagate(
+    seeds: _Seeds, wanted: list[Entry[Taped]], create_graph: bool, train_mode: bool
+) -> dict[Entry[Any], Any]:
+    with tape.switched(recording=create_graph, training=train_mode, differentiating=True):
+        return backpropagate(_ARRAYS, seeds, wanted)
+
+
+def _deliver(node: Variable, array: Handle, gradient: Handle | None) -> None:
+    spec = array._storage.spec.but(stype=node.stype)
+    if array.grad is None:  # An optimizer's zero_grad() has dropped it.
+        array.grad = wrap(zeros(spec) if gradient is None else converted(gradient._storage, spec))
+    elif node.request == "write":
+        overwrite(array.grad._storage, zeros(spec) if gradient is None else gradient._storage)
+    elif gradient is not None:
+        accumulate(array.grad._storage, gradient._storage)
+        array.grad._storage.memory.version += 1
+
+
+def _release(nodes: Sequence[Taped]) -> None:
+    for node in nodes:
+        if node.op:
+            node.release()
