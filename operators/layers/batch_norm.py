@@ -1,0 +1,193 @@
+"""Batch normalization. With fixed statistics it is one pass of the row driver."""
+
+import array
+import functools
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from operators.layers.standardizing import (
+    Beta,
+    Gamma,
+    ShowStatistics,
+    blocked,
+    centre,
+    channel_count,
+    per_channel,
+)
+from operators.layers.windows import CudnnOff
+from opreg import Array, Epsilon, Input, Momentum, Op, Param, Tensor, kernel, parsers, register
+from opreg.compute import Call, Runner, Step, array_compute, on_every_device
+from opreg.context import activated, array_module
+from opreg.dtypes import DType, widened
+from opreg.families.schema import schema_of
+from opreg.gradient import Forward
+from opreg.inference import Shapes, Types, common_shape, same_float_type
+from opreg.kernel.backends import executable_for
+from opreg.kernel.expression import Level
+from opreg.kernel.program import Kernel, Launch, Operand, Reach, load, scalar
+from opreg.params import Params
+from opreg.storage import Dense
+
+_OVER = (0, 2)
+_RECTIFIED = "_contrib_BatchNormWithReLU"
+_MIN_WIDTH = 4  # With shorter rows, the list of their channels rivals the data in size.
+
+Calibration = Annotated[float | None, "Noted for quantized inference; floats do not use it."]
+
+
+def batch_norm(
+    xp: Any,
+    data: Annotated[Array, "A batch."],
+    gamma: Gamma,
+    beta: Beta,
+    moving_mean: Annotated[Array, Input(mutated=True), "The moving average of the mean."],
+    moving_var: Annotated[Array, Input(mutated=True), "That of the biased variance."],
+    *,
+    eps: Epsilon = 1e-3,
+    momentum: Momentum = 0.9,
+    fix_gamma: Annotated[bool, "Use ones in place of gamma."] = True,
+    use_global_stats: Annotated[bool, "Use the moving statistics in training too."] = False,
+    output_mean_var: ShowStatistics = False,
+    axis: Annotated[int, "The axis of the channels."] = 1,
+    cudnn_off: CudnnOff = False,
+    min_calib_range: Calibration = None,
+    max_calib_range: Calibration = None,
+    is_train: Annotated[bool, "Use the batch's own statistics."] = False,
+) -> tuple[Array, Array, Array]:
+    """Gives each channel the mean beta and the standard deviation gamma.
+
+    Training uses the batch's statistics and moves the averages; inference uses the averages.
+    As in MXNet, the output `var` is 1 / sqrt(variance + eps), and 16-bit data has float32 vectors.
+    """
+    block = blocked(data, axis)
+    if is_train and not use_global_stats and data.size:
+        block, mean, variance = centre(block, _OVER)
+        for moving, value in ((moving_mean, mean), (moving_var, variance)):
+            moving[...] = momentum * moving + (1 - momentum) * value.ravel()
+    else:
+        mean, variance = per_channel(moving_mean), per_channel(moving_var)
+        block = block - mean
+    factor = 1 / xp.sqrt(variance + eps)
+    block *= factor if fix_gamma else factor * per_channel(gamma)
+    block += per_channel(beta)
+    return block.reshape(data.shape), mean.ravel(), factor.ravel()
+
+
+@functools.wraps(batch_norm)
+def _rectified(xp: Any, *arrays: Array, **params: Any) -> tuple[Array, Array, Array]:
+    out, mean, factor = batch_norm(xp, *arrays, **params)
+    return xp.maximum(out, 0, out=out), mean, factor
+
+
+@functools.cache
+def inference_kernels(dtype: DType, fix_gamma: bool, rectify: bool) -> tuple[Kernel, Kernel]:
+    """One kernel on the inputs and the output, and one on the statistics and their outputs."""
+    real = widened(dtype)
+    operands = (Operand(dtype), *[Operand(real, Level.ROW, Reach.INDEXED)] * 4, Operand(dtype))
+    data, gamma, beta, mean, variance = (Tensor(load(n, operands[n])) for n in range(5))
+    scale = (1 if fix_gamma else gamma) / kernel.sqrt(variance + scalar(0))
+    out = (data - mean) * scale + beta
+    if rectify:
+        out = kernel.where(out < 0, 0, out)
+    vector = Operand(real)
+    factor = 1 / kernel.sqrt(Tensor(load(1, vector)) + scalar(0))
+    return (
+        Kernel("batch_norm", operands, ((5, out.expression),), real),
+        Kernel("statistics", (vector,) * 4, ((2, load(0, vector)), (3, factor.expression)), real),
+    )
+
+
+class _FixedStatistics(Runner):
+    """Each row is one channel of one item, and reads the channel's present values."""
+
+    in_place = (0,)
+
+    def __init__(self, call: Call, width: int) -> None:
+        super().__init__(call)
+        data, self.channels, self.width = call.inputs[0], call.inputs[1].size, width
+        kernels = inference_kernels(data.dtype, call.params.fix_gamma, call.op.name == _RECTIFIED)
+        self.rows, self.statistics = (executable_for(each, call.ctx) for each in kernels)
+        self.description = f"{self.rows.backend} kernel"
+        with activated(call.ctx):
+            rows = array_module(call.ctx).arange(data.size // width, dtype="int64")
+            self.indexes = [Dense.adopt(rows % self.channels)] * 4
+
+    def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
+        eps, count = array.array("d", [params.eps]), self.indexes[0].spec.size
+        normalize = Launch(self.rows, (*inputs, outputs[0]), eps, count, self.width, self.indexes)
+        note = Launch(self.statistics, (*inputs[3:], *outputs[1:]), eps, self.channels)
+
+        def step() -> None:
+            normalize()
+            note()
+
+        return step
+
+
+def _compute(call: Call) -> Runner:
+    params, data = call.params, call.inputs[0]
+    width = math.prod(data.shape[params.axis % len(data.shape) + 1 :])
+    if (params.use_global_stats or not params.is_train) and data.size and width >= _MIN_WIDTH:
+        return _FixedStatistics(call, width)
+    return array_compute(_rectified if call.op.name == _RECTIFIED else batch_norm)(call)
+
+
+def _infer_shape(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shapes, Shapes]:
+    data = common_shape([inputs[0], outputs[0]])
+    vector = (None if data is None else channel_count(data, params.axis),)
+    return [data, *[vector] * 4], [data, vector, vector]
+
+
+def _infer_type(params: Params, inputs: Types, outputs: Types) -> tuple[Types, Types]:
+    (data,), _ = same_float_type(params, inputs[:1], outputs[:1])
+    vector = None if data is None else widened(data)
+    return [data, *[vector] * 4], [data, vector, vector]
+
+
+def _gradient(forward: Forward, grad: Any, *unused: Any) -> list[Any]:
+    ops, fixed = forward.ops, forward.fix_gamma
+    data, gamma, beta = ops._backward_normalization(
+        grad,
+        forward.data,
+        ops.ones_like(forward.gamma) if fixed else forward.gamma,
+        forward.output_at(1),
+        forward.output_at(2),
+        axis=forward.axis,
+        over=_OVER,
+        frozen=forward.use_global_stats,
+        frozen_for_inference=True,
+        is_train=forward.is_train,
+    )
+    return [data, None if fixed else gamma, beta, None, None]
+
+
+def _declare(name: str, *extra: Param, **fields: Any) -> None:
+    schema = schema_of(batch_norm, skip=1)
+    common: dict[str, Any] = {"doc": schema.doc, "gradient": _gradient}
+    op = Op(
+        name=name,
+        inputs=schema.inputs,
+        params=(*schema.params, *extra),
+        outputs=("output", "mean", "var"),
+        visible_outputs=lambda params: 3 if params.output_mean_var else 1,
+        infer_shape=_infer_shape,
+        infer_type=_infer_type,
+        compute=on_every_device(_compute),
+        **common | fields,
+    )
+    register(op)
+
+
+_declare("BatchNorm", aliases=("BatchNorm_v1", "CuDNNBatchNorm"))
+_declare(
+    _RECTIFIED,
+    doc="BatchNorm and then relu, in one pass.",
+    gradient=lambda forward, grad, *_: _gradient(forward, grad * (forward.output > 0)),
+)
+_declare(
+    "_contrib_SyncBatchNorm",
+    Param("ndev", parsers.Int(1), 1, "How many devices shared the batch in MXNet."),
+    Param("key", parsers.Text(), "", "The name by which those devices met."),
+    doc="BatchNorm, since here the whole batch is on one device.",
+)

@@ -1,0 +1,122 @@
+"""What the normalizations that subtract a mean share.
+
+Each sees its data as (outer, channels, inner), has a gamma and a beta for each channel, and takes
+its statistics over some of those three axes.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from operators.layers.windows import widen
+from opreg import Array, array_op, parsers
+from opreg.dtypes import widened
+from opreg.errors import OpregValueError
+from opreg.inference import PartialShape, Shapes, Types, describe
+from opreg.params import Params
+
+Gamma = Annotated[Array, "The scale of each channel."]
+Beta = Annotated[Array, "The shift of each channel."]
+ShowStatistics = Annotated[bool, "Also give the statistics. As in MXNet, they pass no gradient."]
+
+
+def channel_axis(shape: PartialShape, axis: int) -> int:
+    if not -len(shape) <= axis < len(shape):
+        raise OpregValueError(f"data of shape {describe(shape)} has no axis {axis}")
+    return axis % len(shape)
+
+
+def channel_count(shape: PartialShape, axis: int, groups: int | None = None) -> int | None:
+    """The length of gamma and beta."""
+    size = shape[channel_axis(shape, axis)]
+    if groups and size and size % groups:
+        raise OpregValueError(f"num_groups={groups} does not divide the {size} channels of data")
+    return groups or size
+
+
+def blocked(data: Array, axis: int, groups: int | None = None) -> Array:
+    """The data as (outer, channels, inner), in the type that it is computed in."""
+    axis %= data.ndim
+    channels = groups or data.shape[axis]
+    inner = math.prod(data.shape[axis:]) // (channels or 1)
+    return widen(data).reshape(math.prod(data.shape[:axis]), channels, inner)
+
+
+def per_channel(vector: Array) -> Array:
+    return widen(vector).reshape(1, len(vector), 1)
+
+
+def mean_over(values: Array, axes: Sequence[int]) -> Array:
+    """Unlike NumPy's mean, it takes empty arrays without a warning."""
+    count = math.prod(values.shape[axis] for axis in axes)
+    return values.sum(axis=tuple(set(axes)), keepdims=True) / max(count, 1)
+
+
+def centre(block: Array, axes: Sequence[int]) -> tuple[Array, Array, Array]:
+    """The block less its mean; the mean; the biased variance."""
+    mean = mean_over(block, axes)
+    centred = block - mean
+    return centred, mean, mean_over(centred * centred, axes)
+
+
+def _statistics_shape(params: Params, data: PartialShape) -> list[int | None]:
+    axis = channel_axis(data, params.axis)
+    channels = channel_count(data, axis, params.num_groups)
+    kept = [data[:axis], (channels,), data[axis + 1 :]]
+    return [size for at, sizes in enumerate(kept) if at not in params.over for size in sizes]
+
+
+def _infer_shape(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shapes, Shapes]:
+    data = inputs[1]
+    if data is None:
+        return inputs, outputs
+    vector = (channel_count(data, params.axis, params.num_groups),)
+    for shape in inputs[3:]:
+        sizes: list[Any] = [_statistics_shape(params, data), shape or [None]]
+        if None not in (*sizes[0], *sizes[1]) and math.prod(sizes[0]) != math.prod(sizes[1]):
+            raise OpregValueError(f"statistics of shape {shape} do not suit data of shape {data}")
+    return [data, data, vector, *inputs[3:]], [data, vector, vector]
+
+
+def _infer_type(params: Params, inputs: Types, outputs: Types) -> tuple[Types, Types]:
+    data, gamma = inputs[1:3]
+    if data is not None and widened(data).kind != "f":
+        raise OpregValueError(f"needs floats, not {data}")
+    return [data, data, gamma, gamma, gamma], [data, gamma, gamma]
+
+
+@array_op(
+    outputs=("data", "gamma", "beta"),
+    infer_shape=_infer_shape,
+    infer_type=_infer_type,
+    gradient=None,
+)
+def _backward_normalization(
+    xp: Any,
+    grad: Annotated[Array, "The gradient of the output."],
+    data: Annotated[Array, "What was normalized."],
+    gamma: Gamma,
+    mean: Annotated[Array, "What was subtracted."],
+    factor: Annotated[Array, "The inverse of the standard deviation."],
+    *,
+    axis: Annotated[int, "The axis of the channels."] = 1,
+    num_groups: Annotated[int | None, parsers.Optional(parsers.Int(1)), "Joins channels."] = None,
+    over: Annotated[
+        tuple[int, ...],
+        parsers.Tuple(parsers.Int(0, 2)),
+        "Which of (outer, channels, inner) the statistics are over.",
+    ],
+    frozen: Annotated[bool, "The statistics do not depend on data."] = False,
+    frozen_for_inference: Annotated[bool, "They depend on data only in training."] = False,
+    is_train: Annotated[bool, "Whether the forward pass was for training."] = False,
+) -> tuple[Array, Array, Array]:
+    """The gradients of data, gamma and beta."""
+    block, grad = blocked(data, axis, num_groups), blocked(grad, axis, num_groups)
+    shape = [1 if at in over else size for at, size in enumerate(block.shape)]
+    mean, factor = widen(mean).reshape(shape), widen(factor).reshape(shape)
+    normalized = (block - mean) * factor
+    scaled = grad * per_channel(gamma)
+    if not (frozen or (frozen_for_inference and not is_train)):
+        scaled -= mean_over(scaled, over) + normalized * mean_over(scaled * normalized, over)
+    sums = ((grad * normalized).sum(axis=(0, 2)), grad.sum(axis=(0, 2)))
+    return (scaled * factor).reshape(data.shape), *sums
