@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from opreg.dtypes import DType, as_dtype
-from opreg.errors import OpregTypeError, OpregValueError, did_you_mean
+from opreg.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean
 
 MAX_TEXT = 100_000
 _INTEGER = re.compile(r"([+-]?[0-9]{1,19})(?:L|\.0*)?")  # Python 2 wrote long integers as 3L.
@@ -19,6 +19,14 @@ class Parser(Protocol):
     """Checks and converts one value. Its str() describes what it accepts."""
 
     def __call__(self, value: Any, /) -> Any: ...
+
+
+def parsed(name: str, parser: Parser, value: Any) -> Any:
+    """The value as the parser gives it. An error names the argument."""
+    try:
+        return parser(value)
+    except OpregError as error:
+        raise error.within(name) from None
 
 
 def as_text(value: Any) -> str:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from opreg.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean
 from opreg.inference import InferShape, InferStorage, InferType, dense_only, same_shape, same_type
 from opreg.params import FROM_INPUT, REQUIRED, Param, Params
+from opreg.parsers import parsed
 
 if TYPE_CHECKING:
     from opreg.compute import Compute
@@ -125,10 +126,7 @@ class Op:
             if not param.accepts_array:
                 raise OpregTypeError(f"{name} must be a plain value, not an array")
             return value
-        try:
-            return param.parser(value)
-        except OpregError as error:
-            raise error.within(name) from None
+        return parsed(name, param.parser, value)
 
     def inputs_for(self, params: Params) -> list[Input]:
         """The inputs of one call: the declared ones, then the parameters that came as arrays."""
