@@ -1,0 +1,151 @@
+"""MXNet's learning rate schedules. Each maps the number of updates so far to a rate."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from opreg.errors import OpregValueError
+from opreg.parsers import Choice, Float, Int, Tuple, parsed
+
+__all__ = [
+    "CosineScheduler",
+    "FactorScheduler",
+    "LRScheduler",
+    "MultiFactorScheduler",
+    "PolyScheduler",
+]
+
+_RATE = Float(0, finite=True)
+
+
+class LRScheduler:
+    """The base of schedules. Before update warmup_steps the rate is that of get_warmup_lr."""
+
+    def __init__(
+        self,
+        base_lr: float = 0.01,
+        warmup_steps: int = 0,
+        warmup_begin_lr: float = 0,
+        warmup_mode: str = "linear",
+    ) -> None:
+        self.base_lr: float = parsed("base_lr", _RATE, base_lr)
+        self.warmup_final_lr = self.base_lr
+        self.warmup_steps: int = parsed("warmup_steps", Int(0), warmup_steps)
+        self.warmup_begin_lr: float = parsed(
+            "warmup_begin_lr", Float(0, self.base_lr), warmup_begin_lr
+        )
+        self.warmup_mode: str = parsed("warmup_mode", Choice("linear", "constant"), warmup_mode)
+
+    def get_warmup_lr(self, num_update: int) -> float:
+        """warmup_begin_lr or, in linear mode, the way from there to the base rate."""
+        if self.warmup_mode == "constant":
+            return self.warmup_begin_lr
+        rise = self.warmup_final_lr - self.warmup_begin_lr
+        return self.warmup_begin_lr + rise * num_update / self.warmup_steps
+
+    def __call__(self, num_update: int) -> float:
+        if num_update < self.warmup_steps:
+            return self.get_warmup_lr(num_update)
+        return self._after_warmup(num_update)
+
+    def _after_warmup(self, num_update: int) -> float:
+        raise NotImplementedError(f"{type(self).__name__} must define __call__")
+
+
+class FactorScheduler(LRScheduler):
+    """Multiplies the rate by factor after every `step` updates, down to stop_factor_lr."""
+
+    def __init__(
+        self,
+        step: int,
+        factor: float = 1,
+        stop_factor_lr: float = 1e-8,
+        base_lr: float = 0.01,
+        *rest: Any,
+        **warmup: Any,
+    ) -> None:
+        super().__init__(base_lr, *rest, **warmup)
+        self.step: int = parsed("step", Int(1), step)
+        self.factor: float = parsed("factor", Float(0, 1), factor)
+        self.stop_factor_lr: float = parsed("stop_factor_lr", _RATE, stop_factor_lr)
+
+    def _after_warmup(self, num_update: int) -> float:
+        drops = (num_update - 1) // self.step
+        if drops < 1:
+            return self.base_lr
+        return max(self.base_lr * self.factor**drops, self.stop_factor_lr)
+
+
+class MultiFactorScheduler(LRScheduler):
+    """Multiplies the rate by factor after each of the updates that `step` lists."""
+
+    def __init__(
+        self,
+        step: Sequence[int],
+        factor: float = 1,
+        base_lr: float = 0.01,
+        *rest: Any,
+        **warmup: Any,
+    ) -> None:
+        super().__init__(base_lr, *rest, **warmup)
+        self.step: list[int] = list(parsed("step", Tuple(Int(1)), step))
+        self.factor: float = parsed("factor", Float(0, 1), factor)
+        if not self.step or any(a >= b for a, b in itertools.pairwise(self.step)):
+            raise OpregValueError(f"step must list updates in increasing order, not {step!r}")
+
+    def _after_warmup(self, num_update: int) -> float:
+        return self.base_lr * self.factor ** bisect.bisect_left(self.step, num_update)
+
+
+class _Descent(LRScheduler):
+    """Falls from the base rate, after the warm-up, to final_lr at max_update, and stays there."""
+
+    def __init__(
+        self, max_update: int, base_lr: float, final_lr: float, *rest: Any, **warmup: Any
+    ) -> None:
+        super().__init__(base_lr, *rest, **warmup)
+        self.max_update: int = parsed("max_update", Int(max(1, self.warmup_steps)), max_update)
+        self.final_lr: float = parsed("final_lr", _RATE, final_lr)
+        self.base_lr_orig = self.base_lr
+
+    def _after_warmup(self, num_update: int) -> float:
+        if num_update >= self.max_update:
+            return self.final_lr
+        done = (num_update - self.warmup_steps) / (self.max_update - self.warmup_steps)
+        return self.final_lr + (self.base_lr_orig - self.final_lr) * self._height(done)
+
+    def _height(self, done: float) -> float:
+        raise NotImplementedError
+
+
+class PolyScheduler(_Descent):
+    """Falls to final_lr at max_update, as the share of updates left to the power pwr."""
+
+    def __init__(
+        self,
+        max_update: int,
+        base_lr: float = 0.01,
+        pwr: float = 2,
+        final_lr: float = 0,
+        *rest: Any,
+        **warmup: Any,
+    ) -> None:
+        super().__init__(max_update, base_lr, final_lr, *rest, **warmup)
+        self.power: float = parsed("pwr", _RATE, pwr)
+
+    def _height(self, done: float) -> float:
+        return math.pow(1 - done, self.power)
+
+
+class CosineScheduler(_Descent):
+    """Falls to final_lr at max_update, along half a period of a cosine."""
+
+    def __init__(
+        self, max_update: int, base_lr: float = 0.01, final_lr: float = 0, *rest: Any, **warmup: Any
+    ) -> None:
+        super().__init__(max_update, base_lr, final_lr, *rest, **warmup)
+
+    def _height(self, done: float) -> float:
+        return (1 + math.cos(math.pi * done)) / 2

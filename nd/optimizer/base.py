@@ -1,0 +1,195 @@
+"""The Optimizer base class: step counts, rates and decays per weight, and the registry."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
+
+from nd.ndarray import NDArray, storage_of
+from opreg.dtypes import FLOAT32, widened
+from opreg.errors import OpregRuntimeError, OpregTypeError, OpregValueError, did_you_mean, warn
+from opreg.parsers import Float, Int, Optional, parsed
+
+Index = Hashable
+C = TypeVar("C", bound="type[Optimizer]")
+
+
+class Optimizer:
+    """Updates weights one at a time, each known by an index: an int or a name.
+
+    A subclass defines create_state and update. As in MXNet, its update calls _update_count and
+    then reads _get_lr, _get_wd and _index_update_count.
+    """
+
+    opt_registry: ClassVar[dict[str, type["Optimizer"]]] = {}
+    aggregate_num = 0
+    """If positive, an Updater hands update lists of up to so many weights."""
+
+    def __init__(
+        self,
+        rescale_grad: float = 1.0,
+        param_idx2name: Mapping[Any, str] | None = None,
+        wd: float = 0.0,
+        clip_gradient: float | None = None,
+        learning_rate: float | None = None,
+        lr_scheduler: Any = None,
+        sym: Any = None,
+        begin_num_update: int = 0,
+        multi_precision: bool = False,
+        param_dict: Mapping[Any, Any] | None = None,
+    ) -> None:
+        if not isinstance(param_idx2name, Mapping | None):
+            raise OpregTypeError("param_idx2name must be a dict from indices to names")
+        if not (lr_scheduler is None or callable(lr_scheduler)):
+            raise OpregTypeError("lr_scheduler must be callable with the number of updates")
+        learning_rate = parsed("learning_rate", Optional(Float(finite=True)), learning_rate)
+        self.rescale_grad = rescale_grad
+        self.wd: float = parsed("wd", Float(finite=True), wd)
+        self.clip_gradient = parsed("clip_gradient", Optional(Float()), clip_gradient)
+        self.lr, self.lr_scheduler = 0.01 if learning_rate is None else learning_rate, lr_scheduler
+        self.num_update = self.begin_num_update = parsed(
+            "begin_num_update", Int(0), begin_num_update
+        )
+        self.multi_precision = multi_precision
+        self.idx2name, self.param_dict = dict(param_idx2name or {}), param_dict or {}
+        self.sym_info = () if sym is None else (sym.attr_dict(), sym.list_arguments())
+        self._index_update_count: dict[Index, int] = {}
+        self._unmatched: set[tuple[str, str]] = set()
+        self.set_lr_mult({})
+        self.set_wd_mult({})
+        base = getattr(lr_scheduler, "base_lr", learning_rate)
+        if learning_rate is not None and base != learning_rate:
+            lr_scheduler.base_lr = learning_rate
+            warn(
+                f"learning_rate={learning_rate} replaces the scheduler's base_lr={base}, but "
+                "warm-up, PolyScheduler and CosineScheduler keep the old one; make them equal"
+            )
+
+    @staticmethod
+    def register(klass: C) -> C:
+        """A class decorator: makes create() know the class by its name, in any case."""
+        if not (isinstance(klass, type) and issubclass(klass, Optimizer)):
+            raise OpregTypeError(f"register takes a subclass of Optimizer, not {klass!r}")
+        name = klass.__name__.lower()
+        if name in Optimizer.opt_registry:
+            warn(f"{klass.__module__}.{klass.__name__} replaces the optimizer named {name!r}")
+        Optimizer.opt_registry[name] = klass
+        return klass
+
+    @staticmethod
+    def create_optimizer(name: str, **options: Any) -> "Optimizer":
+        """The registered optimizer of that name, made with the options."""
+        known = Optimizer.opt_registry
+        if not isinstance(name, str) or name.lower() not in known:
+            raise OpregValueError(f"there is no optimizer {name!r}{did_you_mean(name, known)}")
+        return known[name.lower()](**options)
+
+    def create_state(self, index: Any, weight: NDArray) -> Any:
+        """What update keeps for one weight: None, an array or a tuple of them."""
+
+    def update(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
+        """Updates a weight and its state in place."""
+        raise NotImplementedError(f"{type(self).__name__} must define update")
+
+    def create_state_multi_precision(self, index: Any, weight: NDArray) -> Any:
+        """As create_state, or (master weight, its state) if multi_precision applies."""
+        if self._has_master(weight):
+            master = weight.astype(FLOAT32)
+            return master, self.create_state(index, master)
+        if _is_narrow(weight):
+            warn("updates in 16 bits lose small steps; pass multi_precision=True to the optimizer")
+        return self.create_state(index, weight)
+
+    def update_multi_precision(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
+        """As update, for a state from create_state_multi_precision."""
+        if isinstance(weight, NDArray) and self._has_master(weight):
+            master, own = state
+            self.update(index, master, grad.astype(FLOAT32), own)
+            master.copyto(weight)
+        else:
+            self.update(index, weight, grad, state)
+
+    def _has_master(self, weight: NDArray) -> bool:
+        return self.multi_precision and _is_narrow(weight)
+
+    @property
+    def learning_rate(self) -> float:
+        """The present rate, before any weight's multiplier."""
+        return self.lr if self.lr_scheduler is None else self.lr_scheduler(self.num_update)
+
+    def set_learning_rate(self, lr: float) -> None:
+        """Sets the rate of an optimizer that has no scheduler."""
+        if self.lr_scheduler is not None:
+            raise OpregRuntimeError(
+                "the learning rate comes from lr_scheduler, so it cannot be set"
+            )
+        self.lr = parsed("lr", Float(finite=True), lr)
+
+    def set_lr_mult(self, args_lr_mult: Mapping[Any, float]) -> None:
+        """Sets the rate's multipliers by index or name, over the symbol's __lr_mult__."""
+        self.lr_mult = self._multipliers("lr_mult", args_lr_mult)
+
+    def set_wd_mult(self, args_wd_mult: Mapping[Any, float]) -> None:
+        """Sets the decay's multipliers by index or name, over the symbol's __wd_mult__.
+
+        The default is 0 for a name in param_idx2name that ends in neither _weight nor _gamma.
+        """
+        spared = (n for n in self.idx2name.values() if not n.endswith(("_weight", "_gamma")))
+        self.wd_mult = dict.fromkeys(spared, 0.0) | self._multipliers("wd_mult", args_wd_mult)
+
+    def _multipliers(self, kind: str, given: Mapping[Any, float]) -> dict[Any, float]:
+        attributes, arguments = self.sym_info or ({}, ())
+        key = f"__{kind}__"
+        declared = {n: attributes[n][key] for n in arguments if key in attributes.get(n, ())}
+        found = {
+            name: parsed(f"{kind} of {name!r}", Float(finite=True), value)
+            for name, value in {**declared, **given}.items()
+        }
+        self._unmatched = {entry for entry in self._unmatched if entry[0] != kind}
+        # A symbol also has arguments that are not trained, and so are not in idx2name.
+        names = given if self.idx2name else found
+        self._unmatched |= {(kind, name) for name in names if isinstance(name, str)}
+        if self.idx2name:
+            self._report_unmatched()
+        return found
+
+    def _report_unmatched(self) -> None:
+        indices = [*self.idx2name, *self.idx2name.values(), *self._index_update_count]
+        known = {name for name in indices if isinstance(name, str)}
+        entries, self._unmatched = sorted(self._unmatched), set()
+        for kind, name in entries:
+            if name not in known:
+                hint = did_you_mean(name, known) if known else "; pass param_idx2name"
+                warn(f"{kind} names {name!r}, which matches no parameter{hint}")
+
+    def _update_count(self, index: Any) -> None:
+        counts = self._index_update_count
+        for each in index if isinstance(index, list | tuple) else [index]:
+            if self._unmatched and each in counts:  # A second round begins: all names are known.
+                self._report_unmatched()
+            counts[each] = counts.get(each, self.begin_num_update) + 1
+            self.num_update = max(self.num_update, counts[each])
+
+    def _multiplier(self, kind: str, index: Index) -> float:
+        if index in self.param_dict:
+            return float(getattr(self.param_dict[index], kind))
+        table: Mapping[Any, float] = getattr(self, kind)
+        return table[index] if index in table else table.get(self.idx2name.get(index), 1.0)
+
+    def _get_lr(self, index: Index) -> float:
+        return self.learning_rate * self._multiplier("lr_mult", index)
+
+    def _get_wd(self, index: Index) -> float:
+        return self.wd * self._multiplier("wd_mult", index)
+
+    def _get_lrs(self, indices: Sequence[Index]) -> list[float]:
+        return [self._get_lr(index) for index in indices]
+
+    def _get_wds(self, indices: Sequence[Index]) -> list[float]:
+        return [self._get_wd(index) for index in indices]
+
+
+def _is_narrow(weight: NDArray) -> bool:
+    dtype = storage_of(weight).spec.dtype
+    return bool(widened(dtype) != dtype)
+
+
+register, create = Optimizer.register, Optimizer.create_optimizer

@@ -1,0 +1,86 @@
+"""The Updater, which keeps an optimizer's states by index."""
+
+from typing import Any
+
+from nd.ndarray import NDArray
+from nd.optimizer.base import Optimizer
+from nd.optimizer.saving import Saved, decode, encode, mapped
+from opreg.errors import OpregTypeError, OpregValueError
+
+_PLAIN = (bool, int, float, type(None))
+
+
+class Updater:
+    """Call it as updater(index, grad, weight), or with a list of each."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise OpregTypeError(f"an Updater needs an Optimizer, not {type(optimizer).__name__}")
+        self.optimizer = optimizer
+        self.states: dict[Any, Any] = {}
+        self._loaded: set[Any] = set()  # These states are still on the CPU.
+
+    def __call__(self, index: Any, grad: Any, weight: Any) -> None:
+        if not isinstance(index, list | tuple):
+            index, grad, weight = [index], [grad], [weight]
+        elif not all(isinstance(x, list | tuple) and len(x) == len(index) for x in (grad, weight)):
+            raise OpregValueError(
+                f"{len(index)} indices need lists of as many gradients and weights"
+            )
+        for key, each_grad, each in zip(index, grad, weight, strict=True):
+            _check_pair(key, each_grad, each)
+        states = [self._state_of(key, each) for key, each in zip(index, weight, strict=True)]
+        size, columns = self.optimizer.aggregate_num, (index, weight, grad, states)
+        for at in range(0, len(index), size or 1):
+            arguments = [list(column[at : at + size]) if size else column[at] for column in columns]
+            self.optimizer.update_multi_precision(*arguments)
+
+    def _state_of(self, index: Any, weight: NDArray) -> Any:
+        if index not in self.states:
+            self.states[index] = self.optimizer.create_state_multi_precision(index, weight)
+        elif index in self._loaded:
+            self._loaded.remove(index)
+            self.states[index] = mapped(
+                self.states[index], lambda x: x.as_in_context(weight.context)
+            )
+        return self.states[index]
+
+    def get_states(self, dump_optimizer: bool = False) -> bytes:
+        """The states and step counts, and if asked the optimizer's numeric options, as bytes."""
+        optimizer = self.optimizer
+        options = _options_of(optimizer) if dump_optimizer else {}
+        counts = optimizer._index_update_count
+        return encode(Saved(type(optimizer).__name__, self.states, counts, options))
+
+    def set_states(self, states: bytes) -> None:
+        """Takes over what get_states gave for an optimizer of the same class."""
+        optimizer, saved = self.optimizer, decode(states)
+        if saved.kind != type(optimizer).__name__:
+            raise OpregValueError(
+                f"these are states of {saved.kind}, not {type(optimizer).__name__}"
+            )
+        for name in sorted(saved.options.keys() - _options_of(optimizer).keys()):
+            raise OpregValueError(f"the states set {name!r}, which is no option of {saved.kind}")
+        vars(optimizer).update(saved.options)
+        optimizer._index_update_count = saved.counts
+        optimizer.num_update = max(saved.counts.values(), default=optimizer.begin_num_update)
+        self.states, self._loaded = saved.states, set(saved.states)
+
+
+def _options_of(optimizer: Optimizer) -> dict[str, Any]:
+    return {name: value for name, value in vars(optimizer).items() if isinstance(value, _PLAIN)}
+
+
+def _check_pair(index: Any, grad: Any, weight: Any) -> None:
+    """Done for a whole list before any of its weights is written."""
+    if not (isinstance(grad, NDArray) and isinstance(weight, NDArray)):
+        raise OpregTypeError(f"index {index!r}: the gradient and the weight must be NDArrays")
+    if grad.shape != weight.shape:
+        raise OpregValueError(
+            f"index {index!r}: grad has shape {grad.shape}, but weight has {weight.shape}"
+        )
+
+
+def get_updater(optimizer: Optimizer) -> Updater:
+    """An Updater for the optimizer."""
+    return Updater(optimizer)
