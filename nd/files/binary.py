@@ -16,7 +16,7 @@ from opreg.inference import Shape
 from opreg.memory import allocate
 from opreg.storage import spec_of
 
-_CHUNK = 1 << 22
+_CHUNK = 1 << 20
 
 
 class Block(NamedTuple):
