@@ -1,7 +1,7 @@
 """The nodes that symbols are made of, and questions about whole graphs."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from opreg.errors import OpregValueError, did_you_mean
 from opreg.graph import Entry, Node, walk
@@ -26,9 +26,10 @@ class SymbolNode(Node):
              A parameter fed by a symbol is FROM_INPUT in params, absent here, and a last input.
     target   for `out=`: what the first output overwrites
     width    the number of outputs, hidden ones included
+    unread   for a call that we cannot run: the rest of its JSON, to be saved as it came
     """
 
-    __slots__ = ("attrs", "name", "op_name", "problem", "target", "width")
+    __slots__ = ("attrs", "name", "op_name", "problem", "target", "unread", "width")
 
     def __init__(
         self,
@@ -42,10 +43,11 @@ class SymbolNode(Node):
         op_name: str = VARIABLE,
         problem: str = "",
         width: int = 1,
+        unread: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(op, params, inputs)
         self.name, self.attrs, self.target, self.problem = name, attrs, target, problem
-        self.op_name = op.name if op else op_name
+        self.op_name, self.unread = op.name if op else op_name, unread
         self.width = len(op.outputs_for(params)) if op else width
 
     @property
@@ -61,7 +63,7 @@ class SymbolNode(Node):
 
     def rewired(self, inputs: Sequence[Output], target: Output | None, name: str) -> "SymbolNode":
         """The same call on other inputs."""
-        lacking = {"op_name": self.op_name, "problem": self.problem}
+        lacking: Any = {"op_name": self.op_name, "problem": self.problem, "unread": self.unread}
         return SymbolNode(
             name, self.attrs, self.op, self.params, inputs, target, width=self.width, **lacking
         )
