@@ -1,0 +1,114 @@
+"""Shows a graph as a table or as a picture."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opreg.dtypes import as_dtype
+from opreg.errors import OpregValueError
+from opreg.inference import TYPE
+from opreg.packages import import_extra
+from opreg.parsers import Float, Int, Tuple
+from opreg.text import printable
+from sym.attributes import is_users
+from sym.inference import Knowledge
+from sym.node import SymbolNode
+from sym.summary import Overview, sizes_text
+from sym.symbol import Symbol
+
+__all__ = ["plot_network", "print_summary"]
+
+_TITLES = ("Layer (type)", "Output Shape", "Param #", "Previous Layer")
+_MOST_SETTINGS = 4
+
+
+def print_summary(
+    symbol: Symbol,
+    shape: Mapping[str, Any] | None = None,
+    line_length: int = 120,
+    positions: Sequence[float] = (0.44, 0.64, 0.74, 1.0),
+) -> None:
+    """Prints each layer's output shape without its batch axis, its parameters and its inputs.
+
+    shape gives the inputs' shapes. positions are where the four columns end, as fractions of
+    line_length or else in characters.
+    """
+    length, ends = Int(1)(line_length), Tuple(Float(0, finite=True))(positions)
+    if len(ends) != len(_TITLES) or list(ends) != sorted(ends):
+        raise OpregValueError(f"positions must be {len(_TITLES)} rising numbers, not {positions}")
+    stops = [int(end * length if ends[-1] <= 1 else end) for end in ends]
+
+    def line(*cells: str) -> str:
+        text = ""
+        for cell, stop in zip(cells, stops, strict=True):
+            text = (text + printable(cell))[: max(stop - 1, 0)].ljust(stop)
+        return text.rstrip()
+
+    overview = Overview(symbol, shape)
+    layers, entries = overview.layers(), []
+    for node, sizes, parameters, sources in layers:
+        first, *others = [source.name for source in sources] or [""]
+        count = "?" if parameters is None else str(parameters)
+        top = line(f"{node.name}({node.op_name})", sizes_text(sizes and sizes[1:]), count, first)
+        entries.append("\n".join([top, *(line("", "", "", name) for name in others)]))
+    thin, thick = "_" * length, "=" * length
+    body = f"\n{thin}\n".join(entries)
+    print(thin, line(*_TITLES), thick, body, thick, *overview.remarks(layers), thin, sep="\n")
+
+
+def plot_network(
+    symbol: Symbol,
+    title: str = "plot",
+    save_format: str = "pdf",
+    shape: Mapping[str, Any] | None = None,
+    dtype: Mapping[str, Any] | None = None,
+    node_attrs: Mapping[str, str] | None = None,
+    hide_weights: bool = True,
+) -> Any:
+    """The graph as a graphviz.Digraph. Its render() needs the Graphviz programs.
+
+    Given the inputs' shape or dtype, edges show what they carry. node_attrs are Graphviz's
+    attributes for every node. Nodes that cannot run are red.
+    """
+    graphviz = import_extra("graphviz", "plot")
+
+    def label(*lines: str) -> Any:
+        """Graphviz gives a meaning to backslashes, to entities and to text in angle brackets."""
+        escaped = (graphviz.escape(printable(line).replace("&", "&amp;")) for line in lines)
+        return graphviz.nohtml(r"\n".join(escaped))
+
+    overview = Overview(symbol, shape)
+    given = {name: as_dtype(value) for name, value in (dtype or {}).items()}
+    types = Knowledge(TYPE, overview.nodes, given) if given else None
+    try:
+        picture = graphviz.Digraph(name=label(title), format=save_format)
+    except ValueError as error:
+        raise OpregValueError(f"save_format: {error!s:.80}") from None
+    shown = [node for node in overview.nodes if not (hide_weights and overview.is_weight(node))]
+    ids = {node: f"n{number}" for number, node in enumerate(shown)}  # Names may repeat.
+    for node in shown:
+        picture.node(
+            ids[node], **{"label": label(*_lines(node)), **_style(node), **(node_attrs or {})}
+        )
+        for entry in node.inputs:
+            if entry.node in ids:
+                sizes = overview.shapes[entry] if shape else None
+                notes = [
+                    sizes_text(sizes and sizes[1:]),
+                    getattr(types and types[entry], "name", ""),
+                ]
+                picture.edge(ids[entry.node], ids[node], " ".join(filter(None, notes)) or None)
+    return picture
+
+
+def _lines(node: SymbolNode) -> list[str]:
+    if node.is_variable:
+        return [node.name]
+    settings = [f"{key}={value:.40}" for key, value in node.attrs.items() if not is_users(key)]
+    more = ["..."] * (len(settings) > _MOST_SETTINGS)
+    return [node.name, node.op_name, *settings[:_MOST_SETTINGS], *more]
+
+
+def _style(node: SymbolNode) -> dict[str, str]:
+    if node.is_variable:
+        return {"shape": "oval", "style": "filled", "fillcolor": "#cfe8d5"}
+    return {"shape": "box", "style": "filled", "fillcolor": "#dbe7f5" if node.op else "#f5b5b0"}
