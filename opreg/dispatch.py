@@ -15,6 +15,7 @@ from opreg.errors import (
     warn,
 )
 from opreg.inference import SHAPE, TYPE, is_known, refine
+from opreg.kernel.backends import overriding_backend
 from opreg.params import Params
 from opreg.record import Input, Op
 from opreg.staging import REQUESTS, is_direct, staged
@@ -95,7 +96,7 @@ class Plan:
 
 def plan_for(op: Op, params: Params, inputs: Sequence[Spec], ctx: Context | None = None) -> Plan:
     """The plan for op on such inputs. ctx places an op whose inputs do not."""
-    key = (params.static, ctx or current_context(), *inputs)
+    key = (params.static, ctx or current_context(), overriding_backend(), *inputs)
     plan: Plan | None = op.plans.get(key)
     if plan is None:
         if len(op.plans) >= MAX_PLANS:

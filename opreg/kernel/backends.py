@@ -20,6 +20,7 @@ _MODULES = {
     "cuda": "opreg.kernel.cuda",
 }
 _override = contextvars.ContextVar[str | None]("CPU back end", default=None)
+overriding_backend = _override.get
 
 
 def backend(name: str) -> Any:
@@ -41,7 +42,7 @@ def _default_cpu_backend() -> str:
 
 @contextlib.contextmanager
 def cpu_backend(name: str) -> Iterator[None]:
-    """Picks the back end for plans made inside the block. Cached plans keep theirs."""
+    """Picks the back end for plans made inside the block. Plans made before it keep theirs."""
     token = _override.set(name)
     try:
         yield
