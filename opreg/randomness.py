@@ -1,6 +1,8 @@
 """The stream of random numbers of each device."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -33,3 +35,19 @@ def reseed(seed: int, ctx: Context | None = None) -> None:
         else:
             _generators.pop(ctx, None)
         _seeds[ctx] = seed
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Restarts every stream for the length of a block. Afterwards they go on where they were."""
+    with _lock:
+        generators, seeds = dict(_generators), dict(_seeds)
+    reseed(seed)
+    try:
+        yield
+    finally:
+        with _lock:
+            _generators.clear()
+            _seeds.clear()
+            _generators.update(generators)
+            _seeds.update(seeds)

@@ -1,0 +1,91 @@
+"""Draws arrays from the device's stream of random numbers."""
+
+from typing import Annotated, Any
+
+import numpy as np
+
+from opreg import Array, Context, array_op, output_shape, parsers
+from opreg.dtypes import FLOAT32, INT64, DType, is_float, widened
+from opreg.errors import OpregTypeError, OpregValueError
+from opreg.inference import Shape
+from opreg.params import Params
+from opreg.randomness import generator
+
+Real = Annotated[float, parsers.Float(finite=True)]
+Size = Annotated[Shape, parsers.Tuple(parsers.Int(0)), "The shape of the result."]
+Kind = Annotated[DType, "The type of the result."]
+INT32 = np.dtype("int32")
+
+
+def _sampler(check: Any, *aliases: str) -> Any:
+    return array_op(
+        aliases=aliases,
+        check=check,
+        infer_shape=output_shape(lambda params: params.shape),
+        infer_type=lambda params, inputs, outputs: ([], [params.dtype]),
+        gradient=None,
+        random=True,
+    )
+
+
+def _check_floats(params: Params) -> None:
+    if not is_float(params.dtype):
+        raise OpregTypeError(f"dtype must be a float, not {params.dtype}; see randint")
+    if params.get("low", 0) > params.get("high", 0):
+        raise OpregValueError(f"low is {params.low}, which is above high, {params.high}")
+
+
+def _check_integers(params: Params) -> None:
+    if params.dtype.kind not in "iu":
+        raise OpregTypeError(f"dtype must be an integer type, not {params.dtype}")
+    limits = np.iinfo(params.dtype)
+    if not limits.min <= params.low < params.high <= limits.max + 1:
+        raise OpregValueError(f"[{params.low}, {params.high}) is no range of {params.dtype}")
+
+
+@_sampler(_check_floats, "uniform", "random_uniform")
+def _random_uniform(
+    xp: Any,
+    *,
+    low: Annotated[Real, "The lowest value."] = 0.0,
+    high: Annotated[Real, "The bound that values stay below."] = 1.0,
+    shape: Size = (1,),
+    dtype: Kind = FLOAT32,
+    ctx: Context,
+) -> Array:
+    """Values spread evenly over [low, high)."""
+    shares = generator(ctx).random(shape, dtype=widened(dtype))
+    values = xp.asarray(shares * (high - low) + low).astype(dtype, copy=False)
+    # Rounding can reach high itself, as one float16 in 4,096 would.
+    return xp.minimum(values, np.nextafter(dtype.type(high), dtype.type(low)))
+
+
+@_sampler(_check_floats, "normal", "random_normal")
+def _random_normal(
+    xp: Any,
+    *,
+    loc: Annotated[Real, "The mean."] = 0.0,
+    scale: Annotated[float, parsers.Float(0, finite=True), "The standard deviation."] = 1.0,
+    shape: Size = (1,),
+    dtype: Kind = FLOAT32,
+    ctx: Context,
+) -> Array:
+    """Values from a normal distribution."""
+    values = xp.asarray(generator(ctx).standard_normal(shape, dtype=widened(dtype)))
+    values *= scale
+    values += loc
+    return values
+
+
+@_sampler(_check_integers, "random_randint")
+def _random_randint(
+    xp: Any,
+    *,
+    low: Annotated[int, "The lowest value."],
+    high: Annotated[int, "One more than the highest value."],
+    shape: Size = (1,),
+    dtype: Kind = INT32,
+    ctx: Context,
+) -> Array:
+    """Integers spread evenly over [low, high)."""
+    return xp.asarray(generator(ctx).integers(low, high, shape, dtype=INT64))
