@@ -2,6 +2,7 @@
 
 import inspect
 import keyword
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from opreg.errors import OpregAttributeError, did_you_mean
 from opreg.params import MODE, REQUIRED, Param
 from opreg.parsers import as_text
 from opreg.record import COUNT, Op
-from opreg.registry import find_op, list_ops
+from opreg.registry import find_op, list_ops, watchers
 
 Function = Callable[..., Any]
 
@@ -92,6 +93,32 @@ class Namespace:
         known = list_ops(aliases=True)
         found = {n.removeprefix(p) for p in self.prefixes for n in known if n.startswith(p)}
         return sorted(name for name in found if not name.startswith("_"))
+
+
+class KeptNamespace(Namespace):
+    """Also leaves each function in the module, since a __getattr__ costs as much as a small op.
+
+    Ops are named like built-ins, so this suits only modules that have no code of their own.
+    """
+
+    def __init__(self, module: str, function_of: Callable[[Op], Function]) -> None:
+        super().__init__(module, function_of)
+        self._globals = vars(sys.modules[module])
+        self._kept: dict[str, Function] = {}
+        watchers.append(self._forget)
+
+    def find(self, name: str) -> Function:
+        function = self._globals[name] = self._kept[name] = super().find(name)
+        return function
+
+    def names(self) -> list[str]:
+        return sorted({*super().names(), *self._globals.get("__all__", ())})
+
+    def _forget(self) -> None:
+        while self._kept:
+            name, function = self._kept.popitem()
+            if self._globals.get(name) is function:
+                del self._globals[name]
 
 
 def dress(function: Function, op: Op, module: str, signature: inspect.Signature) -> Function:

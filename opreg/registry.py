@@ -2,6 +2,7 @@
 
 import importlib
 import threading
+from collections.abc import Callable
 
 from opreg.errors import OpregTypeError, OpregValueError, did_you_mean
 from opreg.packages import import_own
@@ -14,6 +15,8 @@ RESERVED = frozenset({"out", "req", "ctx", "name", "attr"})
 _ops: dict[str, Op] = {}
 _lock = threading.RLock()
 _started: set[str] = set()
+watchers: list[Callable[[], None]] = []
+"""Each is called when an op has been registered."""
 
 
 def register(op: Op, *, replace: bool = False) -> Op:
@@ -28,6 +31,8 @@ def register(op: Op, *, replace: bool = False) -> Op:
         if taken and not replace:
             raise OpregValueError(f"an op named {taken[0]!r} exists; pass replace=True to swap it")
         _ops.update(dict.fromkeys(names, op))
+        for watcher in watchers:
+            watcher()
     return op
 
 
