@@ -19,6 +19,7 @@ def _unary(name: str) -> Callable[[Value], Tensor]:
 abs, sqrt, cbrt, erf = map(_unary, ("abs", "sqrt", "cbrt", "erf"))
 floor, ceil, trunc = map(_unary, ("floor", "ceil", "trunc"))
 exp, expm1, log, log1p = map(_unary, ("exp", "expm1", "log", "log1p"))
+log2, log10 = map(_unary, ("log2", "log10"))
 sin, cos, tan = map(_unary, ("sin", "cos", "tan"))
 sinh, cosh, tanh = map(_unary, ("sinh", "cosh", "tanh"))
 arcsin, arccos, arctan = map(_unary, ("arcsin", "arccos", "arctan"))

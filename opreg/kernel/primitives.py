@@ -72,6 +72,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "expm1": _library("expm1", "expm1"),
     "log": _library("log", "log"),
     "log1p": _library("log1p", "log1p"),
+    "log2": _library("log2", "log2"),
+    "log10": _library("log10", "log10"),
     "sin": _library("sin", "sin"),
     "cos": _library("cos", "cos"),
     "tan": _library("tan", "tan"),

@@ -49,15 +49,16 @@ class Csr(Storage):
             if indptr[0] != 0 or indptr[-1] != len(values) or (xp.diff(indptr) < 0).any():
                 raise OpregValueError(f"indptr must rise from 0 to {len(values)}")
             matrix = cls(values.astype(spec.dtype), columns, indptr, shape)
-            cells = matrix.row_of_each() * shape[1] + columns
+            cells = matrix.cells()
             return matrix if (xp.diff(cells) > 0).all() else matrix._merged(cells)
 
     def _merged(self, cells: Any) -> "Csr":
         flat = RowSparse.from_parts(self.values, cells, (self.spec.size,))
-        return self._from_cells(flat.values.array, flat.rows.array, self.spec.shape)
+        return self.from_cells(flat.values.array, flat.rows.array, self.spec.shape)
 
     @classmethod
-    def _from_cells(cls, values: Any, cells: Any, shape: Shape) -> "Csr":
+    def from_cells(cls, values: Any, cells: Any, shape: Shape) -> "Csr":
+        """Takes over values whose places in the flattened matrix ascend."""
         xp = array_module(context_of(values))
         indptr = xp.searchsorted(cells, xp.arange(shape[0] + 1, dtype=INT64) * shape[1])
         return cls(values, cells % max(shape[1], 1), indptr, shape)
@@ -69,7 +70,7 @@ class Csr(Storage):
         with activated(spec.ctx):
             flat = array.reshape(-1)
             cells = array_module(spec.ctx).flatnonzero(flat != 0)
-            return cls._from_cells(flat[cells].astype(spec.dtype, copy=False), cells, spec.shape)
+            return cls.from_cells(flat[cells].astype(spec.dtype, copy=False), cells, spec.shape)
 
     @classmethod
     def from_matrix(cls, matrix: Any, dtype: DType) -> "Csr":
@@ -91,6 +92,10 @@ class Csr(Storage):
         """The row of each stored value."""
         xp = array_module(self.spec.ctx)
         return xp.searchsorted(self.indptr, xp.arange(len(self.values)), side="right") - 1
+
+    def cells(self) -> Any:
+        """The place of each stored value in the flattened matrix."""
+        return self.row_of_each() * self.spec.shape[1] + self.columns
 
     def to_dense(self) -> Any:
         with activated(self.spec.ctx):
