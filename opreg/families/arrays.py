@@ -24,14 +24,15 @@ def array_op(
     """Registers function(xp, *inputs, *, **params) as an op for the CPU and the GPU.
 
     The signature is the schema; `array_compute` explains the calling convention. `sparse` is a
-    second function, on storage, for the calls that infer_storage picks it for. Other keywords
-    are fields of the Op.
+    second function, on storage, for the calls that infer_storage picks it for; with on_storage,
+    the function itself serves them by default. Other keywords are fields of the Op.
     """
 
     def declare(function: F) -> F:
         schema = schema_of(function, skip=1, own=("out", "ctx"))
         dense = array_compute(function, on_storage=on_storage)
-        compute = on_every_device(dense, sparse and array_compute(sparse, on_storage=True))
+        on_sparse = sparse or (function if on_storage else None)
+        compute = on_every_device(dense, on_sparse and array_compute(on_sparse, on_storage=True))
         read: dict[str, Any] = {"doc": schema.doc, "inputs": schema.inputs, "params": schema.params}
         op = Op(name=name or function.__name__, compute=compute, gradient=gradient, **read | fields)
         register(op, replace=replace)

@@ -1,26 +1,27 @@
 """The family of elementwise ops. Their rules are traced, so a graph can fuse chains of them."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-
 from opreg.compute import Call, Compute, Runner, Step, on_every_device
-from opreg.context import activated, array_module
-from opreg.dtypes import DType, widened
-from opreg.errors import OpregTypeError, OpregValueError
+from opreg.context import activated
+from opreg.dtypes import DType
+from opreg.errors import OpregValueError
+from opreg.families.patterns import aligned
 from opreg.families.schema import is_number, schema_of
+from opreg.families.sweep import Sweep, kernel_of
 from opreg.gradient import Gradient
 from opreg.inference import PartialShape, describe, output_shape, same_shape
-from opreg.kernel.arrays import evaluate, narrowed
 from opreg.kernel.backends import executable_for
-from opreg.kernel.program import Kernel, Launch, Operand, load, scalar
+from opreg.kernel.program import Kernel, Launch, Operand, scalar
 from opreg.kernel.tracer import Tensor, Value, as_expression
 from opreg.params import Params
 from opreg.record import COUNT, Op
 from opreg.registry import register
+from opreg.storage import Dense, assign
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -43,43 +44,55 @@ class ElementwiseRule:
 
     def kernel(self, name: str, params: Params, count: int, dtype: DType) -> Kernel:
         """The kernel on count inputs and then the output."""
-        operand = Operand(dtype)
-        result = self.apply(params, [Tensor(load(number, operand)) for number in range(count)])
-        real = np.dtype("int8") if dtype.kind == "b" else widened(dtype)
-        kernel = Kernel(name, (operand,) * (count + 1), ((count, result.expression),), real)
-        if kernel.by_rows:
-            raise OpregTypeError("row_sum and row_mean are for update rules")
-        return kernel
+        return kernel_of(name, functools.partial(self.apply, params), [Operand(dtype)] * count)
 
 
 class ElementwiseRunner(Runner):
-    """Runs the compiled kernel or, where inputs need broadcasting, the array module."""
+    """Runs the compiled kernel, on inputs that may need broadcasting."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        trace = functools.partial(call.op.rule.apply, call.params)
+        self.sweep = Sweep(call.op.name, trace, [s.shape for s in call.inputs], call.outputs[0])
+        self.executable = executable_for(self.sweep.kernel, call.ctx)
+        self.in_place = range(len(call.inputs))
+        self.description = f"{self.executable.backend} kernel"
+
+    def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
+        return self.sweep.launch(self.executable, (*inputs, outputs[0]), params.scalars)
+
+
+class SparseElementwiseRunner(ElementwiseRunner):
+    """For a sparse result, runs the kernel only where a sparse input stores something."""
 
     def __init__(self, call: Call) -> None:
         super().__init__(call)
         out = call.outputs[0]
-        self.kernel = call.op.rule.kernel(call.op.name, call.params, len(call.inputs), out.dtype)
-        self.in_place = [range(len(call.inputs))]
-        self.executable = None
-        if all(spec.size == out.size for spec in call.inputs):
-            self.executable = executable_for(self.kernel, call.ctx)
-            self.description = f"{self.executable.backend} kernel"
+        self.by_stored = out.stype != "default" and all(
+            spec.stype == "default" or spec is out for spec in call.inputs
+        )
+        if self.by_stored:
+            kernel = call.op.rule.kernel(call.op.name, call.params, len(call.inputs), out.dtype)
+            self.executable = executable_for(kernel, call.ctx)
+            self.description += " on stored values"
 
     def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
-        out, kernel = outputs[0], self.kernel
-        if self.executable:
-            return Launch(self.executable, (*inputs, out), params.scalars, out.spec.size)
+        out, run_dense = outputs[0], super().prepare
 
-        def leaf(node: Any) -> Any:
-            return narrowed(inputs[node.value].array, kernel.real)
+        def on_stored() -> None:
+            with activated(out.spec.ctx):
+                values, result = aligned(inputs, out.spec)
+            target = Dense(result.buffer())
+            Launch(self.executable, (*values, target), params.scalars, target.spec.size)()
+            assign(out, result, take_over=True)
 
-        def broadcast() -> None:
-            xp = array_module(out.spec.ctx)
-            with activated(out.spec.ctx), np.errstate(all="ignore"):
-                values = evaluate(xp, kernel.nodes, kernel.real, params.scalars, leaf)
-                out.array[...] = values[kernel.stores[0][1]]
+        def on_all() -> None:
+            target = out if isinstance(out, Dense) else Dense.empty(out.spec.but(stype="default"))
+            run_dense(params, [Dense(each.to_dense()) for each in inputs], [target])()
+            if target is not out:
+                assign(out, target)
 
-        return broadcast
+        return on_stored if self.by_stored else on_all
 
 
 def broadcast_shapes(params: Params, *shapes: PartialShape) -> PartialShape:
@@ -98,13 +111,14 @@ def elementwise_op(
     *,
     gradient: Gradient | None,
     broadcast: bool = False,
-    sparse: Compute | None = None,
+    sparse: Compute = SparseElementwiseRunner,
     replace: bool = False,
     **fields: Any,
 ) -> Callable[[F], F]:
     """Registers a rule on traced values as an op. The signature is the schema.
 
-    `sparse` serves the calls that infer_storage picks it for. Other keywords are fields of the Op.
+    Other keywords are fields of the Op. An infer_storage that gives a sparse result promises that
+    the rule gives zero wherever its sparse inputs all hold zero.
     """
 
     def declare(function: F) -> F:
