@@ -1,0 +1,77 @@
+"""The fully connected layer."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from operators.tensor.common import Data
+from operators.tensor.matrices import multiply
+from operators.tensor.products import left_factor, product_gradient, right_factor
+from opreg import Input, Tensor, array_op, parsers, per_input
+from opreg.errors import OpregValueError
+from opreg.families.sweep import fill
+from opreg.gradient import Forward
+from opreg.inference import Shapes, same_float_type, size_of
+from opreg.params import Params
+from opreg.storage import Dense, Storage
+
+
+def _infer_shape(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shapes, Shapes]:
+    data, weight, out = inputs[0], inputs[1], outputs[0]
+    if data is None:
+        return inputs, outputs
+    if not data:
+        raise OpregValueError("data needs at least one axis")
+    cut = 1 if params.flatten else len(data) - 1
+    samples, features = data[:cut], data[cut:]
+    found = [(params.num_hidden, size_of(features)), (params.num_hidden,)]
+    result = (*samples, params.num_hidden)
+    if out is not None and len(out) == len(result):
+        samples = tuple(b if a is None else a for a, b in zip(samples, out, strict=False))
+    if features == (None,) and weight:
+        features = weight[-1:]
+    return [(*samples, *features), *found][: len(inputs)], [result]
+
+
+def _infer_storage(params: Params, stypes: Sequence[str]) -> list[str] | None:
+    return ["default"] if stypes[0] == "csr" and set(stypes[1:]) == {"default"} else None
+
+
+def _factor_gradient(side: str) -> Any:
+    def gradient(forward: Forward, grad: Any) -> Any:
+        flags = {"transpose_b": True, "flatten": forward.flatten}
+        return product_gradient(side, grad, forward.data, forward.weight, flags)
+
+    return gradient
+
+
+def _biased(product: Tensor, bias: Tensor) -> Tensor:
+    return product + bias
+
+
+@array_op(
+    infer_shape=_infer_shape,
+    infer_type=same_float_type,
+    infer_storage=_infer_storage,
+    gradient=per_input(
+        _factor_gradient("lhs"),
+        _factor_gradient("rhs"),
+        lambda forward, grad: grad.sum(axis=-1, exclude=True),
+    ),
+    on_storage=True,
+)
+def FullyConnected(
+    xp: Any,
+    data: Data,
+    weight: Annotated[Storage, "One row for each output."],
+    bias: Annotated[
+        Dense | None, Input(when=lambda p: not p.no_bias), "One value for each output."
+    ],
+    *,
+    num_hidden: Annotated[int, parsers.Int(1), "The number of outputs."],
+    no_bias: Annotated[bool, "Leave the bias out."] = False,
+    flatten: Annotated[bool, "All axes but the first are features, not only the last."] = True,
+    out: Dense,
+) -> Dense:
+    """data times the transpose of weight, plus bias. data may be csr."""
+    multiply(xp, left_factor(data, False, flatten), right_factor(weight, True), out)
+    return out if bias is None else fill(out, _biased, [out, bias])

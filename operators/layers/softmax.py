@@ -1,0 +1,137 @@
+"""The softmax and its relatives."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from operators.tensor.common import Axis, Data, axis_in, resized, wide, written
+from opreg import Array, Input, array_op, per_input
+from opreg.dtypes import DType
+from opreg.errors import OpregValueError
+from opreg.gradient import Forward
+from opreg.inference import Shapes, Types, common_shape, same_type_except
+from opreg.params import Params
+
+
+def _shifted(xp: Any, scores: Array, axis: int) -> Array:
+    """A wide copy whose largest element along the axis is 0, so that exp cannot overflow."""
+    scores = wide(scores)
+    return scores - scores.max(axis, keepdims=True) if scores.size else scores.copy()
+
+
+def probabilities(xp: Any, scores: Array, axis: int) -> Array:
+    """The softmax, in a wide type."""
+    result = _shifted(xp, scores, axis)
+    xp.exp(result, out=result)
+    result /= result.sum(axis, keepdims=True)
+    return result
+
+
+def log_probabilities(xp: Any, scores: Array, axis: int) -> Array:
+    """The logarithm of the softmax, in a wide type."""
+    result = _shifted(xp, scores, axis)
+    result -= xp.log(xp.exp(result).sum(axis, keepdims=True))
+    return result
+
+
+def _through_softmax(ops: Any, output: Any, grad: Any, axis: int) -> Any:
+    return output * ops.broadcast_sub(grad, (grad * output).sum(axis=axis, keepdims=True))
+
+
+def _through_log_softmax(ops: Any, output: Any, grad: Any, axis: int) -> Any:
+    return grad - ops.broadcast_mul(output.exp(), grad.sum(axis=axis, keepdims=True))
+
+
+def _infer_shape(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shapes, Shapes]:
+    shape = common_shape([inputs[0], outputs[0]])
+    length = None if shape is None else resized(shape, params.axis) or (1,)
+    return [shape, length][: len(inputs)], [shape]
+
+
+def _infer_type(params: Params, inputs: Types, outputs: Types) -> tuple[Types, Types]:
+    if params.dtype is None:
+        return same_type_except(1, floats=True)(params, inputs, outputs)
+    return inputs, same_type_except(floats=True)(params, [], [params.dtype])[1]
+
+
+def _check(params: Params) -> None:
+    if params.temperature == 0:
+        raise OpregValueError("temperature must not be 0")
+
+
+def _softmax_op(
+    name: str, doc: str, function: Callable[..., Array], through: Callable[..., Any], sign: int = 1
+) -> None:
+    def gradient(forward: Forward, grad: Any) -> Any:
+        grad = through(forward.ops, forward.output, grad, forward.axis)
+        scale = sign / (forward.temperature or 1)
+        grad = grad if scale == 1 else grad * scale
+        return grad if forward.dtype is None else forward.ops._cast_like(grad, forward.data)
+
+    def check(params: Params) -> None:
+        _check(params)
+        if params.use_length and name != "softmax":
+            raise OpregValueError("use_length is for softmax only")
+
+    @array_op(
+        name,
+        doc=doc,
+        infer_shape=_infer_shape,
+        infer_type=_infer_type,
+        check=check,
+        gradient=per_input(gradient),
+    )
+    def op(
+        xp: Any,
+        data: Data,
+        length: Annotated[Array, Input(when=lambda p: p.use_length), "How many scores count."],
+        *,
+        axis: Axis = -1,
+        temperature: Annotated[float | None, "Divides the scores first."] = None,
+        dtype: Annotated[DType | None, "The type of the result; by default that of data."] = None,
+        use_length: Annotated[bool, "For softmax: give 0 to the scores beyond length."] = False,
+        out: Array,
+    ) -> Array:
+        axis, divisor = axis_in(axis, data.ndim), sign * (temperature or 1)
+        scores = data.astype(
+            xp.promote_types(wide(data[:0]).dtype, wide(out[:0]).dtype), copy=False
+        )
+        scores = scores if divisor == 1 else scores / divisor
+        if length is None:
+            return written(out, function(xp, scores, axis))
+        places = xp.arange(data.shape[axis]).reshape(resized((1,) * data.ndim, axis, -1))
+        counts = places < wide(length).reshape(resized(data.shape, axis, 1))
+        result = function(xp, xp.where(counts, scores, float("-inf")), axis)
+        return written(out, xp.where(counts, result, 0))
+
+
+_softmax_op("softmax", "exp(x) over its sum along an axis.", probabilities, _through_softmax)
+_softmax_op("softmin", "The softmax of -x.", probabilities, _through_softmax, sign=-1)
+_softmax_op("log_softmax", "The logarithm of the softmax.", log_probabilities, _through_log_softmax)
+
+
+def _activation_gradient(forward: Forward, grad: Any) -> Any:
+    ops, output = forward.ops, forward.output
+    if forward.mode == "channel":
+        return _through_softmax(ops, output, grad, 1)
+    return _through_softmax(ops, output.flatten(), grad.flatten(), 1).reshape_like(output)
+
+
+@array_op(infer_type=same_type_except(floats=True), gradient=per_input(_activation_gradient))
+def SoftmaxActivation(
+    xp: Any,
+    data: Data,
+    *,
+    mode: Annotated[
+        Literal["instance", "channel"], "Over all of each sample, or over axis 1 at each position."
+    ] = "instance",
+    out: Array,
+) -> Array:
+    """The softmax, as older graphs spell it."""
+    scores = data if mode == "channel" else as_samples(data)
+    return written(out, probabilities(xp, scores, axis_in(1, scores.ndim)))
+
+
+def as_samples(data: Array) -> Array:
+    """A matrix with one row for each index of the first axis."""
+    samples = len(data) if data.ndim else 1
+    return data.reshape(samples, data.size // max(samples, 1))

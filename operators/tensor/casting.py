@@ -1,0 +1,122 @@
+"""Copies: plain ones, and those with another dtype or storage type."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from operators.tensor.common import Data, Element, ResultType, fixed_type, stays_sparse, written
+from opreg import Array, Input, Tensor, array_op, elementwise_op, output_shape, per_input
+from opreg.errors import OpregValueError
+from opreg.gradient import Forward, zero_gradient
+from opreg.inference import Types, first_known, same_type_except
+from opreg.params import Params
+from opreg.storage import Dense, RowSparse, Spec, Storage, assign, checked_indices
+
+passed_on = per_input(lambda forward, grad: grad)
+"""The gradient of an op that changes no value."""
+
+
+@elementwise_op(aliases=("identity",), gradient=passed_on, infer_storage=stays_sparse)
+def _copy(data: Element) -> Tensor:
+    """A copy."""
+    return data
+
+
+@elementwise_op(aliases=("stop_gradient",), gradient=zero_gradient, infer_storage=stays_sparse)
+def BlockGrad(data: Element) -> Tensor:
+    """A copy, through which no gradient passes."""
+    return data
+
+
+_cast_back = per_input(lambda forward, grad: forward.ops._cast_like(grad, forward.data))
+
+
+@array_op(aliases=("cast",), infer_type=fixed_type(), gradient=_cast_back)
+def Cast(xp: Any, data: Data, *, dtype: ResultType, out: Array) -> Array:
+    """A dense copy in another dtype. Floats become integers by truncation."""
+    return written(out, data)
+
+
+def _type_of_like(params: Params, inputs: Types, outputs: Types) -> tuple[Types, Types]:
+    dtype = first_known([inputs[1], outputs[0]])
+    return [None, dtype], [dtype]
+
+
+def _assigned(xp: Any, data: Storage, *others: Any, out: Storage) -> Storage:
+    assign(out, data)
+    return out
+
+
+@array_op(
+    infer_type=_type_of_like,
+    infer_storage=lambda params, stypes: stays_sparse(params, stypes[:1]),
+    sparse=_assigned,
+    gradient=_cast_back,
+)
+def _cast_like(
+    xp: Any,
+    data: Data,
+    like: Annotated[Spec, Input(shape_only=True), "Gives the result's dtype."],
+    *,
+    out: Array,
+) -> Array:
+    """A copy in the dtype of another array of its shape."""
+    return written(out, data)
+
+
+def _cast_storage_rule(params: Params, stypes: Sequence[str]) -> list[str] | None:
+    kinds = {stypes[0], params.stype}
+    if kinds == {"row_sparse", "csr"}:
+        raise OpregValueError(
+            f"cast_storage: {stypes[0]} becomes {params.stype} only by way of default"
+        )
+    return None if kinds == {"default"} else [params.stype]
+
+
+@array_op(infer_storage=_cast_storage_rule, sparse=_assigned, gradient=passed_on)
+def cast_storage(
+    xp: Any,
+    data: Data,
+    *,
+    stype: Annotated[Literal["default", "row_sparse", "csr"], "The result's storage type."],
+    out: Array,
+) -> Array:
+    """A copy in another storage type. Zeros, or rows of zeros, are left out of a sparse one."""
+    return written(out, data)
+
+
+def stored_places(xp: Any, table: RowSparse, rows: Array) -> tuple[Array, Array]:
+    """Which of some rows a table stores, as a mask, and where those lie in its values."""
+    own = table.rows.array
+    places = xp.searchsorted(own, rows)
+    found = xp.searchsorted(own, rows, side="right") > places
+    return found, places[found]
+
+
+def _retain_storage(params: Params, stypes: Sequence[str]) -> list[str]:
+    if stypes[0] == "csr" or stypes[1] != "default":
+        raise OpregValueError("_sparse_retain: data must be row_sparse or dense, and indices dense")
+    return ["row_sparse"]
+
+
+def _retain_gradient(forward: Forward, grad: Any) -> Any:
+    return forward.ops._sparse_retain(grad, forward.indices)
+
+
+@array_op(
+    infer_shape=output_shape(lambda params, data, indices: data, partial=True),
+    infer_type=same_type_except(1),
+    infer_storage=_retain_storage,
+    gradient=per_input(_retain_gradient),
+    on_storage=True,
+)
+def _sparse_retain(
+    xp: Any, data: Data, indices: Annotated[Dense, "The rows to keep, in any order."]
+) -> RowSparse:
+    """A row_sparse array of just the listed rows. Those that data lacks are stored as zeros."""
+    rows = xp.unique(checked_indices(indices.array, data.spec.shape[0], "row"))
+    if not isinstance(data, RowSparse):
+        return RowSparse(Dense.adopt(data.buffer()[rows]), Dense.adopt(rows), data.spec.shape)
+    found, places = stored_places(xp, data, rows)
+    values = xp.zeros((len(rows), *data.spec.shape[1:]), data.spec.dtype)
+    values[found] = data.values.array[places]
+    return RowSparse(Dense.adopt(values), Dense.adopt(rows), data.spec.shape)

@@ -1,0 +1,133 @@
+"""Arrays made from parameters, or from another array's shape."""
+
+import math
+from typing import Annotated, Any
+
+from operators.tensor.common import Like, ResultType, fixed_type, stays_sparse, written
+from opreg import Array, Input, array_op, output_shape, parsers
+from opreg.dtypes import FLOAT32, INT64, is_float
+from opreg.errors import OpregValueError
+from opreg.gradient import zero_gradient
+from opreg.inference import Shape
+from opreg.params import Params
+from opreg.storage import Spec, Storage, empty
+
+Size = Annotated[int, parsers.Int(0)]
+Sizes = Annotated[tuple[Size, ...], "The shape of the result."]
+Measured = Annotated[Spec, Input(shape_only=True), "Any array; its values are not read."]
+
+_MADE: dict[str, Any] = {"infer_type": fixed_type(), "gradient": zero_gradient}
+_given_shape = output_shape(lambda params: params.shape)
+
+
+def _filled(out: Array, value: float) -> Array:
+    if is_float(out.dtype) or out.dtype.kind == "b":
+        out[...] = value
+        return out
+    try:
+        out[...] = out.dtype.type(int(value))
+    except (OverflowError, ValueError):
+        raise OpregValueError(f"{out.dtype} cannot hold {value}") from None
+    return out
+
+
+@array_op(infer_shape=_given_shape, **_MADE)
+def _zeros(xp: Any, *, shape: Sizes = (), dtype: ResultType = FLOAT32, out: Array) -> Array:
+    """An array of zeros."""
+    return _filled(out, 0)
+
+
+@array_op(infer_shape=_given_shape, **_MADE)
+def _ones(xp: Any, *, shape: Sizes = (), dtype: ResultType = FLOAT32, out: Array) -> Array:
+    """An array of ones."""
+    return _filled(out, 1)
+
+
+@array_op(infer_shape=_given_shape, **_MADE)
+def _full(
+    xp: Any,
+    *,
+    shape: Sizes = (),
+    dtype: ResultType = FLOAT32,
+    value: Annotated[float, "The value of every element."],
+    out: Array,
+) -> Array:
+    """An array of one value."""
+    return _filled(out, value)
+
+
+def _range_shape(params: Params) -> Shape:
+    if params.step == 0:
+        raise OpregValueError("step must not be 0")
+    if params.infer_range:
+        raise OpregValueError("infer_range is not supported; give stop")
+    span = params.start if params.stop is None else params.stop - params.start
+    return (max(0, math.ceil(min(span / params.step, 2.0**63))) * params.repeat,)
+
+
+Finite = Annotated[float, parsers.Float(finite=True)]
+
+
+@array_op(infer_shape=output_shape(_range_shape), **_MADE)
+def _arange(
+    xp: Any,
+    *,
+    start: Annotated[Finite, "The first value or, without stop, the end."],
+    stop: Annotated[Finite | None, "The end, which is left out."] = None,
+    step: Annotated[Finite, "The distance between values."] = 1.0,
+    repeat: Annotated[int, parsers.Int(1), "How often each value occurs."] = 1,
+    infer_range: Annotated[bool, "Must be false: the length is never inferred."] = False,
+    dtype: ResultType = FLOAT32,
+    out: Array,
+) -> Array:
+    """Evenly spaced values."""
+    values = xp.arange(out.size // repeat, dtype="float64") * step + (0 if stop is None else start)
+    out.reshape(len(values), repeat)[...] = values[:, None]
+    return out
+
+
+@array_op(infer_shape=output_shape(lambda params: (params.N, params.M or params.N)), **_MADE)
+def _eye(
+    xp: Any,
+    *,
+    N: Annotated[Size, "The number of rows."],
+    M: Annotated[Size, "The number of columns; 0 means N."] = 0,
+    k: Annotated[int, "Which diagonal: 0 is the main one, and positive ones lie above it."] = 0,
+    dtype: ResultType = FLOAT32,
+    out: Array,
+) -> Array:
+    """A matrix with ones on a diagonal and zeros elsewhere."""
+    rows, columns = out.shape
+    out[...] = xp.arange(columns) - xp.arange(rows)[:, None] == k
+    return out
+
+
+def _nothing_stored(xp: Any, data: Spec) -> Storage:
+    return empty(data)
+
+
+@array_op(infer_storage=stays_sparse, sparse=_nothing_stored, gradient=zero_gradient)
+def zeros_like(xp: Any, data: Like, *, out: Array) -> Array:
+    """Zeros with the shape, dtype and storage type of data."""
+    return _filled(out, 0)
+
+
+@array_op(gradient=zero_gradient)
+def ones_like(xp: Any, data: Like, *, out: Array) -> Array:
+    """Ones with the shape and dtype of data."""
+    return _filled(out, 1)
+
+
+_MEASURE: dict[str, Any] = {"infer_type": fixed_type(INT64), "gradient": zero_gradient}
+
+
+@array_op(infer_shape=output_shape(lambda params, data: (len(data),), partial=True), **_MEASURE)
+def shape_array(xp: Any, data: Measured, *, out: Array) -> Array:
+    """The shape of data, as an int64 vector."""
+    return written(out, xp.asarray(data.shape, INT64))
+
+
+@array_op(infer_shape=output_shape(lambda params, data: (1,), partial=True), **_MEASURE)
+def size_array(xp: Any, data: Measured, *, out: Array) -> Array:
+    """The number of elements of data, as an int64 vector of one."""
+    return _filled(out, data.size)

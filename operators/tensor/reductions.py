@@ -1,0 +1,245 @@
+"""Reductions along axes. As in MXNet, reducing every axis leaves the shape (1,)."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+from operators.tensor.common import (
+    Data,
+    Head,
+    Like,
+    axes_in,
+    dense_result,
+    fixed_type,
+    shape_of_input,
+    wide,
+    written,
+)
+from operators.tensor.sums import add_up, totals
+from opreg import Array, Tensor, array_op, output_shape, parsers, per_input
+from opreg.dtypes import FLOAT32, DType
+from opreg.errors import OpregValueError
+from opreg.families.sweep import fill
+from opreg.gradient import Forward, zero_gradient
+from opreg.inference import PartialShape, Shapes, Types, describe, same_float_type
+from opreg.params import Params
+from opreg.storage import Dense, Storage
+
+Axes = Annotated[tuple[int, ...] | None, "The axes to reduce; by default all."]
+KeepDims = Annotated[bool, "Keep the reduced axes, with size 1."]
+Exclude = Annotated[bool, "Reduce the axes that are not listed instead."]
+
+Reducer = Callable[[Any, Storage, tuple[int, ...], Dense], Any]
+"""Fills out, given (xp, data, axes, out)."""
+
+
+def _reduced_axes(axis: Sequence[int] | int | None, exclude: bool, rank: int) -> tuple[int, ...]:
+    listed = axes_in([axis] if isinstance(axis, int) else axis or (), rank)
+    return tuple(at for at in range(rank) if not listed or (at in listed) != exclude)
+
+
+def _reduced(shape: PartialShape, axes: Sequence[int], keepdims: bool) -> PartialShape:
+    if keepdims:
+        return tuple(1 if at in axes else size for at, size in enumerate(shape))
+    return tuple(size for at, size in enumerate(shape) if at not in axes) or (1,)
+
+
+def _result_shape(params: Params, data: PartialShape) -> PartialShape:
+    axes = _reduced_axes(params.axis, params.get("exclude", False), len(data))
+    return _reduced(data, axes, params.keepdims)
+
+
+def _extreme_shape(params: Params, data: PartialShape) -> PartialShape:
+    axes = _reduced_axes(params.axis, params.get("exclude", False), len(data))
+    if any(data[axis] == 0 for axis in axes):
+        raise OpregValueError(f"an empty axis of {describe(data)} has no extreme")
+    return _result_shape(params, data)
+
+
+def _options(forward: Forward) -> dict[str, Any]:
+    params = forward.params
+    return {
+        "axis": params.axis,
+        "keepdims": params.keepdims,
+        "exclude": params.get("exclude", False),
+    }
+
+
+def _spread(forward: Forward, value: Any, average: bool = False) -> Any:
+    """A value of the output's shape, repeated along the reduced axes."""
+    return forward.ops._unreduce(value, forward.data, average=average, **_options(forward))
+
+
+def _share(grad: Tensor, count: Tensor) -> Tensor:
+    return grad / count
+
+
+def _unreduce_shape(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shapes, Shapes]:
+    (_, like), outputs = shape_of_input(1)(params, inputs, outputs)
+    return [None if like is None else _result_shape(params, like), like], outputs
+
+
+def _reduce_again(forward: Forward, grad: Any) -> Any:
+    return (forward.ops.mean if forward.average else forward.ops.sum)(grad, **_options(forward))
+
+
+@array_op(infer_shape=_unreduce_shape, gradient=per_input(_reduce_again), on_storage=True)
+def _unreduce(
+    xp: Any,
+    grad: Head,
+    like: Like,
+    *,
+    axis: Axes = None,
+    keepdims: KeepDims = False,
+    exclude: Exclude = False,
+    average: Annotated[bool, "Divide by the number of repeats."] = False,
+    out: Dense,
+) -> Dense:
+    """The gradient of sum or mean: repeats grad along the axes that were reduced."""
+    kept: Any = _reduced(like.shape, _reduced_axes(axis, exclude, len(like.shape)), True)
+    count = like.size // max(grad.spec.size, 1) if average else 1
+    return fill(out, _share, [grad], [count], [kept])
+
+
+def _reduction(
+    name: str, doc: str, reducer: Reducer, slope: Callable[[Forward, Any], Any], **fields: Any
+) -> None:
+    def function(
+        xp: Any,
+        data: Data,
+        *,
+        axis: Axes = None,
+        keepdims: KeepDims = False,
+        exclude: Exclude = False,
+        out: Dense,
+    ) -> Dense:
+        reducer(xp, data, _reduced_axes(axis, exclude, len(data.spec.shape)), out)
+        return out
+
+    fields.setdefault("infer_shape", output_shape(_result_shape, partial=True))
+    array_op(name, doc=doc, gradient=per_input(slope), on_storage=True, **fields)(function)
+
+
+def _mean(xp: Any, data: Storage, axes: tuple[int, ...], out: Dense) -> None:
+    add_up(xp, data, axes, out, math.prod(data.spec.shape[axis] for axis in axes))
+
+
+def _library(name: str) -> Reducer:
+    return lambda xp, data, axes, out: written(
+        out.array, getattr(xp, name)(wide(data.buffer()), axis=axes)
+    )
+
+
+def _extreme_gradient(forward: Forward, grad: Any) -> Any:
+    return _spread(forward, grad) * (forward.data == _spread(forward, forward.output))
+
+
+def _product_gradient(forward: Forward, grad: Any, factors: Any = None) -> Any:
+    """The product of all other factors, found without dividing by a zero."""
+    factors = forward.data if factors is None else factors
+    options, is_zero = _options(forward), factors == 0
+    nonzero = factors + is_zero
+    no_other_zero = _spread(forward, is_zero.sum(**options)) == is_zero
+    return _spread(forward, grad * nonzero.prod(**options)) / nonzero * no_other_zero
+
+
+def _nanprod_gradient(forward: Forward, grad: Any) -> Any:
+    data = forward.data
+    is_number = data == data
+    factors = forward.ops.where(is_number, data, data.ones_like())
+    return _product_gradient(forward, grad, factors) * is_number
+
+
+_reduction("sum", "The sum.", add_up, _spread, aliases=("sum_axis",), infer_storage=dense_result)
+_reduction(
+    "mean",
+    "The mean. That of integers is truncated.",
+    _mean,
+    lambda forward, grad: _spread(forward, grad, average=True),
+    infer_storage=dense_result,
+)
+_reduction("prod", "The product.", _library("prod"), _product_gradient)
+_reduction(
+    "nansum",
+    "The sum, with NaN counted as 0.",
+    _library("nansum"),
+    lambda forward, grad: _spread(forward, grad) * (forward.data == forward.data),
+)
+_reduction("nanprod", "The product, with NaN counted as 1.", _library("nanprod"), _nanprod_gradient)
+
+
+def _extreme(name: str, adjective: str) -> None:
+    shapes = output_shape(_extreme_shape, partial=True)
+    doc = f"The {adjective} element. Each element that ties gets the whole gradient."
+    aliases = (f"{name}_axis",)
+    _reduction(name, doc, _library(name), _extreme_gradient, aliases=aliases, infer_shape=shapes)
+
+    @array_op(
+        f"arg{name}",
+        doc=f"The index of the first {adjective} element, as float32.",
+        infer_shape=shapes,
+        infer_type=fixed_type(FLOAT32),
+        gradient=zero_gradient,
+    )
+    def index(
+        xp: Any,
+        data: Data,
+        *,
+        axis: Annotated[int | None, "The axis; by default the array is flattened."] = None,
+        keepdims: KeepDims = False,
+        out: Array,
+    ) -> Array:
+        return written(out, getattr(wide(data), f"arg{name}")(axis))
+
+
+_extreme("max", "largest")
+_extreme("min", "smallest")
+
+
+def _channel_shape(params: Params, data: PartialShape) -> PartialShape:
+    return _extreme_shape(Params({"axis": 1, "keepdims": False}), data)
+
+
+@array_op(infer_shape=output_shape(_channel_shape, partial=True), gradient=zero_gradient)
+def argmax_channel(xp: Any, data: Data, *, out: Array) -> Array:
+    """The index of the first largest element along axis 1, in the dtype of data."""
+    return written(out, wide(data).argmax(1))
+
+
+def _norm_type(params: Params, inputs: Types, outputs: Types) -> tuple[Types, Types]:
+    if params.out_dtype is None:
+        return same_float_type(params, inputs, outputs)
+    return inputs, [params.out_dtype]
+
+
+def _norm_gradient(forward: Forward, grad: Any) -> Any:
+    if forward.ord == 2:
+        grad = grad / (forward.output + (forward.output == 0))
+    if forward.out_dtype is not None:
+        grad = forward.ops._cast_like(grad, forward.data.sum(**_options(forward)))
+    return _spread(forward, grad) * (forward.data if forward.ord == 2 else forward.data.sign())
+
+
+@array_op(
+    infer_shape=output_shape(_result_shape, partial=True),
+    infer_type=_norm_type,
+    infer_storage=dense_result,
+    gradient=per_input(_norm_gradient),
+    on_storage=True,
+)
+def norm(
+    xp: Any,
+    data: Data,
+    *,
+    ord: Annotated[int, parsers.Int(1, 2), "1 sums absolute values; 2 is Euclid's norm."] = 2,
+    axis: Axes = None,
+    out_dtype: Annotated[DType | None, "The type of the result; by default that of data."] = None,
+    keepdims: KeepDims = False,
+    out: Dense,
+) -> Dense:
+    """The norm of the elements along some axes. Where it is 0, so is its gradient."""
+    axes = _reduced_axes(axis, False, len(data.spec.shape))
+    # Squares overflow float32 long before their root does.
+    sums = totals(xp, data, axes, lambda x: xp.abs(x) if ord == 1 else xp.square(x, dtype="f8"))
+    written(out.array, sums if ord == 1 else xp.sqrt(sums))
+    return out

@@ -1,0 +1,74 @@
+"""Adds up dense or sparse storage along some axes."""
+
+import array
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from operators.tensor.common import summed_at, wide, written
+from opreg import Array, Tensor
+from opreg.dtypes import FLOAT64, INT64, DType, is_float, widened
+from opreg.kernel import row_sum
+from opreg.kernel.backends import executable_for
+from opreg.kernel.expression import Level
+from opreg.kernel.program import Kernel, Launch, Operand, load, scalar
+from opreg.storage import Csr, Dense, RowSparse, Storage
+
+SHORT = 4096  # So many float32 terms can be added one after another with little loss.
+
+
+@functools.cache
+def row_sum_kernel(dtype: DType) -> Kernel:
+    """The sum of each row, divided by a run-time number."""
+    operands = (Operand(dtype), Operand(dtype, Level.ROW))
+    total = row_sum(Tensor(load(0, operands[0]))) / scalar(0)
+    return Kernel("row_sums", operands, ((1, total.expression),), widened(dtype))
+
+
+def add_up(xp: Any, data: Storage, axes: Sequence[int], out: Dense, divisor: int = 1) -> Dense:
+    """Fills out with the sums along some ascending axes, each divided by divisor."""
+    spec = data.spec
+    terms = math.prod(spec.shape[axis] for axis in axes)
+    in_rows = 1 < terms <= SHORT and terms == math.prod(spec.shape[axes[0] :])
+    if isinstance(data, Dense) and in_rows and is_float(spec.dtype):
+        executable = executable_for(row_sum_kernel(spec.dtype), spec.ctx)
+        Launch(executable, (data, out), array.array("d", [divisor]), out.spec.size, terms)()
+    else:
+        sums = totals(xp, data, axes)
+        written(out.array, sums if divisor == 1 else sums / divisor)
+    return out
+
+
+def totals(
+    xp: Any, data: Storage, axes: Sequence[int], term: Callable[[Array], Array] = lambda x: x
+) -> Array:
+    """The sums of term(element), in a wide type. Only stored values are read, so term(0) is 0."""
+    values = term(wide(data.buffer()))
+    if isinstance(data, Csr):
+        if len(axes) == 1:
+            ids = data.row_of_each() if axes[0] == 1 else data.columns
+            exact = values.astype(FLOAT64 if is_float(values.dtype) else INT64)
+            return summed_at(exact, ids, data.spec.shape[1 - axes[0]])
+        return (
+            values.sum()
+            if axes
+            else Csr(values, data.columns, data.indptr, data.spec.shape).to_dense()
+        )
+    sums = _dense_totals(values, tuple(axes))
+    if isinstance(data, RowSparse) and 0 not in axes:
+        every_row = xp.zeros((data.spec.shape[0], *sums.shape[1:]), sums.dtype)
+        every_row[data.rows.array] = sums
+        return every_row
+    return sums
+
+
+def _dense_totals(values: Array, axes: tuple[int, ...]) -> Array:
+    if not axes:
+        return values
+    if not is_float(values.dtype):
+        return values.sum(axes, dtype=INT64)
+    # NumPy sums pairwise along the last axes only. Along others, float32 would stall at 2**24.
+    outer = [axis for axis in axes if not set(range(axis, values.ndim)) <= set(axes)]
+    long = math.prod(values.shape[axis] for axis in outer) > SHORT
+    return values.sum(axes, dtype=FLOAT64 if long else values.dtype)

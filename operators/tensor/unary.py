@@ -1,0 +1,158 @@
+"""Functions of one element. A row of the table is a name, a rule, a gradient and a summary."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+from operators.tensor.common import Element, stays_sparse
+from opreg import Tensor, elementwise_op, kernel, per_input
+from opreg.compute import Step
+from opreg.errors import OpregValueError
+from opreg.families.elementwise import SparseElementwiseRunner
+from opreg.gradient import Forward
+from opreg.inference import dense_only, same_float_type, same_type
+from opreg.kernel import where
+from opreg.params import Params
+
+Rule = Callable[[Tensor], Tensor]
+Slope = Callable[[Any, Any], Any]
+"""The input's gradient, from (forward, grad)."""
+
+
+def _unary(
+    name: str,
+    rule: Rule,
+    slope: Slope | None,
+    doc: str,
+    *,
+    sparse: bool = False,
+    ints: bool = False,
+) -> None:
+    """sparse: zero gives zero, so sparse input stays sparse. ints: integers are allowed."""
+
+    @elementwise_op(
+        name,
+        doc=doc,
+        gradient=per_input(slope),
+        infer_type=same_type if ints else same_float_type,
+        infer_storage=stays_sparse if sparse else dense_only,
+    )
+    def function(data: Element) -> Tensor:
+        return rule(data)
+
+
+def relu(x: Tensor) -> Tensor:
+    return where(x <= 0, 0, x)
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return 1 / (1 + kernel.exp(-x))
+
+
+def softsign(x: Tensor) -> Tensor:
+    return x / (1 + abs(x))
+
+
+def _round(x: Tensor) -> Tensor:
+    whole = kernel.trunc(x)
+    return where(2 * abs(x - whole) >= 1, whole + kernel.sign(x), whole)
+
+
+def _rint(x: Tensor) -> Tensor:
+    below = kernel.floor(x)
+    return where(2 * (x - below) > 1, kernel.ceil(x), below)
+
+
+SLOPES: dict[str, Slope] = {
+    "relu": lambda f, g: g * (f.output > 0),
+    "sigmoid": lambda f, g: g * (f.output * (1 - f.output)),
+    "tanh": lambda f, g: g * (1 - f.output.square()),
+    "softsign": lambda f, g: g / (1 + abs(f.data)).square(),
+}
+"""The gradients that Activation shares."""
+
+_Row = tuple[str, Rule, Slope | None, str]
+_LN2, _LN10, _DEGREE = math.log(2), math.log(10), math.pi / 180
+
+# fmt: off
+_EXACT: list[_Row] = [
+    ("negative", lambda x: -x, lambda f, g: -g, "-x."),
+    ("abs", kernel.abs, lambda f, g: g * f.data.sign(), "The absolute value."),
+    ("sign", kernel.sign, None, "-1, 0 or 1. The sign of NaN is 0."),
+    ("square", kernel.square, lambda f, g: g * (2 * f.data), "x * x."),
+    ("relu", relu, SLOPES["relu"], "max(x, 0). At 0 its gradient is 0."),
+    ("floor", kernel.floor, None, "Rounds down."),
+    ("ceil", kernel.ceil, None, "Rounds up."),
+    ("trunc", kernel.trunc, None, "Rounds towards zero."),
+    ("fix", kernel.trunc, None, "Rounds towards zero, as trunc does."),
+    ("round", _round, None, "The nearest whole number; halves go away from zero."),
+    ("rint", _rint, None, "The nearest whole number; halves go down."),
+]
+_ZERO_AT_ZERO: list[_Row] = [
+    ("sqrt", kernel.sqrt, lambda f, g: g * (0.5 / f.output), "The square root."),
+    ("cbrt", kernel.cbrt, lambda f, g: g / (3 * f.output.square()), "The cube root."),
+    ("expm1", kernel.expm1, lambda f, g: g * f.data.exp(), "exp(x) - 1, accurate near 0."),
+    ("log1p", kernel.log1p, lambda f, g: g / (1 + f.data), "log(1 + x), accurate near 0."),
+    ("sin", kernel.sin, lambda f, g: g * f.data.cos(), "The sine."),
+    ("tan", kernel.tan, lambda f, g: g * (1 + f.output.square()), "The tangent."),
+    ("sinh", kernel.sinh, lambda f, g: g * f.data.cosh(), "The hyperbolic sine."),
+    ("tanh", kernel.tanh, SLOPES["tanh"], "The hyperbolic tangent."),
+    ("arcsin", kernel.arcsin, lambda f, g: g * (1 - f.data.square()).rsqrt(), "Inverts sin."),
+    ("arctan", kernel.arctan, lambda f, g: g / (1 + f.data.square()), "Inverts tan."),
+    ("arcsinh", kernel.arcsinh, lambda f, g: g * (1 + f.data.square()).rsqrt(), "Inverts sinh."),
+    ("arctanh", kernel.arctanh, lambda f, g: g / (1 - f.data.square()), "Inverts tanh."),
+    ("degrees", lambda x: x / _DEGREE, lambda f, g: g / _DEGREE, "Radians as degrees."),
+    ("radians", lambda x: x * _DEGREE, lambda f, g: g * _DEGREE, "Degrees as radians."),
+]
+_OTHERS: list[_Row] = [
+    ("reciprocal", lambda x: 1 / x, lambda f, g: -g / f.data.square(), "1 / x."),
+    ("rsqrt", lambda x: 1 / kernel.sqrt(x), lambda f, g: g * f.output / (-2 * f.data),
+     "1 / sqrt(x)."),
+    ("rcbrt", lambda x: 1 / kernel.cbrt(x), lambda f, g: g * f.output / (-3 * f.data),
+     "1 / cbrt(x)."),
+    ("exp", kernel.exp, lambda f, g: g * f.output, "e ** x."),
+    ("log", kernel.log, lambda f, g: g / f.data, "The natural logarithm."),
+    ("log2", kernel.log2, lambda f, g: g / (_LN2 * f.data), "The logarithm to base 2."),
+    ("log10", kernel.log10, lambda f, g: g / (_LN10 * f.data), "The logarithm to base 10."),
+    ("cos", kernel.cos, lambda f, g: -g * f.data.sin(), "The cosine."),
+    ("cosh", kernel.cosh, lambda f, g: g * f.data.sinh(), "The hyperbolic cosine."),
+    ("arccos", kernel.arccos, lambda f, g: -g * (1 - f.data.square()).rsqrt(), "Inverts cos."),
+    ("arccosh", kernel.arccosh, lambda f, g: g * (f.data.square() - 1).rsqrt(), "Inverts cosh."),
+    ("erf", kernel.erf, lambda f, g: g * (-f.data.square()).exp() * (2 / math.sqrt(math.pi)),
+     "Gauss's error function."),
+    ("sigmoid", sigmoid, SLOPES["sigmoid"], "1 / (1 + exp(-x))."),
+    ("softsign", softsign, SLOPES["softsign"], "x / (1 + abs(x))."),
+]
+# fmt: on
+
+for _row in _EXACT:
+    _unary(*_row, sparse=True, ints=True)
+for _row in _ZERO_AT_ZERO:
+    _unary(*_row, sparse=True)
+for _row in _OTHERS:
+    _unary(*_row)
+_unary("logical_not", lambda x: ~x, None, "1 where x is zero, else 0.", ints=True)
+
+
+class _SparseClip(SparseElementwiseRunner):
+    """Checks the bounds at each call, so that they stay run-time numbers and never recompile."""
+
+    def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
+        if not params.a_min <= 0 <= params.a_max:
+            raise OpregValueError("clip: the range must include 0, or the array must be dense")
+        return super().prepare(params, inputs, outputs)
+
+
+def _clip_gradient(forward: Forward, grad: Any) -> Any:
+    return grad * ((forward.data >= forward.a_min) * (forward.data <= forward.a_max))
+
+
+@elementwise_op(gradient=per_input(_clip_gradient), infer_storage=stays_sparse, sparse=_SparseClip)
+def clip(
+    data: Element,
+    *,
+    a_min: Annotated[float, "The lower bound."],
+    a_max: Annotated[float, "The upper bound."],
+) -> Tensor:
+    """Limits each element to [a_min, a_max]. The gradient passes at both bounds."""
+    return where(data > a_max, a_max, where(data < a_min, a_min, data))
