@@ -1,9 +1,10 @@
 """Errors and warnings. Each error is an OpregError and also the built-in that fits it."""
 
+import contextlib
 import difflib
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import FrameType
 
 _PACKAGES = frozenset({"opreg", "operators", "nd", "sym"})
@@ -57,6 +58,15 @@ class OpregWarning(UserWarning):
 
 class StorageFallbackWarning(OpregWarning):
     """Sparse input is being processed at the cost of dense input."""
+
+
+@contextlib.contextmanager
+def placed(place: str) -> Iterator[None]:
+    """Puts a place first in our errors that are raised inside the block."""
+    try:
+        yield
+    except OpregError as error:
+        raise error.within(place) from None
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

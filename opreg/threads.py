@@ -1,9 +1,11 @@
 """The helper threads that share large CPU kernels with their caller."""
 
+import contextlib
+import contextvars
 import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from opreg.errors import OpregError
@@ -40,13 +42,24 @@ def _serve(offers: queue.SimpleQueue[tuple[Any, ...]]) -> None:
 
 
 _pool = _Pool()
+_override = contextvars.ContextVar[int]("thread count", default=0)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.forget_threads)
 
 
 def get_num_threads() -> int:
     """How many threads a large kernel may use, the caller's included."""
-    return _pool.wanted
+    return _override.get() or _pool.wanted
+
+
+@contextlib.contextmanager
+def num_threads(count: int) -> Iterator[None]:
+    """Sets the count inside a block, for the calling thread alone."""
+    token = _override.set(count)
+    try:
+        yield
+    finally:
+        _override.reset(token)
 
 
 def set_num_threads(count: int) -> None:

@@ -59,6 +59,12 @@ def schema_of(function: Callable[..., Any], *, skip: int = 0, own: tuple[str, ..
     return Schema(tuple(inputs), tuple(classes), tuple(params), inspect.getdoc(function) or "")
 
 
+def params_of(function: Callable[..., Any]) -> tuple[Param, ...]:
+    """The schema of a function that takes no arrays: all of its arguments are parameters."""
+    hints, arguments = _hints(function), inspect.signature(function).parameters
+    return tuple(_param(argument, hints.get(name)) for name, argument in arguments.items())
+
+
 def _hints(function: Callable[..., Any]) -> dict[str, Any]:
     try:
         return typing.get_type_hints(function, include_extras=True)

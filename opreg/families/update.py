@@ -7,11 +7,11 @@ from typing import Any, TypeVar, overload
 from opreg.compute import on_every_device
 from opreg.errors import OpregTypeError
 from opreg.families.schema import is_number, schema_of
-from opreg.families.update_rule import GRADIENT, LAZY, SEED, WEIGHT, UpdateRule
+from opreg.families.update_rule import GRADIENT, LAZY, SCALE, SEED, WEIGHT, UpdateRule
 from opreg.families.update_runners import DenseUpdate, sparse_update
 from opreg.kernel.tracer import RowState, State, Tensor
 from opreg.params import Param
-from opreg.parsers import Bool, Int
+from opreg.parsers import Bool, Float, Int
 from opreg.record import Input, Op
 from opreg.registry import register
 
@@ -19,6 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _LAZY = Param(LAZY, Bool(), True, "With a row_sparse gradient, update only the rows that it lists.")
 _SEED = Param(SEED, Int(0, 2**32 - 1), 0, "Seeds the rounding; vary it each step.", runtime=True)
+_SCALE = Param(SCALE, Float(), 1.0, "Multiplies the gradient before all else.", runtime=True)
 _MASTER = Input("weight32", "A float32 copy of the weight, which the rule reads.", mutated=True)
 _DOCS = {
     WEIGHT: "The weight. Pass it as out, too, to update it in place.",
@@ -115,24 +116,36 @@ def _fields_of(rule: UpdateRule) -> dict[str, Any]:
 
 
 def variant_of(
-    op: Op, name: str, *, master: bool = False, mixed: bool = False, stochastic: bool = False
+    op: Op,
+    name: str,
+    *,
+    master: bool = False,
+    following: bool = False,
+    mixed: bool = False,
+    stochastic: bool = False,
+    scaled: bool = False,
 ) -> Op:
     """An unregistered op with the rule of an update op, at other precisions.
 
-    master adds the input weight32 and makes the states float32. mixed lets each state be float32
-    or 16-bit, whatever the weight is. stochastic adds the parameter seed, for 16-bit stores.
+    master adds the input weight32 and makes the states float32; with following, weight32 counts
+    only where it still rounds to the 16-bit weight. mixed lets each state be float32 or 16-bit,
+    whatever the weight is. stochastic adds the parameter seed, for 16-bit stores. scaled adds
+    gradient_scale, as the last parameter.
     """
     base: UpdateRule = op.rule
     rule = dataclasses.replace(
         base,
         names=base.names + (_MASTER.name,) * master,
         classes=base.classes + (State,) * master,
-        numbers=base.numbers + (SEED,) * stochastic,
+        numbers=base.numbers + (SEED,) * stochastic + (SCALE,) * scaled,
         master=master,
         mixed=mixed,
         stochastic=stochastic,
+        scaled=scaled,
+        following=following,
     )
-    inputs, params = op.inputs + (_MASTER,) * master, op.params + (_SEED,) * stochastic
+    inputs = op.inputs + (_MASTER,) * master
+    params = op.params + (_SEED,) * stochastic + (_SCALE,) * scaled
     return dataclasses.replace(
         op, name=name, aliases=(), inputs=inputs, params=params, **_fields_of(rule)
     )

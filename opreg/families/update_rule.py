@@ -12,13 +12,13 @@ from opreg.inference import Shapes, Types, common_shape, first_known, is_known, 
 from opreg.kernel.expression import Expression, Level
 from opreg.kernel.functions import where
 from opreg.kernel.program import Kernel, Operand, Reach, load, scalar
-from opreg.kernel.rounding import noise, round_stochastically
+from opreg.kernel.rounding import noise, round_stochastically, rounds_to
 from opreg.kernel.tracer import RowState, State, Tensor, as_expression
 from opreg.params import FROM_INPUT, Params
 from opreg.storage import ORDERED_SLICES, SUMMED_SLICES
 
 WEIGHT, GRADIENT = 0, 1
-LAZY, SEED = "lazy_update", "seed"
+LAZY, SEED, SCALE = "lazy_update", "seed", "gradient_scale"
 REACHES = {"row_sparse": Reach.DIRECT, SUMMED_SLICES: Reach.SUMMED, ORDERED_SLICES: Reach.IN_TURN}
 """How the row driver reads each storage type of a sparse gradient."""
 
@@ -41,6 +41,10 @@ class UpdateRule:
     """States may have another float type than the weight."""
     stochastic: bool = False
     """Values stored in 16 bits are rounded stochastically."""
+    scaled: bool = False
+    """The gradient is multiplied by a run-time number before the rule sees it."""
+    following: bool = False
+    """The master copy gives way wherever something else has written to the weight."""
 
     def infer_shape(self, params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shapes, Shapes]:
         whole = [s for s, kind in zip(inputs, self.classes, strict=False) if kind is not RowState]
@@ -95,7 +99,7 @@ class UpdateRule:
         operands += [operands[WEIGHT]] * self.outputs
         tensors = [kind(load(at, operands[at])) for at, kind in enumerate(self.classes)]
         values = self._values(params, operands)
-        arguments = [tensors[-1][...], *tensors[1:-1]] if self.master else tensors
+        arguments = self._arguments(tensors, values, dtypes[WEIGHT])
         returned = self.function(*arguments, **{key: values[key] for key in self.keywords})
         results = returned if isinstance(returned, tuple) else (returned,)
         if returned is None or len(results) != self.outputs:
@@ -115,6 +119,17 @@ class UpdateRule:
         if self.stochastic:
             stores = self._rounded(stores, operands, values[SEED], len(dtypes))
         return Kernel(name, tuple(operands), tuple(stores), real)
+
+    def _arguments(
+        self, tensors: list[Tensor], values: dict[str, Any], dtype: DType
+    ) -> list[Tensor]:
+        arguments = [tensors[-1][...], *tensors[1:-1]] if self.master else list(tensors)
+        if self.following:
+            master, weight = arguments[WEIGHT], tensors[WEIGHT]
+            arguments[WEIGHT] = where(rounds_to(master, weight, dtype), master, weight)
+        if self.scaled:
+            arguments[GRADIENT] = values[SCALE] * arguments[GRADIENT]
+        return arguments
 
     def _operand(self, at: int, dtype: DType, reach: Reach | None) -> Operand:
         if at >= len(self.classes):

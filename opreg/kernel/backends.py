@@ -13,7 +13,8 @@ from opreg.dtypes import is_float
 from opreg.errors import OpregValueError, warn
 from opreg.kernel.program import Executable, Kernel, Launch
 
-# Each module offers compile_kernel(kernel). Some offer source_of(kernel) and together(launches).
+# Each module offers compile_kernel(kernel). Some offer source_of(kernel), together(launches) and
+# relocating(launches, operand).
 _MODULES = {
     "numpy": "opreg.kernel.arrays",
     "llvm": "opreg.kernel.llvm",

@@ -26,6 +26,14 @@ def noise(seed: Value, stream: int) -> Tensor:
     return (mixed ^ (mixed >> 15)) & 0xFFFF if stream % 2 else mixed >> 16
 
 
+def rounds_to(x: Tensor, narrow: Tensor, dtype: DType) -> Tensor:
+    """Whether x is within half a step of narrow, a value of the 16-bit dtype."""
+    least, half_step = (2.0**-126, 2.0**-8) if dtype == BFLOAT16 else (2.0**-14, 2.0**-11)
+    binade = maximum(from_bits(to_bits(narrow) & 0x7F800000), least)
+    # Scaling up rather than down keeps zero weights clear of subnormals, which are slow.
+    return abs(x - narrow) * (1 / half_step) <= binade
+
+
 def round_stochastically(x: Tensor, dtype: DType, random: Tensor) -> Tensor:
     """One of the two neighbours of x in dtype, chosen so that the expected value is x."""
     if x.expression.level is not Level.ELEMENT:

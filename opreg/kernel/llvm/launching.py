@@ -8,6 +8,8 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from opreg import threads
 from opreg.kernel.llvm import sharing
 from opreg.kernel.llvm.drivers import Word, render
@@ -83,6 +85,21 @@ def together(launches: Sequence[Any]) -> Callable[[], None]:
 
     def run(_kept_alive: object = tuple(launches)) -> None:
         run_tasks(tasks, elements)
+
+    return run
+
+
+def relocating(launches: Sequence[Any], operand: int) -> Callable[[Any], None]:
+    """Like together, but each run is given the address of one operand of every launch."""
+    tasks = [launch.executable.task(launch) for launch in launches]
+    words = np.frombuffer(bytearray().join(tasks), np.int64)
+    lengths = np.array([len(task) // 8 for task in tasks])
+    places = lengths.cumsum() - lengths + len(Word) + operand
+    elements = sum(launch.count * launch.width for launch in launches)
+
+    def run(addresses: Any, _kept_alive: object = tuple(launches)) -> None:
+        words[places] = addresses
+        run_tasks(words.tobytes(), elements)
 
     return run
 
