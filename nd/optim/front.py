@@ -1,0 +1,46 @@
+"""What the engine needs to know about a library's arrays."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from opreg.dtypes import DType
+from opreg.inference import Shape
+from opreg.storage import Dense, Storage
+
+IRREGULAR = ()
+"""The layout of a gradient that has to be looked at anew in every step, such as a sparse one."""
+
+
+class Survey(NamedTuple):
+    """The gradients of some parameters. Each list has an entry for every parameter."""
+
+    gradients: list[Any]
+    layouts: list[Any]
+    """None for no gradient, IRREGULAR, or a value that tells all about it but its address."""
+    addresses: list[int]
+
+
+class Front(Protocol):
+    """survey, fingerprint and written run at every step, so they take whole lists."""
+
+    count_dtype: DType
+
+    def storage(self, array: Any) -> Dense:
+        """The memory of a parameter or a state."""
+
+    def gradient(self, array: Any) -> Storage:
+        """The values of a gradient, in its own memory if that can be."""
+
+    def zeros(self, param: Any, shape: Shape, dtype: DType) -> Any:
+        """A state for param, on its device."""
+
+    def counter(self, cell: Any) -> Any:
+        """What users see of a step count, which lives in a NumPy array of rank 0."""
+
+    def survey(self, params: Sequence[Any]) -> Survey: ...
+
+    def fingerprint(self, params: Sequence[Any], states: Sequence[Any]) -> object:
+        """A value that changes whenever storage() of one of these would."""
+
+    def written(self, arrays: Sequence[Any]) -> None:
+        """Lets autograd know."""

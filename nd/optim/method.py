@@ -1,0 +1,132 @@
+"""An optimizer's options: how they are declared, bound and checked."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+from operators.recipes import Recipe
+from opreg.dtypes import as_dtype
+from opreg.errors import OpregTypeError, OpregValueError, did_you_mean
+from opreg.families.schema import params_of
+from opreg.params import REQUIRED, Param
+from opreg.parsers import Float, Int, parsed
+
+
+def _state_dtype(value: Any) -> str | None:
+    text = str(value).removeprefix("torch.")
+    if text == "None":
+        return None
+    if "bfloat16" not in (text, isinstance(value, type) and as_dtype(value).name):
+        raise OpregValueError(f"expected 'bfloat16', or None for full precision, got {value!r:.80}")
+    return "bfloat16"
+
+
+class Handling(NamedTuple):
+    """The options that every optimizer has, because they are no part of its rule."""
+
+    maximize: bool = False
+    max_grad_norm: Annotated[float, Float(0, finite=True)] | None = None
+    skip_nonfinite: bool = False
+    stochastic_rounding: bool = False
+    state_dtype: Annotated[str | None, _state_dtype] = None
+    seed: Annotated[int, Int(0)] = 0
+
+
+_HANDLING = params_of(Handling)
+
+
+class Method:
+    """A function from options to a Recipe, and the schema of those options."""
+
+    def __init__(
+        self,
+        name: str,
+        recipe: Callable[..., Recipe],
+        own: Sequence[Param],
+        positional: Sequence[str],
+    ) -> None:
+        self.name = name
+        """Stands in saved files, so it must not change."""
+        self._recipe, self._own, self.positional = recipe, tuple(own), tuple(positional)
+        self.params = {param.name: param for param in (*own, *_HANDLING)}
+        self.defaults = {n: p.default for n, p in self.params.items() if p.default is not REQUIRED}
+
+    @classmethod
+    def of(cls, recipe: Callable[..., Recipe]) -> "Method":
+        """Reads the schema from the function's signature."""
+        return cls(recipe.__name__, recipe, params_of(recipe), inspect.getfullargspec(recipe).args)
+
+    def signature(self, extras: Mapping[str, Any]) -> inspect.Signature:
+        """The constructor's, where extras are the front's own keywords and their defaults."""
+        argument, defaults = inspect.Parameter, {**self.defaults, **extras}
+        listed = [argument("params", argument.POSITIONAL_OR_KEYWORD)]
+        for name in dict.fromkeys([*self.positional, *self.params, *extras]):
+            by_place = name in self.positional
+            kind = argument.POSITIONAL_OR_KEYWORD if by_place else argument.KEYWORD_ONLY
+            listed.append(argument(name, kind, default=defaults.get(name, argument.empty)))
+        return inspect.Signature(listed)
+
+    def bind(
+        self, args: Sequence[Any], keywords: Mapping[str, Any], extras: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """The defaults that a constructor's arguments give its groups."""
+        if len(args) > len(self.positional):
+            names = ", ".join(("params", *self.positional))
+            raise OpregTypeError(f"only {names} can be given by position")
+        given = dict(zip(self.positional, args, strict=False))
+        for name in given.keys() & keywords.keys():
+            raise OpregTypeError(f"{name} is given twice")
+        refuse_unknown(keywords, [*self.params, *extras])
+        return {**self.defaults, **extras, **given, **keywords}
+
+    def parse(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        """A group's options, each one checked and converted."""
+        return _parsed(self.params.values(), group)
+
+    def read(self, group: Mapping[str, Any]) -> tuple[Recipe, Handling]:
+        """What a group's options ask for now."""
+        return self._recipe(**_parsed(self._own, group)), Handling(**_parsed(_HANDLING, group))
+
+
+def _parsed(params: Iterable[Param], group: Mapping[str, Any]) -> dict[str, Any]:
+    values = {}
+    for param in params:
+        value = group.get(param.name, param.default)
+        if value is REQUIRED:
+            raise OpregTypeError(f"{param.name} must be given")
+        known = value is param.default
+        values[param.name] = value if known else parsed(param.name, param.parser, value)
+    return values
+
+
+def refuse_unknown(given: Iterable[str], known: Sequence[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise OpregTypeError(f"there is no option {name!r}{did_you_mean(name, known)}")
+
+
+class HasMethod:
+    """Lets `class Adam(Base, method=adam)` take its options and documentation from a recipe."""
+
+    _method: ClassVar[Method]
+    _extras: ClassVar[Mapping[str, Any]] = {}
+    """The front's own options, and their defaults."""
+    __signature__: ClassVar[inspect.Signature | None]
+
+    def __init_subclass__(cls, method: Method | Callable[..., Recipe] | None = None) -> None:
+        super().__init_subclass__()
+        if method is None:
+            if "__init__" in vars(cls):
+                cls.__signature__ = None
+            return
+        if not isinstance(method, Method):
+            cls.__doc__, method = cls.__doc__ or method.__doc__, Method.of(method)
+        cls._method, cls.__signature__ = method, method.signature(cls._extras)
+
+    def _bound(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        if not hasattr(self, "_method"):
+            raise OpregTypeError("this is only the base class; use an optimizer, or from_rule")
+        defaults = self._method.bind(args, keywords, self._extras)
+        if self._method.params.keys() <= defaults.keys():  # Or groups must bring the rest.
+            self._method.read(defaults)
+        return defaults

@@ -1,0 +1,207 @@
+"""The base class of the optimizers on NDArrays."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar
+
+from nd.handle import storage_of, wrap
+from nd.ndarray import NDArray
+from nd.optim import checkpoint, saved
+from nd.optim.arrays import Arrays
+from nd.optim.engine import Engine, label_of
+from nd.optim.members import STEP, check_weight
+from nd.optim.method import HasMethod, refuse_unknown
+from operators.schedules.policies import Schedule
+from opreg.errors import OpregTypeError, OpregValueError, placed
+from opreg.files import PathLike
+from opreg.inference import Shape
+from opreg.parsers import Float, Int
+from opreg.storage import Storage, assign, converted, zeros
+
+_ARRAYS = Arrays()
+_KEPT = ("params", "name", "initial_lr", "schedule_step")  # in a group, beside the options
+
+
+class Optimizer(HasMethod):
+    """Updates arrays from their `grad`. They come as a list, as (name, array) pairs or as groups.
+
+    `param_groups` lists the groups as dicts, whose options each step reads anew. `state` maps each
+    parameter that has had a gradient to its step count and states.
+    """
+
+    _extras: ClassVar[Mapping[str, Any]] = {"schedule": None}
+
+    def __init__(self, /, params: Iterable[Any], *args: Any, **options: Any) -> None:
+        self.param_groups: list[dict[str, Any]] = []
+        self.state: dict[NDArray, dict[str, Any]] = {}
+        self.skipped_steps = 0
+        with placed(type(self).__name__):
+            self.defaults = self._bound(args, options)
+            if isinstance(params, NDArray):
+                raise OpregTypeError("params must be a list of arrays or of groups, not an array")
+            if not (listed := _listed(params)):
+                raise OpregValueError("params is empty")
+        self._engine = Engine(self._method, _ARRAYS)
+        for group in listed if isinstance(listed[0], Mapping) else [{"params": listed}]:
+            self.add_param_group(group)
+
+    def __repr__(self) -> str:
+        count = sum(len(group["params"]) for group in self.param_groups)
+        return f"<{type(self).__name__}: {count} parameters in {len(self.param_groups)} groups>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_engine"}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields, _engine=Engine(self._method, _ARRAYS))
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The last step's norm of all gradients, if max_grad_norm or skip_nonfinite needed it."""
+        return self._engine.grad_norm
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Adds {"params": [...], **options}. Missing options come from the constructor."""
+        with placed(type(self).__name__):
+            if not isinstance(param_group, Mapping) or "params" not in param_group:
+                raise OpregTypeError("a group is a dict that has the key 'params'")
+            refuse_unknown(param_group, [*self._method.params, *self._extras, *_KEPT])
+            group = {**self.defaults, **param_group, **_members(param_group["params"])}
+            group.setdefault("schedule_step", 0)
+            self._method.read(group)
+            if "lr" in group:
+                group.setdefault("initial_lr", group["lr"])
+            _scheduled(group)
+            _check_members([*self.param_groups, group])
+        self.param_groups.append(group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops every gradient, or fills it with zeros."""
+        for group in self.param_groups:
+            for param in group["params"]:
+                if set_to_none:
+                    param.grad = None
+                elif param.grad is not None:
+                    storage = storage_of(param.grad)
+                    assign(storage, zeros(storage.spec))
+                    storage.memory.version += 1
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates the parameters that have a gradient. Returns what closure does, called first."""
+        loss = None if closure is None else closure()
+        with placed(type(self).__name__):
+            rates = [_scheduled(group) for group in self.param_groups]
+            for group, rate in zip(self.param_groups, rates, strict=True):
+                group.update(rate)
+            taken = self._engine.step(self.param_groups, self.state)
+        self.skipped_steps += not taken
+        for group, rate in zip(self.param_groups, rates, strict=True):
+            if rate and taken:
+                group["schedule_step"] += 1
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the states and options. Parameters go by name, or else by position."""
+        return self._exported(lambda storage: wrap(converted(storage, storage.spec)))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restores copies of what state_dict() gave. If anything does not fit, nothing changes."""
+        with placed(f"{type(self).__name__}.load_state_dict"):
+            self._restore(state_dict, _shape_of, _copy_for)
+
+    def save(self, path: PathLike) -> None:
+        """Writes the states and options to one safetensors file, whole or not at all."""
+        checkpoint.write(path, self._method, self._exported(lambda storage: storage))
+
+    def load(self, path: PathLike) -> None:
+        """Restores what save() wrote. If anything does not fit, nothing changes."""
+        with checkpoint.opened(path, self._method) as contents:
+            self._restore(contents, checkpoint.shape_of, checkpoint.read_for)
+
+    def _exported(self, export: Callable[[Storage], Any]) -> dict[str, Any]:
+        groups, states, start = [], {}, 0
+        for group in self.param_groups:
+            params = group["params"]
+            keys = list(group.get("param_names") or range(start, start + len(params)))
+            start += len(params)
+            groups.append({k: v for k, v in group.items() if k != "param_names"} | {"params": keys})
+            for key, param in zip(keys, params, strict=True):
+                if state := self.state.get(param):
+                    states[key] = {
+                        name: int(value) if name == STEP else export(storage_of(value))
+                        for name, value in state.items()
+                    }
+        return {"state": states, "param_groups": groups}
+
+    def _restore(
+        self, source: Any, shape_of: Callable[[Any], Shape], make: Callable[[Any, NDArray], NDArray]
+    ) -> None:
+        matched = saved.match(self._method, self.param_groups, source, shape_of)
+        for options in matched.options:
+            _scheduled(options)
+        # The old states go first, so that two sets are never in memory at once.
+        self._engine = Engine(self._method, _ARRAYS)
+        self.state.clear()
+        for group, options in zip(self.param_groups, matched.options, strict=True):
+            group.update(options)
+        for param, state in matched.states:
+            self.state[param] = {k: v if k == STEP else make(v, param) for k, v in state.items()}
+
+
+def _shape_of(array: Any) -> Shape:
+    spec = _ARRAYS.storage(array).spec
+    check_weight(spec)
+    return spec.shape
+
+
+def _copy_for(array: NDArray, param: NDArray) -> NDArray:
+    storage = storage_of(array)
+    return wrap(converted(storage, storage.spec.but(ctx=param.context)))
+
+
+def _scheduled(group: Mapping[str, Any]) -> dict[str, Any]:
+    """What a group's schedule, if it has one, makes of it for the coming step."""
+    schedule = group.get("schedule")
+    if schedule is None:
+        return {}
+    if not isinstance(schedule, Schedule) or "initial_lr" not in group:
+        raise OpregTypeError(f"schedule needs an lr and an nd.optim.Schedule, not {schedule!r:.80}")
+    with placed("schedule"):
+        return {"lr": schedule(Int(0)(group["schedule_step"]), Float()(group["initial_lr"]))}
+
+
+def _listed(items: Any) -> list[Any]:
+    if isinstance(items, set | frozenset | Mapping | str) or not isinstance(items, Iterable):
+        raise OpregTypeError(
+            f"params must be a list or another ordered iterable, not {type(items).__name__}"
+        )
+    return list(items)
+
+
+def _members(given: Any) -> dict[str, list[Any]]:
+    items = [given] if isinstance(given, NDArray) else _listed(given)
+    named = [
+        isinstance(each, tuple) and len(each) == 2 and isinstance(each[0], str) for each in items
+    ]
+    if not any(named):
+        return {"params": items}
+    if not all(named):
+        raise OpregValueError("either every parameter has a name or none has")
+    return {"params": [each[1] for each in items], "param_names": [each[0] for each in items]}
+
+
+def _check_members(groups: list[dict[str, Any]]) -> None:
+    if len({"param_names" in group for group in groups if group["params"]}) > 1:
+        raise OpregValueError("either every parameter has a name or none has")
+    *older, new = groups
+    held = {id(param) for group in older for param in group["params"]}
+    names = {name for group in older for name in group.get("param_names", ())}
+    for at, param in enumerate(new["params"]):
+        with placed(label_of(new, len(older), at)):
+            check_weight(_ARRAYS.storage(param).spec)
+            if id(param) in held:
+                raise OpregValueError("it is listed twice, or is already in a group")
+            held.add(id(param))
+    for name in new.get("param_names", ()):
+        if name in names:
+            raise OpregValueError(f"two parameters are named {name!r}")
+        names.add(name)

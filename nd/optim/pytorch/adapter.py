@@ -1,0 +1,165 @@
+"""The one subclass of torch.optim.Optimizer that serves every optimizer."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar
+
+from nd.optim import saved
+from nd.optim.engine import Engine
+from nd.optim.members import STEP
+from nd.optim.method import HasMethod
+from nd.optim.pytorch import tensors
+from nd.optim.pytorch.tensors import torch as torch
+from opreg import threads
+from opreg.errors import OpregValueError, did_you_mean, placed, warn
+from opreg.inference import Shape
+
+_TENSORS = tensors.Tensors()
+_REFUSED = {
+    "capturable": "step counts live on the host, so a CUDA graph cannot capture a step",
+    "differentiable": "autograd cannot see into the kernels",
+}
+# PyTorch and its schedulers put these in groups.
+_THEIRS = {"params", "param_names", "initial_lr", "max_lr", "min_lr", "swa_lr"}
+_THEIRS |= {"max_momentum", "base_momentum", "decoupled_weight_decay"}
+
+
+class Optimizer(HasMethod, torch.optim.Optimizer):
+    """Updates Parameters in place, through their own memory.
+
+    foreach and fused are accepted with any value, since every step is both.
+    """
+
+    _extras: ClassVar[Mapping[str, Any]] = {
+        "foreach": None,
+        "fused": None,
+        "capturable": False,
+        "differentiable": False,
+    }
+
+    def __init__(self, /, params: Iterable[Any], *args: Any, **options: Any) -> None:
+        with placed(type(self).__name__):
+            defaults = self._bound(args, options)
+        self._engine, self.skipped_steps = Engine(self._method, _TENSORS), 0
+        super().__init__(params, defaults)
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {"skipped_steps": self.skipped_steps, "_sparse": list(self._engine.sparse)}
+        return {**super().__getstate__(), **own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state, self._engine = dict(state), Engine(self._method, _TENSORS)
+        self._engine.sparse.update(state.pop("_sparse", ()))
+        super().__setstate__(state)
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The last step's norm of all gradients, if max_grad_norm or skip_nonfinite needed it."""
+        return self._engine.grad_norm
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As in PyTorch, but a parameter that is listed twice is an error."""
+        with placed(type(self).__name__):
+            if isinstance(param_group, dict):
+                self._check_group(param_group)
+        super().add_param_group(param_group)
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        options = {**self.defaults, **group}
+        self._method.read(options)
+        _check_honoured(options)
+        # Groups may carry keys of the user's own, so only a likely slip is pointed out.
+        for name in group.keys() - self._method.params.keys() - self._extras.keys() - _THEIRS:
+            if hint := did_you_mean(name, self._method.params):
+                warn(f"{type(self).__name__} ignores the group's key {name!r}{hint}")
+        if isinstance(group["params"], torch.Tensor | set):
+            return
+        group["params"], seen = list(group["params"]), set()
+        for at, item in enumerate(group["params"]):
+            name, param = item if isinstance(item, tuple) else (at, item)
+            if id(param) in seen:
+                raise OpregValueError(f"parameter {name!r} is listed twice in one group")
+            seen.add(id(param))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates the parameters that have a gradient. Returns what closure does, called first."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with placed(type(self).__name__), contextlib.ExitStack() as stack:
+            stack.enter_context(threads.num_threads(torch.get_num_threads()))
+            for device in tensors.cuda_devices(self.param_groups):
+                stack.enter_context(tensors.on_current_stream(device))
+            self.skipped_steps += not self._engine.step(self.param_groups, self.state)
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """As in PyTorch, and in the form that its optimizer of the same name loads."""
+
+        def convert(_: object, packed: dict[str, Any]) -> None:
+            for group, keys in zip(self.param_groups, packed["param_groups"], strict=True):
+                for param, key in zip(group["params"], keys["params"], strict=True):
+                    if key in packed["state"]:
+                        packed["state"][key] = self._exported(param, packed["state"][key])
+
+        with self.register_state_dict_post_hook(convert, prepend=True):
+            return super().state_dict()
+
+    def _exported(self, param: Any, state: dict[str, Any]) -> dict[str, Any]:
+        return {k: _count(v) if k == STEP else v for k, v in state.items()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Matches parameters by name if both sides have names, and keeps the states' precision.
+
+        The states are copied. If anything does not fit, nothing changes.
+        """
+        states: dict[Any, dict[str, Any]] = {}
+        sparse = []
+
+        # PyTorch's own method would cast and share the states. It is left the groups and the hooks.
+        def take_states(_: object, source: dict[str, Any]) -> dict[str, Any]:
+            with placed(f"{type(self).__name__}.load_state_dict"):
+                matched = saved.match(self._method, self.param_groups, source, _shape_of)
+                for options in matched.options:
+                    _check_honoured(options)
+            for param, state in matched.states:
+                states[param] = {
+                    name: _count(value) if name == STEP else tensors.copy_for(value, param)
+                    for name, value in state.items()
+                }
+                if any(name != STEP and value.is_sparse for name, value in state.items()):
+                    sparse.append(param)
+            pairs = zip(matched.options, self.param_groups, strict=True)
+            groups = [{**own, "params": list(range(len(group["params"])))} for own, group in pairs]
+            return {"state": {}, "param_groups": groups}
+
+        def put_states(_: object) -> None:
+            self.state.update(states)
+            self._engine.sparse.update(sparse)
+
+        with (
+            self.register_load_state_dict_pre_hook(take_states),
+            self.register_load_state_dict_post_hook(put_states, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+
+def _count(value: Any) -> torch.Tensor:
+    """A step count in the type that PyTorch gives it, unless that cannot hold it."""
+    count = float(value)
+    return torch.tensor(
+        count, dtype=torch.float32 if count < 2**24 else torch.float64, device="cpu"
+    )
+
+
+def _shape_of(value: Any) -> Shape:
+    tensors.dtype_of(value)
+    return tuple(value.shape)
+
+
+def _check_honoured(options: Mapping[str, Any]) -> None:
+    for name, reason in _REFUSED.items():
+        if options.get(name):
+            raise OpregValueError(f"{name}=True is not supported: {reason}")
