@@ -1,4 +1,4 @@
-"""Arrays, and the bytes of .params files put together by hand."""
+"""Arrays, and the contents of files put together without the writers under test."""
 
 import struct
 from pathlib import Path
@@ -39,3 +39,21 @@ def sparse_record(flag, full, values, *indices):
     header += struct.pack("<3i", 1, 0, 0)
     header += b"".join(struct.pack("<i", 6) + shape(len(part)) for part in indices)
     return header + b"".join(part.tobytes() for part in (values, *indices))
+
+
+def call(op, name, *inputs, **attrs):
+    """A node of symbol JSON. A number among the inputs stands for that node's first output."""
+    return {"op": op, "name": name, "inputs": links(inputs)} | ({"attrs": attrs} if attrs else {})
+
+
+def variable(name, **attrs):
+    return call("null", name, **attrs)
+
+
+def links(entries):
+    return [entry if isinstance(entry, list) else [entry, 0, 0] for entry in entries]
+
+
+def graph(*nodes, heads=None, version=10901):
+    heads = links([len(nodes) - 1] if heads is None else heads)
+    return {"nodes": list(nodes), "heads": heads, "attrs": {"mxnet_version": ["int", version]}}

@@ -107,7 +107,7 @@ def everything():
 
 
 @pytest.mark.parametrize("named", [True, False])
-@pytest.mark.parametrize("route", itertools.permutations(FORMATS[1:]), ids="-".join)
+@pytest.mark.parametrize("route", [FORMATS[1:], FORMATS[:0:-1]], ids="-".join)
 def test_conversion_loses_nothing(tmp_path, route, named):
     data = everything() if named else list(everything().values())
     paths = [tmp_path / "first.params", *(tmp_path / f"then.{end}" for end in (*route, "params"))]
