@@ -1,12 +1,20 @@
 """What is fuzzed: functions that take any bytes and may raise only OpregError, and their seeds."""
 
 import io
+import json
 import struct
+import tempfile
 from pathlib import Path
 
+import nd
+import opreg
+import sym
 from nd.files import formats, params
-
-STORED = Path(__file__).parent.parent / "stored"
+from opreg.params import REQUIRED
+from opreg.parsers import as_text
+from sym.summary import summary
+from tests.files.making import STORED, call, graph, variable
+from tests.samples import all_samples
 
 
 def read_params(data):
@@ -20,6 +28,78 @@ def params_seeds():
     return [oldest, *(path.read_bytes() for path in sorted(STORED.glob("*.params")))]
 
 
+def read_any_arrays(data):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "input").write_bytes(data)
+        nd.load(Path(folder, "input"))
+
+
+def array_seeds():
+    return [path.read_bytes() for path in sorted(STORED.glob("arrays.*"))]
+
+
+def read_symbol(data):
+    """What loads must save, load again to the same text, and go through shape inference."""
+    symbol = sym.load_json(data)
+    text = symbol.tojson()
+    try:
+        again = sym.load_json(text).tojson()
+    except opreg.OpregError as error:
+        raise AssertionError("our own JSON was refused") from error
+    assert again == text
+    symbol.list_outputs()
+    summary(symbol, {})
+
+
+def symbol_seeds():
+    old = {"op": "BatchNorm", "name": "b", "inputs": [[0, 0]], "param": {"eps": 0.1}}
+    lacking = call("New", "n", [1, 1, 1]) | {"control_deps": [0], "subgraphs": [{}]}
+    documents = [
+        graph(variable("x"), old | {"attr": {"beta_lr_mult": "2"}}, lacking, version=800),
+        json.loads((STORED / "step.json").read_text()),
+    ]
+    for name, (inputs, texts) in _one_call_of_each_op().items():
+        sources = [variable(f"x{i}", __shape__=str(x.shape)) for i, x in enumerate(inputs)]
+        documents.append(graph(*sources, call(name, "y", *range(len(inputs))) | {"attrs": texts}))
+    return [json.dumps(document, separators=(",", ":")).encode() for document in documents]
+
+
+def read_parameters(data):
+    """An op's name, then a NAME=VALUE on each line. What parses must print back exactly."""
+    name, *lines = data.decode(errors="replace").split("\n")
+    op = opreg.get_op(name)
+    given = dict(line.partition("=")[::2] for line in lines)
+    parsed = op.parse(given)
+    printed = {key: as_text(parsed[key]) for key in given}
+    try:
+        again = op.parse(printed)
+    except opreg.OpregError as error:
+        raise AssertionError("our own text was refused") from error
+    assert {key: as_text(again[key]) for key in given} == printed
+    assert op.visible_count(parsed) <= len(op.outputs_for(parsed))
+    op.inputs_for(parsed)
+
+
+def parameter_seeds():
+    seeds = []
+    for name, (_, texts) in _one_call_of_each_op().items():
+        declared = opreg.get_op(name).params
+        defaults = {p.name: "2" if p.default is REQUIRED else as_text(p.default) for p in declared}
+        lines = [f"{key}={text}" for key, text in (defaults | texts).items()]
+        seeds.append("\n".join([name, *lines]).encode())
+    return seeds
+
+
+def _one_call_of_each_op():
+    return {
+        name: (inputs, {key: as_text(value) for key, value in given.items()})
+        for name, inputs, given in all_samples()
+    }
+
+
 TARGETS = {
     "params": (read_params, params_seeds),
+    "arrays": (read_any_arrays, array_seeds),
+    "symbol": (read_symbol, symbol_seeds),
+    "parameters": (read_parameters, parameter_seeds),
 }
