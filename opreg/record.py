@@ -37,6 +37,8 @@ class Input:
     """For an optional input: whether a call with these parameters has it."""
     variadic: bool = False
     """It repeats num_args times."""
+    init: str = ""
+    """The initializer, as its dumps() gives it, of the variable that a graph makes for it."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

@@ -8,7 +8,7 @@ from opreg.errors import OpregTypeError, OpregValueError
 from opreg.graph import Entry, walk
 from opreg.params import FROM_INPUT
 from opreg.parsers import as_text
-from opreg.record import Op
+from opreg.record import Input, Op
 from sym import attributes
 from sym.name import next_name
 from sym.node import Output, SymbolNode, lives_in_variable
@@ -36,11 +36,16 @@ def call_node(
             )
     name = next_name(name and checked_name(name), spelling.lower())
     inputs = [
-        entry or Entry(SymbolNode(f"{name}_{item.name}", attrs))
+        entry or _variable_for(item, name, attrs)
         for item, entry in zip(bound.declared, bound.inputs, strict=True)
     ]
     given = {key: as_text(value) for key, value in bound.given.items() if value is not FROM_INPUT}
     return _checked(SymbolNode(name, {**given, **attrs}, op, bound.params, inputs, target))
+
+
+def _variable_for(item: Input, name: str, attrs: Mapping[str, str]) -> Output:
+    own = {"__init__": item.init} if item.init else {}
+    return Entry(SymbolNode(f"{name}_{item.name}", {**own, **attrs}))
 
 
 def _checked(node: SymbolNode) -> SymbolNode:
