@@ -41,8 +41,12 @@ def batch_norm(
     data: Annotated[Array, "A batch."],
     gamma: Gamma,
     beta: Beta,
-    moving_mean: Annotated[Array, Input(mutated=True), "The moving average of the mean."],
-    moving_var: Annotated[Array, Input(mutated=True), "That of the biased variance."],
+    moving_mean: Annotated[
+        Array, Input(mutated=True, init='["zero", {}]'), "The moving average of the mean."
+    ],
+    moving_var: Annotated[
+        Array, Input(mutated=True, init='["one", {}]'), "That of the biased variance."
+    ],
     *,
     eps: Epsilon = 1e-3,
     momentum: Momentum = 0.9,
@@ -101,7 +105,7 @@ def inference_kernels(dtype: DType, fix_gamma: bool, rectify: bool) -> tuple[Ker
 class _FixedStatistics(Runner):
     """Each row is one channel of one item, and reads the channel's present values."""
 
-    in_place = (0,)
+    in_place = ((0,),)
 
     def __init__(self, call: Call, width: int) -> None:
         super().__init__(call)

@@ -74,7 +74,7 @@ class _Pool:
     def __init__(self, xp: Any, shape: Shape, params: Params) -> None:
         self.xp, self.params, self.kind = xp, params, params.pool_type
         self.sweeps = {2 + at: _sweep(params, at, size) for at, size in enumerate(shape[2:])}
-        # Pooling_v1 has no count_include_pad: to it, all that lies outside the data is zeros.
+        # Pooling_v1 has no count_include_pad: it pads with zeros, and divides by the kernel.
         self.zero_padded = "count_include_pad" not in params
 
     def forward(self, data: Array) -> Array:
@@ -116,7 +116,7 @@ class _Pool:
         for windows, elements in self._taps(axis):
             (xp.maximum if maximum else xp.add)(out[windows], data[elements], out=out[windows])
         if maximum and self.zero_padded:
-            padded = self._along(axis, self._count(sweep, 0) < sweep.kernel)
+            padded = self._along(axis, self._count(sweep, 0) < self._count(sweep, sweep.pad))
             return xp.where(padded, xp.maximum(out, 0), out)
         return out
 
@@ -215,7 +215,7 @@ def _pooling_v1(
     stride: Stride = (),
     pad: Padding = (),
 ) -> None:
-    """MXNet's first pooling, in which all that lies outside the data counts as zeros."""
+    """MXNet's first pooling, whose padding is zeros for 'max' too."""
 
 
 for _name, _signature in (("Pooling", _pooling), ("Pooling_v1", _pooling_v1)):

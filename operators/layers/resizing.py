@@ -37,7 +37,8 @@ def _between_corners(old: int, new: int) -> Entries:
 
 
 def _between_centres(old: int, new: int) -> Entries:
-    return _interpolation(np.maximum((np.arange(new) + 0.5) * (old / new) - 0.5, 0), old)
+    scale = old / new if new > 1 else 0  # As in MXNet, a single sample is the first pixel.
+    return _interpolation(np.maximum((np.arange(new) + 0.5) * scale - 0.5, 0), old)
 
 
 def _averages(old: int, new: int) -> Entries:

@@ -18,7 +18,8 @@ _IMAGES = "A batch: (batch, channels, height, width)."
 
 def _inputs(params: Params) -> list[Input]:
     if params.sample_type == "bilinear":
-        return [Input("data", _IMAGES), Input("weight", "A filter for each channel.")]
+        weight = Input("weight", "A filter for each channel.", init='["bilinear", {}]')
+        return [Input("data", _IMAGES), weight]
     return [Input("data", _IMAGES, variadic=True)]
 
 

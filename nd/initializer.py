@@ -1,0 +1,251 @@
+"""First values for a network's parameters, as MXNet's `mx.init` has them."""
+
+import inspect
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from nd.ndarray import NDArray
+from opreg.context import CPU
+from opreg.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean
+from opreg.parsers import Choice, Float
+from opreg.randomness import generator
+
+__all__ = [
+    "Bilinear",
+    "Constant",
+    "InitDesc",
+    "Initializer",
+    "MSRAPrelu",
+    "Mixed",
+    "Normal",
+    "One",
+    "Orthogonal",
+    "Uniform",
+    "Xavier",
+    "Zero",
+    "create",
+    "register",
+]
+
+_Class = TypeVar("_Class", bound="type[Initializer]")
+
+_BY_SUFFIX = {"bias": 0, "beta": 0, "gamma": 1, "_mean": 0, "_var": 1}
+_SCALE = Float(0, finite=True)
+_classes: dict[str, "type[Initializer]"] = {}
+
+
+class InitDesc(str):
+    """A parameter's name, with the attributes of its variable."""
+
+    attrs: Mapping[str, str]
+
+    def __new__(cls, name: str, attrs: Mapping[str, str] | None = None) -> Self:
+        self = super().__new__(cls, name)
+        self.attrs = attrs or {}
+        return self
+
+
+class Initializer:
+    """Fills a parameter: `initializer(name, array)`. A subclass defines _init_weight(name, array).
+
+    A variable's own `init` comes first. Otherwise the end of the name decides: a weight is up to
+    the subclass; bias, beta and _mean are 0; gamma and _var are 1.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        """options are what dumps() records."""
+        self._options = options
+
+    def __call__(self, desc: str, arr: NDArray) -> None:
+        try:
+            fixed = [value for suffix, value in _BY_SUFFIX.items() if desc.endswith(suffix)]
+            if own := getattr(desc, "attrs", {}).get("__init__"):
+                create(own)._init_weight(desc, arr)
+            elif fixed:
+                arr[...] = fixed[0]
+            elif desc.endswith("weight"):
+                self._init_weight(desc, arr)
+            else:
+                raise OpregValueError(
+                    "its name does not tell how to initialize it; use Variable(..., init=...)"
+                )
+        except OpregError as error:
+            raise error.within(desc) from None
+
+    def _init_weight(self, name: str, arr: NDArray) -> None:
+        raise NotImplementedError
+
+    def dumps(self) -> str:
+        """The JSON that create() reads, and that a variable's `init` is stored as."""
+        options = getattr(self, "_options", vars(self))
+        return json.dumps([type(self).__name__.lower(), options], default=_listed)
+
+
+def _listed(value: Any) -> Any:
+    return (value.asnumpy() if isinstance(value, NDArray) else np.asarray(value)).tolist()
+
+
+def register(cls: _Class) -> _Class:
+    """Lets create() and variables' `init` find a subclass of Initializer, by its name."""
+    _classes[cls.__name__.lower()] = cls
+    return cls
+
+
+def create(initializer: "str | Initializer", **options: Any) -> Initializer:
+    """An initializer from its name or from the text of dumps()."""
+    if isinstance(initializer, Initializer) and not options:
+        return initializer
+    if not isinstance(initializer, str):
+        raise OpregTypeError(f"expected an initializer or its name, not {initializer!r:.80}")
+    try:
+        name, stored = json.loads(initializer) if initializer[:1] == "[" else (initializer, {})
+        name, options = name.lower(), {**stored, **options}
+        if name in _classes:
+            inspect.signature(_classes[name]).bind(**options)
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise OpregValueError(f"the initializer {initializer!r:.80} is invalid: {error}") from None
+    if name not in _classes:
+        raise OpregValueError(f"there is no initializer {name!r:.80}{did_you_mean(name, _classes)}")
+    return _classes[name](**options)
+
+
+@register
+@dataclass
+class Constant(Initializer):
+    """A number, or an array that broadcasts to the weight."""
+
+    value: Any
+
+    def _init_weight(self, name: str, arr: NDArray) -> None:
+        arr[...] = self.value
+
+
+@register
+@dataclass
+class Zero(Initializer):
+    """Zeros."""
+
+    def _init_weight(self, name: str, arr: NDArray) -> None:
+        arr[...] = 0
+
+
+@register
+@dataclass
+class One(Initializer):
+    """Ones."""
+
+    def _init_weight(self, name: str, arr: NDArray) -> None:
+        arr[...] = 1
+
+
+_classes.update(zeros=Zero, ones=One)  # Gluon's names for them
+
+
+@register
+@dataclass
+class Uniform(Initializer):
+    """Uniform on [-scale, scale)."""
+
+    scale: float = 0.07
+
+    def _init_weight(self, name: str, arr: NDArray) -> None:
+        arr[...] = (2 * generator(CPU).random(arr.shape, "float32") - 1) * _SCALE(self.scale)
+
+
+@register
+@dataclass
+class Normal(Initializer):
+    """Normal, with mean 0 and standard deviation sigma."""
+
+    sigma: float = 0.01
+
+    def _init_weight(self, name: str, arr: NDArray) -> None:
+        arr[...] = generator(CPU).standard_normal(arr.shape, "float32") * _SCALE(self.sigma)
+
+
+def _matrix_shape(arr: NDArray) -> tuple[int, int]:
+    if arr.ndim < 2:
+        raise OpregValueError(f"this initializer needs two axes or more, not shape {arr.shape}")
+    return arr.shape[0], math.prod(arr.shape[1:])
+
+
+@register
+@dataclass
+class Xavier(Initializer):
+    """Uniform or normal, with the scale sqrt(magnitude / fan)."""
+
+    rnd_type: str = "uniform"
+    factor_type: str = "avg"
+    magnitude: float = 3
+
+    def _init_weight(self, name: str, arr: NDArray) -> None:
+        filters, fan_in = _matrix_shape(arr)
+        fan_out = filters * math.prod(arr.shape[2:])
+        fans = {"avg": (fan_in + fan_out) / 2, "in": fan_in, "out": fan_out}
+        fan = fans[Choice(*fans)(self.factor_type)] or 1
+        kinds = {"uniform": Uniform, "gaussian": Normal}
+        kind = kinds[Choice(*kinds)(self.rnd_type)]
+        kind(math.sqrt(_SCALE(self.magnitude) / fan))._init_weight(name, arr)
+
+
+@register
+@dataclass
+class MSRAPrelu(Initializer):
+    """He's initialization, for rectifiers with this slope below zero."""
+
+    factor_type: str = "avg"
+    slope: float = 0.25
+
+    def _init_weight(self, name: str, arr: NDArray) -> None:
+        magnitude = 2 / (1 + Float()(self.slope) ** 2)
+        Xavier("gaussian", self.factor_type, magnitude)._init_weight(name, arr)
+
+
+@register
+@dataclass
+class Orthogonal(Initializer):
+    """A random matrix with orthonormal rows or columns, times scale."""
+
+    scale: float = 1.414
+    rand_type: str = "uniform"
+
+    def _init_weight(self, name: str, arr: NDArray) -> None:
+        shape, random = _matrix_shape(arr), generator(CPU)
+        uniform = Choice("uniform", "normal")(self.rand_type) == "uniform"
+        drawn = random.uniform(-1, 1, shape) if uniform else random.standard_normal(shape)
+        left, _, right = np.linalg.svd(drawn, full_matrices=False)
+        arr[...] = (Float()(self.scale) * left @ right).reshape(arr.shape)
+
+
+@register
+@dataclass
+class Bilinear(Initializer):
+    """The filters with which Deconvolution and UpSampling interpolate."""
+
+    def _init_weight(self, name: str, arr: NDArray) -> None:
+        if arr.ndim != 4:
+            raise OpregValueError(f"bilinear filters have four axes, not shape {arr.shape}")
+        half = math.ceil(arr.shape[3] / 2)
+        centre = (2 * half - 1 - half % 2) / 2
+        arr[...] = np.outer(*(1 - abs(np.arange(size) - centre) / half for size in arr.shape[2:]))
+
+
+class Mixed:
+    """Each parameter gets the initializer of the first regular expression that matches its name."""
+
+    def __init__(self, patterns: Sequence[str], initializers: Sequence[Initializer]) -> None:
+        if len(patterns) != len(initializers):
+            raise OpregValueError(f"{len(patterns)} patterns for {len(initializers)} initializers")
+        self._choices = list(zip(map(re.compile, patterns), initializers, strict=True))
+
+    def __call__(self, name: str, arr: NDArray) -> None:
+        for pattern, initializer in self._choices:
+            if pattern.match(name):
+                return initializer(name, arr)
+        raise OpregValueError(f"no pattern matches {name!r}; end the list with '.*'")

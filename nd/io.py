@@ -1,0 +1,169 @@
+"""Batches of data, as MXNet's `mx.io` has them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from nd.conversion import is_matrix, values_of
+from nd.creation import array, checked_shape
+from nd.ndarray import NDArray
+from opreg.context import CPU, moved
+from opreg.dtypes import FLOAT32, FLOAT64, INT64, as_dtype
+from opreg.errors import OpregError, OpregTypeError, OpregValueError
+from opreg.inference import Shape
+from opreg.parsers import Choice, Int
+from opreg.randomness import generator
+
+__all__ = ["DataBatch", "DataDesc", "DataIter", "NDArrayIter"]
+
+
+class _NameAndShape(NamedTuple):
+    name: str
+    shape: Shape
+
+
+class DataDesc(_NameAndShape):
+    """One input of a network. It unpacks as (name, shape); N in the layout is the batch's axis."""
+
+    dtype: Any
+    layout: str
+
+    def __new__(cls, name: str, shape: Any, dtype: Any = None, layout: str = "NCHW") -> Self:
+        self = super().__new__(cls, name, checked_shape(shape))
+        self.dtype, self.layout = (FLOAT32 if dtype is None else as_dtype(dtype)).type, layout
+        return self
+
+    def __repr__(self) -> str:
+        return f"DataDesc[{self.name},{self.shape},{np.dtype(self.dtype)},{self.layout}]"
+
+
+@dataclass(eq=False)
+class DataBatch:
+    """Lists of arrays for one step. The last `pad` items only fill the batch up."""
+
+    data: Sequence[NDArray]
+    label: Sequence[NDArray] | None = None
+    pad: int | None = None
+    index: Any = None
+    provide_data: Sequence[DataDesc] | None = None
+    provide_label: Sequence[DataDesc] | None = None
+
+    def __post_init__(self) -> None:
+        for name, arrays in (("data", self.data), ("label", self.label)):
+            if not isinstance(arrays, list | tuple | None):
+                raise OpregTypeError(
+                    f"{name} must be a list of arrays, not {type(arrays).__name__}"
+                )
+
+
+class DataIter:
+    """The base of iterators. Give a subclass next(), reset(), provide_data and provide_label."""
+
+    def __init__(self, batch_size: int = 0) -> None:
+        self.batch_size = batch_size
+
+    def __iter__(self) -> Iterator[DataBatch]:
+        return self
+
+    def __next__(self) -> DataBatch:
+        return self.next()
+
+    def next(self) -> DataBatch:
+        """The next batch; StopIteration at the end of an epoch."""
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        """Starts another epoch."""
+
+
+class NDArrayIter(DataIter):
+    """Batches from arrays in memory: one array, a list or a dict each for data and label.
+
+    Integers stay integers, and NumPy's float64 becomes float32. A last batch that is short is
+    filled from the start ("pad"), dropped ("discard") or begins the next epoch ("roll_over").
+    Shuffling follows `random.seed`.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        label: Any = None,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        last_batch_handle: str = "pad",
+        data_name: str = "data",
+        label_name: str = "softmax_label",
+    ) -> None:
+        try:
+            super().__init__(Int(1)(batch_size))
+            self._ending = Choice("pad", "discard", "roll_over")(last_batch_handle)
+            self._data, self._label = _tables(data, data_name), _tables(label, label_name)
+            self.num_data = _common_length(self._data, self._label)
+            if self._ending != "pad" and self.num_data < self.batch_size:
+                raise OpregValueError(f"{self.num_data} items do not fill a batch of {batch_size}")
+        except OpregError as error:
+            raise error.within("NDArrayIter") from None
+        self.provide_data, self.provide_label = (
+            [DataDesc(name, (self.batch_size, *v.shape[1:]), v.dtype) for name, v in each.items()]
+            for each in (self._data, self._label)
+        )
+        self._shuffle, self._order, self._cursor = shuffle, np.arange(0), 0
+        self.reset()
+
+    def reset(self) -> None:
+        order, rest = np.arange(self.num_data), self._order[self._cursor :]
+        if self._shuffle:
+            generator(CPU).shuffle(order)
+        rolls = self._ending == "roll_over" and len(rest) < self.batch_size
+        self._order, self._cursor = np.concatenate([rest, order]) if rolls else order, 0
+
+    def __length_hint__(self) -> int:
+        """How many batches are left in this epoch."""
+        whole, rest = divmod(max(0, len(self._order) - self._cursor), self.batch_size)
+        return whole + bool(rest and self._ending == "pad")
+
+    def next(self) -> DataBatch:
+        if not self.__length_hint__():
+            raise StopIteration
+        start, self._cursor = self._cursor, self._cursor + self.batch_size
+        rows = self._order.take(np.arange(start, self._cursor), mode="wrap")
+        data, label = (
+            [array(table[rows], CPU, table.dtype) for table in tables.values()]
+            for tables in (self._data, self._label)
+        )
+        return DataBatch(data, label, max(0, self._cursor - len(self._order)), rows)
+
+
+def _tables(source: Any, name: str) -> dict[str, Any]:
+    """Host arrays or CSR matrices by name, in MXNet's order and with its names for a list."""
+    if source is None:
+        return {}
+    if isinstance(source, Mapping):
+        named = dict(source)
+    elif isinstance(source, list | tuple) and all(getattr(each, "ndim", 0) for each in source):
+        names = [name] if len(source) == 1 else [f"_{at}_{name}" for at in range(len(source))]
+        named = dict(zip(names, source, strict=True))
+    else:
+        named = {name: source}
+    return {key: _table(named[key]) for key in sorted(named)}
+
+
+def _table(source: Any) -> Any:
+    if isinstance(source, NDArray):
+        held: Any = source
+        return held.asscipy() if source.stype == "csr" else source.asnumpy()
+    table = source.tocsr() if is_matrix(source) else moved(values_of(source), CPU)
+    if table.dtype in (np.uint16, np.uint32):
+        return table.astype(INT64)
+    return table.astype(FLOAT32) if table.dtype == FLOAT64 else table
+
+
+def _common_length(data: Mapping[str, Any], label: Mapping[str, Any]) -> int:
+    shapes = [(name, table.shape) for name, table in (*data.items(), *label.items())]
+    lengths = {shape[:1] for _, shape in shapes}
+    if not data or len(lengths) > 1 or lengths & {(), (0,)}:
+        found = ", ".join(f"{name} has shape {shape}" for name, shape in shapes)
+        raise OpregValueError(f"needs data, and as many items in each array: {found or 'none'}")
+    return int(lengths.pop()[0])
