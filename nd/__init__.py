@@ -3,38 +3,87 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
-from nd import autograd, contrib, op, sparse
-from nd.creation import array, empty, full, ones, zeros
+from nd import autograd, contrib, op, random, sparse
+from nd.creation import arange, array, empty, eye, full, ones, zeros
 from nd.files import load, save
 from nd.interop import from_dlpack, from_numpy, to_dlpack_for_read, to_dlpack_for_write, waitall
+from nd.invoke import function_of as _function_of
 from nd.ndarray import NDArray
 from nd.sparse import CSRNDArray, RowSparseNDArray
+from operators.syntax import (
+    add,
+    divide,
+    equal,
+    greater,
+    greater_equal,
+    hypot,
+    lesser,
+    lesser_equal,
+    logical_and,
+    logical_or,
+    logical_xor,
+    maximum,
+    minimum,
+    modulo,
+    multiply,
+    not_equal,
+    power,
+    subtract,
+    true_divide,
+)
+from opreg.reference import KeptNamespace as _KeptNamespace
 
 if TYPE_CHECKING:
     from nd import optim as optim
+    from nd.op import *  # noqa: F403 - from its stub
 
 __all__ = [
     "CSRNDArray",
     "NDArray",
     "RowSparseNDArray",
+    "add",
+    "arange",
     "array",
     "autograd",
     "contrib",
+    "divide",
     "empty",
+    "equal",
+    "eye",
     "from_dlpack",
     "from_numpy",
     "full",
+    "greater",
+    "greater_equal",
+    "hypot",
+    "lesser",
+    "lesser_equal",
     "load",
+    "logical_and",
+    "logical_or",
+    "logical_xor",
+    "maximum",
+    "minimum",
+    "modulo",
+    "multiply",
+    "not_equal",
     "ones",
     "op",
+    "power",
+    "random",
     "save",
     "sparse",
+    "subtract",
     "to_dlpack_for_read",
     "to_dlpack_for_write",
+    "true_divide",
     "waitall",
     "zeros",
 ]
 
+_namespace = _KeptNamespace(__name__, _function_of)
+__dir__ = _namespace.names
+
 
 def __getattr__(name: str) -> Any:
-    return _import_module("nd.optim") if name == "optim" else op.__getattr__(name)
+    return _import_module("nd.optim") if name == "optim" else _namespace.find(name)

@@ -4,6 +4,7 @@ from typing import Any
 
 from nd.conversion import chosen_dtype, copied, csr_of, is_matrix, values_of
 from nd.handle import wrap
+from nd.invoke import call
 from nd.ndarray import NDArray
 from opreg import parsers, storage
 from opreg.context import Context, as_context
@@ -70,4 +71,24 @@ def full(shape: Any, val: float, ctx: Context | None = None, dtype: Any = None) 
     value = values_of(val)
     result = empty(shape, ctx, chosen_dtype(value, dtype))
     result[...] = copied(value, result.context, as_dtype(result.dtype)).array
+    return result
+
+
+def arange(
+    start: float,
+    stop: float | None = None,
+    step: float = 1.0,
+    repeat: int = 1,
+    ctx: Context | None = None,
+    dtype: Any = None,
+) -> NDArray:
+    """Evenly spaced values from start up to stop, each repeated; from 0, given one bound."""
+    bounds = {"start": start, "stop": stop, "step": step}
+    result: NDArray = call("_arange", **bounds, repeat=repeat, ctx=ctx, dtype=dtype)
+    return result
+
+
+def eye(N: int, M: int = 0, k: int = 0, ctx: Context | None = None, dtype: Any = None) -> NDArray:
+    """N rows and M (or N) columns, with ones on diagonal k."""
+    result: NDArray = call("_eye", N=N, M=M, k=k, ctx=ctx, dtype=dtype)
     return result

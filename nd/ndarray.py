@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from nd import autograd, indexing, interop, tape
 from nd.conversion import overwrite
 from nd.handle import Handle, storage_of, wrap
 from nd.invoke import call
+from operators.syntax import Arithmetic, add, divide, modulo, multiply, power, subtract
 from opreg.context import CPU, Context, activated, as_context, moved
 from opreg.dispatch import plan_for
 from opreg.dtypes import as_dtype
@@ -25,12 +26,26 @@ if TYPE_CHECKING:
 __all__ = ["NDArray", "storage_of", "wrap"]
 
 
-class NDArray(Handle, holds=Dense):
+class _Overwritten(Arithmetic):
+    """The left side of an operator in place. It picks the same op, and makes its array the out."""
+
+    _broadcasts = True
+
+    def __init__(self, array: NDArray) -> None:
+        self.array, self.shape, self.stype = array, array.shape, array.stype
+
+    def _apply(self, op_name: str, *args: Any, **params: Any) -> Any:
+        return call(op_name, self.array, *args, out=self.array, **params)
+
+
+def _in_place(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    return lambda array, other: function(_Overwritten(array), other)
+
+
+class NDArray(Handle, Arithmetic, holds=Dense):
     """An array on one device. `grad` holds its gradient, if it has one, and may be assigned."""
 
     __slots__ = ()
-    __array_priority__ = 1000.0  # so that a NumPy operand on the left defers to this class
-    __hash__ = Handle.__hash__
     _broadcasts = True
 
     def _apply(self, op_name: str, *args: Any, **params: Any) -> Any:
@@ -198,10 +213,13 @@ class NDArray(Handle, holds=Dense):
     def __setitem__(self, key: Any, value: Any) -> None:
         indexing.set_item(self, key, value)
 
-    # In place
+    @property
+    def T(self) -> NDArray:
+        """A copy with the axes reversed. A vector is its own transpose."""
+        return self if self.ndim < 2 else self.transpose()
 
-    def _update(self, name: str, other: Any) -> Self:
-        raise NotImplementedError
+    __iadd__, __isub__, __imul__ = map(_in_place, (add, subtract, multiply))
+    __itruediv__, __imod__, __ipow__ = map(_in_place, (divide, modulo, power))
 
     # Autograd
 
