@@ -96,7 +96,7 @@ def everything():
     return {
         **{name: array(TABLE.astype(name)) for name in types},
         "odd": array(np.float32([np.nan, -0.0, np.inf, 1e-42])),
-        "a/b.c:权重 🙂": array(TABLE).T,
+        "a/b.c:权重 🙂": nd.from_dlpack(TABLE.copy().T),
         "": array(np.float64(3)),
         "empty": array(np.zeros((2, 0, 3), "int8")),
         "rows": array(TABLE.astype("float16"), "row_sparse"),

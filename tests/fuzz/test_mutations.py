@@ -12,9 +12,9 @@ AWKWARD = [b"", b"0", b"-1", b"9" * 18, b"1e999", b"nan", b"None", b"()", b"[[]]
 
 
 def mutated(rng, data):
-    """Changes one byte, or swaps one run of letters and digits for an awkward value."""
+    """Changes one byte, or swaps one word or run of zeros for an awkward value."""
     if rng.random() < 0.5:
-        start, end = rng.choice([word.span() for word in re.finditer(rb"[\w.]+", data)])
+        start, end = rng.choice([word.span() for word in re.finditer(rb"[\w.\0]+", data)])
         return data[:start] + rng.choice(AWKWARD) + data[end:]
     at = rng.randrange(len(data))
     return data[:at] + bytes([rng.choice([0, 1, 255, rng.randrange(256)])]) + data[at + 1 :]
