@@ -55,7 +55,7 @@ class ElementwiseRunner(Runner):
         trace = functools.partial(call.op.rule.apply, call.params)
         self.sweep = Sweep(call.op.name, trace, [s.shape for s in call.inputs], call.outputs[0])
         self.executable = executable_for(self.sweep.kernel, call.ctx)
-        self.in_place = range(len(call.inputs))
+        self.in_place = [range(len(call.inputs))]
         self.description = f"{self.executable.backend} kernel"
 
     def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:

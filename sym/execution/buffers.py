@@ -39,8 +39,9 @@ def _size_class(value: Value) -> tuple[Any, ...]:
 
 def _overwritable(each: Instruction, dying: list[Value]) -> list[Value]:
     """The inputs that the first output may take the place of."""
-    safe = [each.inputs[at] for at in each.plan.runner.in_place]
-    unsafe = [v for at, v in enumerate(each.inputs) if at not in each.plan.runner.in_place]
+    allowed = next(iter(each.plan.runner.in_place), ())
+    safe = [each.inputs[at] for at in allowed]
+    unsafe = [v for at, v in enumerate(each.inputs) if at not in allowed]
     return [v for v in safe if v in dying and v not in unsafe and v.spec is each.outputs[0].spec]
 
 
