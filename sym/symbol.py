@@ -40,7 +40,7 @@ class Symbol(Arithmetic):
         self._heads = tuple(heads)
 
     def _apply(self, op_name: str, *args: Any, **params: Any) -> Symbol:
-        return compose(get_op(op_name), op_name, args, params)
+        return compose(get_op(op_name), op_name, (self, *args), params)
 
     def __repr__(self) -> str:
         if self.name is not None:
