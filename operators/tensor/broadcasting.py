@@ -28,6 +28,11 @@ def _padded(shape: Sequence[Any], rank: int) -> tuple[Any, ...]:
     return (1,) * (rank - len(shape)) + tuple(shape)
 
 
+def spread_axes(shape: Shape, target: Shape) -> list[int]:
+    """The axes of target along which broadcasting repeats an array of some shape."""
+    return [at for at, size in enumerate(_padded(shape, len(target))) if size != target[at]]
+
+
 def _checked(shape: PartialShape, target: PartialShape) -> PartialShape:
     pairs = zip(shape[::-1], target[::-1], strict=False)
     if len(shape) > len(target) or any(b is not None and a not in (1, b, None) for a, b in pairs):
@@ -47,9 +52,7 @@ def _summed_shape(params: Params, grad: Shape, like: Shape) -> Shape:
 )
 def _sum_like(xp: Any, grad: Head, like: Like, *, out: Dense) -> Dense:
     """The gradient of broadcasting: sums grad down to the shape of like."""
-    shape = grad.spec.shape
-    kept = _padded(like.shape, len(shape))
-    return add_up(xp, grad, [at for at, size in enumerate(shape) if size != kept[at]], out)
+    return add_up(xp, grad, spread_axes(like.shape, grad.spec.shape), out)
 
 
 _sum_back = per_input(lambda forward, grad: forward.ops._sum_like(grad, forward.inputs[0]))
