@@ -10,7 +10,7 @@ from opreg.storage import assign
 
 
 class _Keeper(Runner):
-    in_place = (0,)
+    in_place = ((0,),)
     description = "copy"
 
     def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
