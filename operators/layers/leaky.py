@@ -97,7 +97,10 @@ Gamma = Annotated[Dense, "For prelu: the slope of each channel, along axis 1."]
 def LeakyReLU(
     xp: Any,
     data: Data,
-    gamma: Annotated[Gamma, Input(when=lambda params: params.act_type == "prelu")],
+    gamma: Annotated[
+        Gamma,
+        Input(when=lambda p: p.act_type == "prelu", init='["constant", {"value": 0.25}]'),
+    ],
     *,
     act_type: Annotated[
         Literal["leaky", "prelu", "rrelu", "elu", "selu", "gelu"], "Which function."
