@@ -12,6 +12,7 @@ from opreg.dtypes import DType
 from opreg.inference import Shape
 
 _LINE, _PAGE = 64, 4096
+_MAX_WORK: Any = 1000
 _offsets = itertools.cycle(range(0, 64 * 9 * _LINE, 9 * _LINE))
 
 
@@ -53,7 +54,10 @@ def overlap(first: Any, second: Any) -> bool:
     if not (first.size and second.size):
         return False
     (start, stop), (other_start, other_stop) = _bounds(first), _bounds(second)
-    return start < other_stop and other_start < stop
+    if start >= other_stop or other_start >= stop:
+        return False
+    # Columns of one table interleave without touching. NumPy can tell, given a little time.
+    return not isinstance(first, np.ndarray) or np.may_share_memory(first, second, _MAX_WORK)
 
 
 def _bounds(array: Any) -> tuple[int, int]:
