@@ -62,7 +62,7 @@ class ElementwiseRunner(Runner):
         return self.sweep.launch(self.executable, (*inputs, outputs[0]), params.scalars)
 
 
-class SparseElementwiseRunner(ElementwiseRunner):
+class SparseElementwiseRunner(Runner):
     """For a sparse result, runs the kernel only where a sparse input stores something."""
 
     def __init__(self, call: Call) -> None:
@@ -71,24 +71,25 @@ class SparseElementwiseRunner(ElementwiseRunner):
         self.by_stored = out.stype != "default" and all(
             spec.stype == "default" or spec is out for spec in call.inputs
         )
-        if self.by_stored:
-            kernel = call.op.rule.kernel(call.op.name, call.params, len(call.inputs), out.dtype)
-            self.executable = executable_for(kernel, call.ctx)
-            self.description += " on stored values"
+        # Stored values are lined up first, so they need no broadcasting.
+        lined_up = dataclasses.replace(call, inputs=[out] * len(call.inputs))
+        self.dense = ElementwiseRunner(lined_up if self.by_stored else call)
+        self.in_place = self.dense.in_place
+        self.description = self.dense.description + " on stored values" * self.by_stored
 
     def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
-        out, run_dense = outputs[0], super().prepare
+        out = outputs[0]
 
         def on_stored() -> None:
             with activated(out.spec.ctx):
                 values, result = aligned(inputs, out.spec)
             target = Dense(result.buffer())
-            Launch(self.executable, (*values, target), params.scalars, target.spec.size)()
+            Launch(self.dense.executable, (*values, target), params.scalars, target.spec.size)()
             assign(out, result, take_over=True)
 
         def on_all() -> None:
             target = out if isinstance(out, Dense) else Dense.empty(out.spec.but(stype="default"))
-            run_dense(params, [Dense(each.to_dense()) for each in inputs], [target])()
+            self.dense.prepare(params, [Dense(each.to_dense()) for each in inputs], [target])()
             if target is not out:
                 assign(out, target)
 
