@@ -14,7 +14,21 @@ from sym.node import NO_PARAMS
 
 def order_writes(listing: Listing) -> None:
     if any(instruction.overwritten() for instruction in listing.instructions):
+        _protect_borrowed(listing)
         listing.instructions = _Scheduler(listing).run()
+
+
+def _protect_borrowed(listing: Listing) -> None:
+    """Row slices go on reading their values, so they get a copy of any that are overwritten."""
+    doomed = {value for each in listing.instructions for value in each.overwritten()}
+    listed = []
+    for each in listing.instructions:
+        if each.op.name == "_row_slices" and (values := each.inputs[1]) in doomed:
+            name, ctx = f"{each.name}_values", values.spec.ctx
+            listed.append(Instruction.of(name, SNAPSHOT, NO_PARAMS, [values], each.phase, ctx))
+            each.inputs[1] = listed[-1].outputs[0]
+        listed.append(each)
+    listing.instructions = listed
 
 
 class _Scheduler:
