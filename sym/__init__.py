@@ -1,22 +1,27 @@
 """The symbolic front: graphs of ops, bound to arrays once and run many times."""
 
 from operators.syntax import hypot, maximum, minimum, power
-from sym import contrib, op, sparse
+from sym import contrib, op, optim, sparse
 from sym.attributes import AttrScope
 from sym.creation import Group, Variable, arange, eye, full, load, ones, zeros
 from sym.creation import _after as _after
 from sym.executor import Executor
 from sym.gradient import grad
+from sym.net import Blob, Net
 from sym.symbol import Symbol, load_json
+from sym.workspace import Workspace
 
 var, pow = Variable, power
 
 __all__ = [
     "AttrScope",
+    "Blob",
     "Executor",
     "Group",
+    "Net",
     "Symbol",
     "Variable",
+    "Workspace",
     "arange",
     "contrib",
     "eye",
@@ -29,6 +34,7 @@ __all__ = [
     "minimum",
     "ones",
     "op",
+    "optim",
     "pow",
     "power",
     "sparse",

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from operators.schedules.policies import ARGUMENTS, LENGTHS, NUMBERED, PIECE, POLICY, Schedule
+from operators.schedules.rates import one_element
 from opreg import Input, Op, Param, on_every_device, parsers, register
 from opreg.compute import Call, Runner, Step
 from opreg.context import activated
@@ -57,8 +58,7 @@ def _check(params: Params) -> None:
 
 
 def _infer_shape(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shapes, Shapes]:
-    known = common_shape([*inputs, *outputs])
-    shape = (1,) if known is None else (1,) * len(known)
+    shape = one_element(common_shape([*inputs, *outputs]))
     return [shape], [shape]
 
 

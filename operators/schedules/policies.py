@@ -54,7 +54,7 @@ class Schedule:
     """
 
     def __init__(self, policy: str, **args: Any) -> None:
-        self.policy: str = _parse((POLICY,), {"policy": policy})["policy"]
+        self.policy: str = parsers.parsed("policy", POLICY.parser, policy)
         self.args = {name: value for name, value in args.items() if value is not None}
         try:
             self._curve = _pieces(self.args) if policy == "composite" else _curve(policy, self.args)
@@ -88,10 +88,8 @@ def _parse(params: tuple[Param, ...], args: Mapping[str, Any]) -> dict[str, Any]
     for param in params:
         if param.default is REQUIRED and param.name not in args:
             raise OpregTypeError(f"{param.name} must be given")
-        try:
-            values[param.name] = param.parser(args.get(param.name, param.default))
-        except OpregError as error:
-            raise error.within(param.name) from None
+        given = args.get(param.name, param.default)
+        values[param.name] = parsers.parsed(param.name, param.parser, given)
     return values
 
 

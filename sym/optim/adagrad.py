@@ -1,0 +1,152 @@
+"""Caffe2's Adagrad, with all of its options."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from operators.recipes import caffe2 as recipes
+from opreg.errors import OpregValueError, warn
+from sym.net import Blob, GradientSlice, Net, as_blob
+from sym.optim.base import ParameterInfo
+from sym.optim.builder import AlphaBuilder, require_slice
+from sym.optim.options import EMA_KEYS, SWA_KEYS, attributes_of, options_of
+from sym.optim.pruning import Pruning
+
+_SCALING = ("stepsize", "upper_bound_iter", "scale")
+
+
+class AdagradOptimizer(AlphaBuilder):
+    """Adagrad. docs/caffe2.md explains the options; unknown keywords go to build_lr."""
+
+    def __init__(
+        self,
+        alpha: float = 0.01,
+        epsilon: float = 1e-4,
+        decay: float = 1,
+        weight_decay: float = 0.0,
+        policy: str = "fixed",
+        sparse_dedup_aggregator: str | None = None,
+        rowWise: bool = False,
+        engine: str = "",
+        lars: float | None = None,
+        output_effective_lr: bool = False,
+        output_effective_lr_and_update: bool = False,
+        pruning_options: Mapping[str, Any] | None = None,
+        swa_options: Mapping[str, Any] | None = None,
+        ema_options: Mapping[str, Any] | None = None,
+        weight_scale: Any = None,
+        counter_halflife: int = -1,
+        use_dedicated_lr_iteration_counter: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self._pruning = Pruning.from_options(pruning_options)
+        self.swa_options = options_of("swa_options", swa_options, SWA_KEYS)
+        self.ema_options = options_of("ema_options", ema_options, EMA_KEYS)
+        self.swa_enabled, self.ema_enabled = bool(swa_options), "ema_alpha" in self.ema_options
+        self.ema_teacher_enabled = "ema_teacher_alpha" in self.ema_options
+        name = self.ema_options.pop("ema_teacher_module_name", "ema_teacher_arch")
+        self.ema_teacher_module_name: str = name
+        if self.ema_options and not (self.ema_enabled or self.ema_teacher_enabled):
+            warn("ema_options has no effect without ema_alpha or ema_teacher_alpha")
+        super().__init__(alpha, engine, policy, kwargs, sparse_dedup_aggregator)
+        self.epsilon, self.decay, self.weight_decay = epsilon, decay, weight_decay
+        self.rowWise, self.lars = rowWise, lars
+        self.output_effective_lr = output_effective_lr
+        self.output_effective_lr_and_update = output_effective_lr_and_update
+        self.weight_scale, self.counter_halflife = weight_scale, counter_halflife
+        self.use_dedicated_lr_iteration_counter = use_dedicated_lr_iteration_counter
+        self._teachers: dict[str, Blob] = {}
+
+    def set_mapping_for_param2ema_teacher_param(self, param_mapping: Mapping[str, str]) -> None:
+        """Names the teacher of some parameters that are yet to be attached."""
+        self._teachers = {as_blob(param): as_blob(name) for param, name in param_mapping.items()}
+
+    def _run(self, net: Net, init: Net, info: ParameterInfo) -> None:
+        if self.alpha <= 0:
+            return
+        self._refuse_conflicts(info)
+        lr, iteration = self._rate(net, init, info, self.alpha, self.lars)
+        param, history = info.blob, self._step(net, init, info, lr, iteration)
+        if self.swa_enabled and not (self._pruning or isinstance(info.grad, GradientSlice)):
+            bounds = {key.removeprefix("swa_"): value for key, value in self.swa_options.items()}
+            net._swa_update([param, self._state(init, param, "swa"), iteration], param, **bounds)
+        self._follow(net, init, param, iteration)
+        if self.weight_scale is not None:
+            scaling = attributes_of("weight_scale", self.weight_scale, (*_SCALING, "to_aux"))
+            for blob in (param, history) if scaling.pop("to_aux") else (param,):
+                net._weight_scale([blob, iteration], blob, **scaling)
+
+    def _refuse_conflicts(self, info: ParameterInfo) -> None:
+        if self.rowWise:
+            require_slice(info, "rowWise")
+        sparse, pruning = isinstance(info.grad, GradientSlice), self._pruning
+        opened = self.output_effective_lr or self.output_effective_lr_and_update
+        conflicts = {
+            "a decay other than 1 with a GradientSlice": sparse and self.decay != 1,
+            "weight_decay with lars": self.weight_decay and self.lars is not None and not sparse,
+            "weight_decay with pruning": self.weight_decay and pruning,
+            "output_effective_lr with pruning": opened and pruning,
+            "prune_delays with a GradientSlice": sparse and pruning and pruning.schedule,
+        }
+        for conflict, present in conflicts.items():
+            if present:
+                raise OpregValueError(f"cannot combine {conflict}")
+
+    def _step(self, net: Net, init: Net, info: ParameterInfo, lr: Blob, iteration: Blob) -> Blob:
+        """Appends the update with its pruning and counting, and returns the history's name."""
+        param, grad, masked = info.blob, info.grad, self._pruning is not None
+        shown = 2 if self.output_effective_lr_and_update else int(self.output_effective_lr)
+        names = [f"{param}_effective_lr", f"{param}_update"]
+        outputs = [] if isinstance(grad, GradientSlice) else names[:shown]
+        by_rarity = self.rowWise and self.counter_halflife > 0 and self.weight_decay != 0
+        if self.rowWise:
+            recipe = recipes.row_adagrad(self.epsilon, masked=masked, by_rarity=by_rarity)
+        else:
+            recipe = recipes.adagrad(self.epsilon, self.decay, masked=masked, opened=bool(outputs))
+        history, *decays = self._states(init, param, recipe)
+        inputs, scalars = [param, self._gradient(net, info), history, *decays], {"lr": lr}
+        if self._pruning:
+            inputs.append(self._pruning.build_mask(init, param))
+        if self.weight_decay != 0:
+            # Whether it applies depends on the parameter's rank, which only a run can tell.
+            name = f"{param}_weight_decay"
+            scalars["wd"] = init._decay_for(param, name, weight_decay=self.weight_decay)
+        if self.counter_halflife > 0:
+            del self._aux_params.local[len(self._aux_params.local) - len(decays) :]  # only scratch
+            rarity = [*decays, scalars.pop("wd")] if by_rarity else []
+            self._count(net, init, info, iteration, *rarity)
+        self._update(net, recipe, inputs, outputs, **scalars)
+        if self._pruning and self._pruning.schedule:
+            net._prune_update([param, inputs[-1], iteration], param, **self._pruning.schedule)
+        return history
+
+    def _count(
+        self,
+        net: Net,
+        init: Net,
+        info: ParameterInfo,
+        iteration: Blob,
+        decays: Blob | None = None,
+        wd: Blob | None = None,
+    ) -> None:
+        """Counts each row's updates, having first set its decay from the count so far."""
+        counts = self._state(init, info.blob, "update_counter", per_row=True, dtype="float64")
+        previous = self._state(init, info.blob, "prev_update_iter", per_row=True, dtype="int64")
+        self._aux_params.shared.append(iteration)
+        if isinstance(info.grad, GradientSlice):
+            ids, halflife = info.grad.indices, {"counter_halflife": self.counter_halflife}
+            if decays:
+                net._decay_by_rarity([decays, counts, ids, wd], decays, **halflife)
+            merged = self.sparse_dedup_aggregator is not None
+            net._count_rows([counts, previous, ids, iteration], counts, merged=merged, **halflife)
+
+    def _follow(self, net: Net, init: Net, param: str, iteration: Blob) -> None:
+        """Appends the moving averages."""
+        bounds = dict(self.ema_options)
+        own, taught = bounds.pop("ema_alpha", None), bounds.pop("ema_teacher_alpha", None)
+        if self.ema_enabled:
+            average = self._state(init, param, "ema")
+            net._ema_update([param, average, iteration], param, ema_alpha=own, **bounds)
+        if self.ema_teacher_enabled and (teacher := self._teachers.get(param)):
+            if not init.BlobIsDefined(teacher):
+                self._aux_params.local.append(init._state_like(param, teacher))
+            net._ema_update([param, teacher, iteration], param, ema_alpha=taught, **bounds)

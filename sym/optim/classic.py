@@ -1,0 +1,155 @@
+"""The optimizers that are one rule and little else. docs/caffe2.md has their formulas.
+
+Each passes its unknown keywords to build_lr.
+"""
+
+from typing import Any
+
+from operators.recipes import caffe2 as recipes
+from opreg.context import current_context
+from opreg.errors import OpregValueError
+from sym.net import GradientSlice, Net
+from sym.optim.base import ParameterInfo
+from sym.optim.builder import AlphaBuilder, Builder, require_slice
+
+
+class SgdOptimizer(Builder):
+    """Stochastic gradient descent, with optional momentum and LARS."""
+
+    def __init__(
+        self,
+        base_learning_rate: float = 0.01,
+        policy: str = "fixed",
+        momentum: float = 0.0,
+        nesterov: bool = True,
+        sparse_dedup_aggregator: str | None = None,
+        lars: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(policy, kwargs, sparse_dedup_aggregator)
+        self.base_learning_rate, self.lars = base_learning_rate, lars
+        self.momentum, self.nesterov = momentum, nesterov
+
+    def _run(self, net: Net, init: Net, info: ParameterInfo) -> None:
+        if self.base_learning_rate < 0:
+            raise OpregValueError(f"base_learning_rate is negative: {self.base_learning_rate}")
+        if self.base_learning_rate == 0:
+            return
+        lr, _ = self._rate(net, init, info, self.base_learning_rate, self.lars)
+        # No op of ours reads this constant. Caffe2 lists it, so its checkpoints have it.
+        ctx = current_context()
+        one = f"ONE_{int(ctx.device_type == 'gpu')}_{ctx.device_id}"
+        self._aux_params.shared.append(init._ensure("_full", [], one, shape=(1,), value=1.0))
+        self._apply(net, init, info, recipes.sgd(self.momentum, self.nesterov), lr)
+
+    def scale_learning_rate(self, scale: float) -> None:
+        self.base_learning_rate *= scale
+
+
+class SignumOptimizer(AlphaBuilder):
+    """Steps of one size along the sign of the momentum. With momentum=0 it is signSGD."""
+
+    def __init__(
+        self,
+        alpha: float = 0.01,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        wd_lh: float = 0.0,
+        policy: str = "fixed",
+        sparse_dedup_aggregator: str | None = None,
+        engine: str = "",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(alpha, engine, policy, kwargs, sparse_dedup_aggregator)
+        self.momentum, self.weight_decay, self.wd_lh = momentum, weight_decay, wd_lh
+
+    def _run(self, net: Net, init: Net, info: ParameterInfo) -> None:
+        if self.alpha <= 0:
+            return
+        lr, _ = self._rate(net, init, info, self.alpha)
+        recipe = recipes.signum(self.momentum, self.weight_decay, self.wd_lh)
+        self._apply(net, init, info, recipe, lr)
+
+
+class AdamOptimizer(AlphaBuilder):
+    """Adam. rowWise keeps one second moment for each row."""
+
+    # Caffe2 has options between policy and the rest that we lack, so the rest go by keyword.
+    def __init__(
+        self,
+        alpha: float = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        policy: str = "fixed",
+        *,
+        sparse_dedup_aggregator: str | None = None,
+        rowWise: bool = False,
+        engine: str = "",
+        **kwargs: Any,
+    ) -> None:
+        for option in ("enableRAdam", "use_lr_adaption"):
+            if kwargs.pop(option, False):
+                raise OpregValueError(f"AdamOptimizer does not offer {option}")
+        super().__init__(alpha, engine, policy, kwargs, sparse_dedup_aggregator)
+        self.beta1, self.beta2, self.epsilon, self.rowWise = beta1, beta2, epsilon, rowWise
+
+    def _run(self, net: Net, init: Net, info: ParameterInfo) -> None:
+        if self.alpha <= 0:
+            return
+        if self.rowWise:
+            require_slice(info, "rowWise")
+        lr, iteration = self._rate(net, init, info, self.alpha)
+        self._aux_params.shared.append(iteration)
+        name = self.make_unique_blob_name("corrected_lr")
+        lr = net._ensure("_adam_rate", [lr, iteration], name, beta1=self.beta1, beta2=self.beta2)
+        recipe = recipes.adam(self.beta1, self.beta2, self.epsilon, self.rowWise)
+        self._apply(net, init, info, recipe, lr)
+
+
+class RmsPropOptimizer(AlphaBuilder):
+    """RMSProp with momentum, for dense gradients."""
+
+    def __init__(
+        self,
+        alpha: float = 0.01,
+        decay: float = 0.9,
+        momentum: float = 0.0,
+        epsilon: float = 1e-5,
+        policy: str = "fixed",
+        engine: str = "",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(alpha, engine, policy, kwargs)
+        self.decay, self.momentum, self.epsilon = decay, momentum, epsilon
+
+    def _run(self, net: Net, init: Net, info: ParameterInfo) -> None:
+        if self.alpha <= 0:
+            raise OpregValueError(f"alpha must be positive, not {self.alpha}")
+        if isinstance(info.grad, GradientSlice):
+            raise OpregValueError("the gradient must be dense, not a GradientSlice")
+        lr, _ = self._rate(net, init, info, self.alpha)
+        self._apply(net, init, info, recipes.rmsprop(self.decay, self.momentum, self.epsilon), lr)
+
+
+class AdadeltaOptimizer(AlphaBuilder):
+    """Adadelta, with a learning rate on top."""
+
+    def __init__(
+        self,
+        alpha: float = 0.01,
+        epsilon: float = 1e-4,
+        decay: float = 0.95,
+        policy: str = "fixed",
+        sparse_dedup_aggregator: str | None = None,
+        engine: str = "",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(alpha, engine, policy, kwargs, sparse_dedup_aggregator)
+        self.epsilon, self.decay = epsilon, decay
+
+    def _run(self, net: Net, init: Net, info: ParameterInfo) -> None:
+        if self.alpha <= 0:
+            return
+        lr, _ = self._rate(net, init, info, self.alpha)
+        self._apply(net, init, info, recipes.adadelta(self.decay, self.epsilon), lr)
