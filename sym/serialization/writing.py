@@ -1,6 +1,5 @@
 """Writes a graph in the JSON of MXNet 1.9.1, one node a line."""
 
-import collections
 import itertools
 import json
 from collections.abc import Sequence
@@ -35,7 +34,7 @@ class _Writer:
         self.variables = variables_of(everything)
         self.nodes: list[SymbolNode] = []
         self.numbers: dict[SymbolNode, int] = {}
-        self.writes = collections.Counter[int]()
+        self.writes = [0] * len(everything)
         """How often each variable has been mutated so far: its version."""
         by_name: dict[str, int] = {}  # Variables of one name are one argument, so one node.
         for node in everything:
@@ -61,7 +60,8 @@ class _Writer:
             if node.unread["subgraphs"]:
                 item["subgraphs"] = node.unread["subgraphs"]
         else:
-            self.writes.update(self.numbers[e.node] for e in node.mutated() if e.node.is_variable)
+            for source, _ in node.mutated():
+                self.writes[self.numbers[source]] += source.is_variable
             for link in links:
                 link[2] = self.writes[link[0]]
         return item

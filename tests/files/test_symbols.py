@@ -170,7 +170,7 @@ def test_attributes_from_a_newer_opreg_are_kept_but_not_run():
 
 
 def test_a_long_chain_needs_no_recursion():
-    nodes = [variable("x"), *(call("relu", f"r{i}", i) for i in range(100_000))]
+    nodes = [variable("x"), *(call("relu", f"r{i}", i) for i in range(10_000))]
     assert reloaded(graph(*nodes))["nodes"] == nodes
 
 

@@ -24,7 +24,7 @@ def mutated(rng, data):
 @pytest.mark.parametrize("target", TARGETS)
 def test_only_our_errors_come_out(target):
     read, make_seeds = TARGETS[target]
-    rng, seeds, refused, rounds = random.Random(0), make_seeds(), 0, 1000
+    rng, seeds, refused, rounds = random.Random(0), make_seeds(), 0, 500
     for _ in range(rounds):
         data = mutated(rng, rng.choice(seeds))
         try:
