@@ -1,0 +1,165 @@
+"""Learns skip-gram word vectors from text files, or from Python's own documentation.
+
+The whole training step is one symbol graph: the loss, its row_sparse gradients, the step counter,
+the learning rate and the update of both tables. It is bound once, and run with one call.
+"""
+
+import argparse
+import codecs
+import re
+import sys
+import time
+import unicodedata
+from collections import Counter
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+from tqdm import trange
+
+import opreg as mx
+from opreg import nd, sym
+
+WINDOW, BATCH, HELD_OUT = 2, 8192, 32768
+OPTIMIZERS = {  # the update op, its states, its options and its highest rate
+    "signum": (sym.signum_update, ["mom"], {"momentum": 0.9}, 0.004),
+    "signsgd": (sym.signsgd_update, [], {}, 0.004),
+    "adam": (sym.adam_update, ["mean", "var"], {}, 0.002),
+}
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        sys.exit(f"{path}: {error.strerror}")
+    except UnicodeDecodeError as error:
+        sys.exit(f"{path}: byte {error.start} is not {error.encoding} text; save it as UTF-8")
+    if "\0" in text or not re.search(r"\w", text):
+        sys.exit(f"{path}: " + ("it is not UTF-8 text" if "\0" in text else "it holds no words"))
+    return unicodedata.normalize("NFC", text)
+
+
+def draw_examples(rng, ids, positions, count):
+    """Pairs of words: label 1 if they were seen near each other, 0 if the second is random."""
+    at = rng.choice(positions, count)
+    near = at + rng.integers(1, WINDOW + 1, count) * rng.choice([-1, 1], count)
+    label = np.arange(count) % 2 == 0
+    other = np.where(label, near, rng.choice(positions, count))
+    return {"word": ids[at], "context": ids[other % len(ids)], "label": label.astype("float32")}
+
+
+def build_model(words: int, size: int):
+    """The chance that two words were seen together, with the logistic loss as its gradient."""
+    table = {"input_dim": words, "output_dim": size, "sparse_grad": True}
+    word = sym.Embedding(sym.var("word", dtype="int64"), sym.var("vectors"), **table)
+    context = sym.Embedding(sym.var("context", dtype="int64"), sym.var("contexts"), **table)
+    return sym.LogisticRegressionOutput(sym.sum(word * context, axis=1), sym.var("label"))
+
+
+def build_step(model, optimizer: str, steps: int):
+    """The model, its gradients, the schedule and the updates, as one graph."""
+    update, states, options, peak = OPTIMIZERS[optimizer]
+    counter = sym.var("step", shape=(1,), dtype="int64")
+    rate = sym.learning_rate(
+        sym.elemwise_add(counter, sym.ones_like(counter), out=counter),
+        base_lr=peak,
+        policy="compositeCosine",
+        constant_warmup_num_iter=0,
+        linear_warmup_num_iter=steps // 10,
+        cosine_period=steps + 1 - steps // 10,
+        cosine_min_lr=0,
+        cosine_max_lr=1,
+    )
+    updates, names = [], ["vectors", "contexts"]
+    for name, grad in zip(names, sym.grad(model, names), strict=True):
+        table, own = sym.var(name), [sym.var(f"{name}_{state}") for state in states]
+        updates.append(update(table, grad, *own, lr=rate, out=table, **options))
+    return sym.Group(updates)
+
+
+def held_out_loss(evaluator, label) -> float:
+    chance = evaluator.forward()[0].asnumpy()
+    return float(-np.log(np.where(label, chance, 1 - chance).clip(1e-7)).mean())
+
+
+def show_neighbours(words, vectors) -> None:
+    unit = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+    wanted = [word for word in ("integer", "tuple", "exception", "left") if word in words]
+    for word in wanted or words[len(words) // 20 :][:4]:
+        nearest = np.argsort(-unit @ unit[words.index(word)])[1:6]
+        print(f"  {word}: {', '.join(words[at] for at in nearest)}")
+
+
+def save_vectors(path: Path, words, vectors) -> None:
+    """word2vec's text format. A rename keeps any old file whole until the new one is."""
+    rows = (" ".join([word, *map(str, row)]) for word, row in zip(words, vectors, strict=True))
+    partial = path.with_name(path.name + ".partial")
+    try:
+        partial.write_text("\n".join([f"{len(words)} {vectors.shape[1]}", *rows, ""]), "utf-8")
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        sys.exit(f"{path}: {error.strerror}")
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("files", nargs="*", type=Path, help="text, in UTF-8 or marked UTF-16")
+    parser.add_argument("--optimizer", choices=OPTIMIZERS, default="signum")
+    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--size", type=int, default=64, help="the length of a vector")
+    parser.add_argument("--output", type=Path, help="save the vectors in word2vec's text format")
+    parser.add_argument("--gpu", action="store_true")
+    args = parser.parse_args()
+    if min(args.steps, args.size) < 1:
+        parser.error("--steps and --size must be at least 1")
+    if args.output and (args.output.is_dir() or not args.output.parent.is_dir()):
+        sys.exit(f"{args.output}: cannot be written; name a file in a folder that exists")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
+    text = "\n".join(map(read_text, args.files) if args.files else topics.values())
+    tokens = re.findall(r"\w+", text.lower())
+    words = [word for word, count in Counter(tokens).most_common() if count >= 3]
+    if len(words) < 2:
+        sys.exit("too little text: at least two words must occur three times each")
+    numbers = {word: number for number, word in enumerate(words)}
+    ids = np.array([numbers[token] for token in tokens if token in numbers])
+    # Every tenth stretch of the text is held out.
+    unseen = np.arange(len(ids)) // min(100, len(ids) // 10 or 1) % 10 == 5
+    rng, training = np.random.default_rng(0), np.flatnonzero(~unseen)
+    held_out = draw_examples(rng, ids, np.flatnonzero(unseen), HELD_OUT)
+
+    ctx = mx.gpu() if args.gpu else mx.cpu()
+    model = build_model(len(words), args.size)
+    step = build_step(model, args.optimizer, args.steps)
+    trainer = step.simple_bind(ctx, grad_req="null", word=(BATCH,), context=(BATCH,))
+    vectors = trainer.arg_dict["vectors"]
+    vectors[:] = rng.normal(0, 0.1, vectors.shape)
+    # A second executor reads the same tables.
+    examples = {name: nd.array(x, ctx, x.dtype) for name, x in held_out.items()}
+    evaluator = model.bind(ctx, {**trainer.arg_dict, **examples})
+
+    print(f"{len(ids):,} words of text, {len(words):,} distinct; training with {args.optimizer}")
+    before, start = held_out_loss(evaluator, held_out["label"]), time.perf_counter()
+    for _ in trange(args.steps, unit="step", leave=False):
+        trainer.forward(is_train=True, **draw_examples(rng, ids, training, BATCH))
+    nd.waitall()
+    speed = args.steps * BATCH / (time.perf_counter() - start)
+    after = held_out_loss(evaluator, held_out["label"])
+    print(f"held-out loss: {before:.3f} before, {after:.3f} after; {speed:,.0f} examples a second")
+    show_neighbours(words, vectors.asnumpy())
+    if args.output:
+        save_vectors(args.output, words, vectors.asnumpy())
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except mx.OpregError as error:
+        sys.exit(str(error))
