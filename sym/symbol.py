@@ -17,8 +17,8 @@ from opreg.parsers import as_text
 from opreg.record import Op
 from opreg.registry import get_op
 from sym import attributes, serialization
-from sym.composition import call_node, substituted
 from sym.binding import bound_executor, simple_executor
+from sym.composition import call_node, substituted
 from sym.executor import Executor
 from sym.inference import Knowledge, check_names, key_of, listed, storage_types
 from sym.node import Output, runnable, split_variables, variables_of
