@@ -1,7 +1,6 @@
 """The engine's front for NDArrays."""
 
-import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from nd.handle import Handle, storage_of, wrap
@@ -10,8 +9,6 @@ from opreg.dtypes import INT64, DType
 from opreg.errors import OpregTypeError
 from opreg.inference import Shape
 from opreg.storage import Dense, Storage, zeros
-
-_storage, _memory = operator.attrgetter("_storage"), operator.attrgetter("_storage.memory")
 
 
 class Arrays:
@@ -35,21 +32,25 @@ class Arrays:
         return cell
 
     def survey(self, params: Sequence[Any]) -> Survey:
-        gradients = [param.grad for param in params]
-        try:
-            storages = list(map(_storage, gradients))
-        except AttributeError:
-            storages = [getattr(gradient, "_storage", None) for gradient in gradients]
-        layouts = [
-            each.spec if type(each) is Dense and each.plain else None if grad is None else IRREGULAR
-            for each, grad in zip(storages, gradients, strict=True)
-        ]
-        pairs = zip(storages, layouts, strict=True)
-        return Survey(gradients, layouts, [each.address if kind else 0 for each, kind in pairs])
+        gradients, layouts, addresses = [param.grad for param in params], list[Any](), []
+        for gradient in gradients:
+            try:
+                storage = gradient._storage
+                layout, address = storage.spec if storage.plain else IRREGULAR, storage.address
+            except AttributeError:  # It is absent or sparse; or no array, which gradient() reports.
+                layout, address = None if gradient is None else IRREGULAR, 0
+            layouts.append(layout)
+            addresses.append(address)
+        return Survey(gradients, layouts, addresses)
 
     def fingerprint(self, params: Sequence[Any], states: Sequence[Any]) -> object:
         return ()  # An array has one storage for life.
 
-    def written(self, arrays: Sequence[Any]) -> None:
-        for memory in map(_memory, arrays):
-            memory.version += 1
+    def write_noter(self, arrays: Sequence[Any]) -> Callable[[], None]:
+        memories = [storage_of(array).memory for array in arrays]
+
+        def note() -> None:
+            for memory in memories:
+                memory.version += 1
+
+        return note

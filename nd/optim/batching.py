@@ -23,7 +23,7 @@ class DenseBatch:
                 self._hold({at: launches[at] for at in self._places[~clashing].tolist()})
         self.places = set(self._places.tolist())
         self._batch = Batch([launches[at] for at in self._places.tolist()], GRADIENT)
-        self._listed: list[int] = []
+        self._listed: list[int] | None = None
         self.aim(addresses)
 
     def _hold(self, launches: Mapping[int, Launch]) -> None:
@@ -52,11 +52,11 @@ class DenseBatch:
 
     def aim(self, addresses: list[int]) -> bool:
         """Takes the gradients' addresses, one for each parameter, unless some will not do."""
-        if addresses != self._listed:
+        if addresses != self._listed and (self.places or self._listed is None):
             own = np.array(addresses, np.int64)[self._places]
             if self._unfit(own).any():
                 return False
-            self._listed, self._addresses = addresses, own
+            self._listed, self._addresses, self.run = addresses, own, self._batch.at(own)
         return True
 
     @functools.cached_property
@@ -64,8 +64,4 @@ class DenseBatch:
         return SumOfSquares(self._specs)
 
     def sum_of_squares(self) -> float:
-        return self._squares(self._addresses) if self.places else 0.0
-
-    def run(self) -> None:
-        if self.places:
-            self._batch(self._addresses)
+        return self._squares(self._addresses)

@@ -4,9 +4,7 @@ Checking and preparing an update costs far more than running it on a small param
 prepared is kept, and a step only confirms, list by list, that what it rests on is as it was.
 """
 
-import itertools
 import math
-import operator
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -16,17 +14,15 @@ from nd.optim.batching import DenseBatch
 from nd.optim.front import Front, Survey
 from nd.optim.members import Member, Setup
 from nd.optim.method import Method
+from nd.optim.states import NO_STATE, Snapshot, State, same_objects
 from opreg import Op
 from opreg.compute import Step
-from opreg.errors import OpregError
+from opreg.errors import OpregError, placed
 from opreg.families.update_rule import SEED
 from opreg.kernel.batches import SumOfSquares
 from opreg.kernel.program import Launch
 from opreg.params import Params
 from opreg.storage import Dense, RowSlices, Storage
-
-States = MutableMapping[Any, dict[str, Any]]
-_NO_STATE: dict[str, Any] = {}
 
 
 def label_of(group: Mapping[str, Any], number: int, at: int) -> str:
@@ -43,7 +39,7 @@ class Engine:
         self.sparse: set[Any] = set()
         """The parameters whose last gradient was irregular, as sparse ones are."""
 
-    def step(self, groups: Sequence[Mapping[str, Any]], states: States) -> bool:
+    def step(self, groups: Sequence[Mapping[str, Any]], states: MutableMapping[Any, Any]) -> bool:
         """Checks every parameter, and then updates them. Returns False if it skipped the step."""
         runs = self._groups
         del runs[len(groups) :]
@@ -75,19 +71,20 @@ class _Group:
 
     def __init__(self, front: Front, number: int, sparse: set[Any]) -> None:
         self._front, self._number, self._sparse = front, number, sparse
+        self._options: list[Any] = []
         self._setup: Setup | None = None
         self._fingerprint: object = None
         self.loose: list[tuple[Step, Storage]] = []
 
-    def prepare(self, method: Method, group: Mapping[str, Any], states: States) -> None:
+    def prepare(
+        self, method: Method, group: Mapping[str, Any], states: MutableMapping[Any, Any]
+    ) -> None:
         """Makes every check, and changes nothing that users can see."""
-        try:
-            self._recipe, self.handling = recipe, handling = method.read(group)
-        except OpregError as error:
-            raise error.within(f"group {self._number}") from None
-        scaled = handling.maximize or handling.max_grad_norm is not None
-        narrow = handling.state_dtype is not None
-        setup = Setup(recipe.op, recipe.states, handling.stochastic_rounding, narrow, scaled)
+        options = list(map(group.get, method.params))
+        if not same_objects(options, self._options):
+            self._read(method, group)
+            self._options = options if all(map(_is_constant, options)) else []
+        setup = self._wanted
         if setup != self._setup or not self._unmoved(group["params"], states):
             self._start_over(setup, group["params"])
         self._at: int | None = None  # the parameter in hand, for errors
@@ -104,6 +101,13 @@ class _Group:
                 raise
             raise error.within(label_of(group, self._number, self._at)) from None
 
+    def _read(self, method: Method, group: Mapping[str, Any]) -> None:
+        with placed(f"group {self._number}"):
+            self._recipe, self.handling = recipe, handling = method.read(group)
+        scaled = handling.maximize or handling.max_grad_norm is not None
+        narrow = handling.state_dtype is not None
+        self._wanted = Setup(recipe.op, recipe.states, handling.stochastic_rounding, narrow, scaled)
+
     def _start_over(self, setup: Setup, params: Sequence[Any]) -> None:
         self._setup, self._params, self._fingerprint = setup, list(params), None
         self._members: dict[int, Member] = {}
@@ -111,18 +115,11 @@ class _Group:
         self._counts = np.zeros(len(params), self._front.count_dtype)
         self._layouts: list[Any] | None = None
 
-    @staticmethod
-    def _objects(params: Sequence[Any], states: States) -> list[Any]:
-        own = list(map(states.get, params, itertools.repeat(_NO_STATE)))
-        return [*params, *own, *itertools.chain.from_iterable(map(dict.values, own))]
-
-    def _unmoved(self, params: Sequence[Any], states: States) -> bool:
-        if self._fingerprint is None:
-            return False
-        objects = self._objects(params, states)
+    def _unmoved(self, params: Sequence[Any], states: MutableMapping[Any, Any]) -> bool:
         return (
-            len(objects) == len(self._held)
-            and all(map(operator.is_, objects, self._held))
+            self._fingerprint is not None
+            and same_objects(params, self._params)
+            and self._snapshot.holds(states)
             and self._front.fingerprint(*self._watched) == self._fingerprint
         )
 
@@ -149,7 +146,7 @@ class _Group:
             params.scalars[:] = fresh.scalars
         return True
 
-    def _assemble(self, setup: Setup, survey: Survey, states: States) -> None:
+    def _assemble(self, setup: Setup, survey: Survey, states: MutableMapping[Any, Any]) -> None:
         self._layouts = None
         # Parameters of one age and precision share their scalars.
         cohorts: dict[tuple[Op, float], tuple[Op, int, Params]] = {}
@@ -175,15 +172,15 @@ class _Group:
         ]
         self._cohorts = list(cohorts.values())
         self._active = np.array([layout is not None for layout in survey.layouts], np.bool_)
-        self._written = [
-            array for at in active for array in (self._params[at], *self._members[at].states)
-        ]
+        self._note_writes = self._front.write_noter(
+            [array for at in active for array in (self._params[at], *self._members[at].states)]
+        )
         self._layouts, self._expected = survey.layouts, self._counts.tobytes()
 
-    def _admit(self, setup: Setup, at: int, states: States) -> Member:
+    def _admit(self, setup: Setup, at: int, states: MutableMapping[Any, Any]) -> Member:
         self._fingerprint = None  # If this step is not taken, the next one starts over.
         param, cell = self._params[at], self._counts[at : at + 1].reshape(())
-        self._members[at] = Member(self._front, setup, param, states.get(param, _NO_STATE), cell)
+        self._members[at] = Member(self._front, setup, param, states.get(param, NO_STATE), cell)
         self._newcomers.append(at)
         return self._members[at]
 
@@ -193,7 +190,7 @@ class _Group:
         loose = SumOfSquares([each.spec for each in values])(addresses) if values else 0.0
         return self._batch.sum_of_squares() + loose
 
-    def commit(self, states: States, norm: float) -> None:
+    def commit(self, states: MutableMapping[Any, Any], norm: float) -> None:
         if self._fingerprint is None:
             self._settle(states)
         limit, scale = self.handling.max_grad_norm, -1.0 if self.handling.maximize else 1.0
@@ -202,24 +199,30 @@ class _Group:
         for op, _, params in self._cohorts:
             if op.rule.scaled:
                 params.scalars[-1] = scale
-        self._front.written(self._written)
+        self._note_writes()
         self._counts += self._active
         self._expected = self._counts.tobytes()
         self._batch.run()
         for step, _ in self.loose:
             step()
 
-    def _settle(self, states: States) -> None:
+    def _settle(self, states: MutableMapping[Any, Any]) -> None:
         """Shows users the new members' states, and notes what all members rest on."""
         for at in self._newcomers:
-            states.setdefault(self._params[at], {}).update(self._members[at].entries)
+            states.setdefault(self._params[at], State()).update(self._members[at].entries)
         self._newcomers = []
-        self._held: list[Any] = self._objects(self._params, states)
+        self._snapshot: Snapshot = Snapshot(self._params, states)
         self._watched: tuple[list[Any], list[Any]] = (
             [self._params[at] for at in self._members],
             [array for member in self._members.values() for array in member.states],
         )
         self._fingerprint = self._front.fingerprint(*self._watched)
+
+
+def _is_constant(option: Any) -> bool:
+    """False for what can change in place, such as a rate that is a tensor."""
+    parts = option if isinstance(option, tuple) else (option,)
+    return all(isinstance(part, float | int | str | None) for part in parts)
 
 
 def _plain_values(gradient: Storage) -> Dense:

@@ -1,6 +1,6 @@
 """What the engine needs to know about a library's arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from opreg.dtypes import DType
@@ -21,7 +21,7 @@ class Survey(NamedTuple):
 
 
 class Front(Protocol):
-    """survey, fingerprint and written run at every step, so they take whole lists."""
+    """survey and fingerprint run at every step, so they take whole lists."""
 
     count_dtype: DType
 
@@ -42,5 +42,5 @@ class Front(Protocol):
     def fingerprint(self, params: Sequence[Any], states: Sequence[Any]) -> object:
         """A value that changes whenever storage() of one of these would."""
 
-    def written(self, arrays: Sequence[Any]) -> None:
-        """Lets autograd know."""
+    def write_noter(self, arrays: Sequence[Any]) -> Callable[[], None]:
+        """A function that tells autograd of a write to all of these."""

@@ -10,6 +10,7 @@ from nd.optim.arrays import Arrays
 from nd.optim.engine import Engine, label_of
 from nd.optim.members import STEP, check_weight
 from nd.optim.method import HasMethod, refuse_unknown
+from nd.optim.states import States
 from operators.schedules.policies import Schedule
 from opreg.errors import OpregTypeError, OpregValueError, placed
 from opreg.files import PathLike
@@ -32,7 +33,7 @@ class Optimizer(HasMethod):
 
     def __init__(self, /, params: Iterable[Any], *args: Any, **options: Any) -> None:
         self.param_groups: list[dict[str, Any]] = []
-        self.state: dict[NDArray, dict[str, Any]] = {}
+        self.state: dict[NDArray, dict[str, Any]] = States()
         self.skipped_steps = 0
         with placed(type(self).__name__):
             self.defaults = self._bound(args, options)
@@ -144,7 +145,9 @@ class Optimizer(HasMethod):
         for group, options in zip(self.param_groups, matched.options, strict=True):
             group.update(options)
         for param, state in matched.states:
-            self.state[param] = {k: v if k == STEP else make(v, param) for k, v in state.items()}
+            self.state[param].update(
+                {k: v if k == STEP else make(v, param) for k, v in state.items()}
+            )
 
 
 def _shape_of(array: Any) -> Shape:

@@ -38,37 +38,21 @@ class Batch:
     """Independent launches, each with a Vacancy as its operand of the given number."""
 
     def __init__(self, launches: Sequence[Launch], operand: int) -> None:
-        places: dict[str, list[int]] = {}
-        for at, launch in enumerate(launches):
-            places.setdefault(launch.executable.backend, []).append(at)
-        self._parts = []
-        for name, own in places.items():
-            relocating = getattr(backend(name), "relocating", _Refilled)
-            self._parts.append((np.array(own), relocating([launches[at] for at in own], operand)))
+        self._launches, self._operand = launches, operand
+        names = {launch.executable.backend for launch in launches}
+        relocating = len(names) == 1 and getattr(backend(names.pop()), "relocating", None)
+        self._relocated = relocating(launches, operand) if relocating else None
 
-    def __call__(self, addresses: Any) -> None:
-        """Runs on an int64 array of addresses, where the caller vouches that the operands are."""
-        for places, run in self._parts:
-            run(addresses[places])
-
-
-class _Refilled:
-    """Serves any back end, by making its launches anew when an address has changed."""
-
-    def __init__(self, launches: Sequence[Launch], operand: int) -> None:
-        self.launches, self.operand = launches, operand
-        self.addresses: list[int] = []
-        self.step: Callable[[], None] = together([])
-
-    def __call__(self, addresses: Any) -> None:
-        if (wanted := addresses.tolist()) != self.addresses:
-            self.step = together(list(map(self._filled, self.launches, wanted)))
-            self.addresses = wanted
-        self.step()
+    def at(self, addresses: Any) -> Callable[[], None]:
+        """The step for an int64 array of addresses. Keep the batch, and what lies there, alive."""
+        if self._relocated:
+            step: Callable[[], None] = self._relocated(addresses)
+            return step
+        return together(list(map(self._filled, self._launches, addresses.tolist())))
 
     def _filled(self, launch: Launch, address: int) -> Launch:
         operands = list(launch.operands)
-        operands[self.operand] = borrowed(address, operands[self.operand].spec)
+        operands[self._operand] = borrowed(address, operands[self._operand].spec)
         return dataclasses.replace(launch, operands=operands)
 
 
@@ -111,7 +95,7 @@ class SumOfSquares:
         self._owners, self._offsets = np.array(owners, np.int64), np.array(offsets, np.int64)
 
     def __call__(self, addresses: Any) -> float:
-        self._batch(addresses[self._owners] + self._offsets)
+        self._batch.at(addresses[self._owners] + self._offsets)()
         total = 0.0
         for sums in self._sums:
             with activated(sums.spec.ctx), np.errstate(all="ignore"):

@@ -10,6 +10,7 @@ from nd.optim.members import STEP
 from nd.optim.method import HasMethod
 from nd.optim.pytorch import tensors
 from nd.optim.pytorch.tensors import torch as torch
+from nd.optim.states import State, States
 from opreg import threads
 from opreg.errors import OpregValueError, did_you_mean, placed, warn
 from opreg.inference import Shape
@@ -42,6 +43,7 @@ class Optimizer(HasMethod, torch.optim.Optimizer):
             defaults = self._bound(args, options)
         self._engine, self.skipped_steps = Engine(self._method, _TENSORS), 0
         super().__init__(params, defaults)
+        self.state: Any = States()
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"skipped_steps": self.skipped_steps, "_sparse": list(self._engine.sparse)}
@@ -115,7 +117,7 @@ class Optimizer(HasMethod, torch.optim.Optimizer):
 
         The states are copied. If anything does not fit, nothing changes.
         """
-        states: dict[Any, dict[str, Any]] = {}
+        states = States()
         sparse = []
 
         # PyTorch's own method would cast and share the states. It is left the groups and the hooks.
@@ -125,10 +127,10 @@ class Optimizer(HasMethod, torch.optim.Optimizer):
                 for options in matched.options:
                     _check_honoured(options)
             for param, state in matched.states:
-                states[param] = {
-                    name: _count(value) if name == STEP else tensors.copy_for(value, param)
+                states[param] = State(
+                    (name, _count(value) if name == STEP else tensors.copy_for(value, param))
                     for name, value in state.items()
-                }
+                )
                 if any(name != STEP and value.is_sparse for name, value in state.items()):
                     sparse.append(param)
             pairs = zip(matched.options, self.param_groups, strict=True)
@@ -136,7 +138,7 @@ class Optimizer(HasMethod, torch.optim.Optimizer):
             return {"state": {}, "param_groups": groups}
 
         def put_states(_: object) -> None:
-            self.state.update(states)
+            self.state = states
             self._engine.sparse.update(sparse)
 
         with (

@@ -6,7 +6,7 @@ storage from ever being resized.
 
 import contextlib
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nd.optim.front import IRREGULAR, Survey
@@ -28,7 +28,7 @@ else:
 _TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in FLOATS}
 _FLOATS = {theirs: ours for ours, theirs in _TORCH_TYPES.items()}
 _address, _strides = torch.Tensor.data_ptr, torch.Tensor.stride
-_shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
+_size, _dtype, _STRIDED = torch.Tensor.numel, operator.attrgetter("dtype"), torch.strided
 
 
 def dtype_of(tensor: Any) -> DType:
@@ -104,25 +104,24 @@ class Tensors:
         return torch.from_numpy(cell)
 
     def survey(self, params: Sequence[Any]) -> Survey:
-        gradients, strided = [param.grad for param in params], torch.strided
-        layouts = [
-            None
-            if grad is None
-            else (grad.dtype, grad.shape, grad.stride(), grad.get_device())
-            if grad.layout is strided
-            else IRREGULAR
-            for grad in gradients
-        ]
-        pairs = zip(gradients, layouts, strict=True)
-        return Survey(gradients, layouts, [grad.data_ptr() if kind else 0 for grad, kind in pairs])
+        gradients, layouts, addresses = [param.grad for param in params], list[Any](), []
+        for grad in gradients:
+            if grad is None or grad.layout is not _STRIDED:
+                layouts.append(None if grad is None else IRREGULAR)
+                addresses.append(0)
+            else:
+                # PyTorch holds a gradient to its parameter's shape, and a size is quicker to get.
+                layouts.append((grad.dtype, grad.numel(), grad.stride(), grad.get_device()))
+                addresses.append(grad.data_ptr())
+        return Survey(gradients, layouts, addresses)
 
     def fingerprint(self, params: Sequence[Any], states: Sequence[Any]) -> object:
         # Members keep the storage that they use alive, so an equal address means the same memory.
-        queries: tuple[Any, ...] = (_address, _strides, _shape, _dtype)
+        queries: tuple[Any, ...] = (_address, _strides, _size, _dtype)
         return [list(map(_address, states)), *(list(map(query, params)) for query in queries)]
 
-    def written(self, arrays: Sequence[Any]) -> None:
-        torch.autograd.graph.increment_version(arrays)
+    def write_noter(self, arrays: Sequence[Any]) -> Callable[[], None]:
+        return lambda: torch.autograd.graph.increment_version(arrays)
 
 
 @contextlib.contextmanager

@@ -89,19 +89,22 @@ def together(launches: Sequence[Any]) -> Callable[[], None]:
     return run
 
 
-def relocating(launches: Sequence[Any], operand: int) -> Callable[[Any], None]:
-    """Like together, but each run is given the address of one operand of every launch."""
+def relocating(launches: Sequence[Any], operand: int) -> Callable[[Any], Callable[[], None]]:
+    """A function from the address of one operand of each launch to one step for them all.
+
+    The steps hold addresses: keep the launches alive.
+    """
     tasks = [launch.executable.task(launch) for launch in launches]
     words = np.frombuffer(bytearray().join(tasks), np.int64)
     lengths = np.array([len(task) // 8 for task in tasks])
     places = lengths.cumsum() - lengths + len(Word) + operand
     elements = sum(launch.count * launch.width for launch in launches)
 
-    def run(addresses: Any, _kept_alive: object = tuple(launches)) -> None:
+    def relocated(addresses: Any) -> Callable[[], None]:
         words[places] = addresses
-        run_tasks(words.tobytes(), elements)
+        return functools.partial(run_tasks, words.tobytes(), elements)
 
-    return run
+    return relocated
 
 
 def run_tasks(tasks: bytes, elements: int) -> None:
