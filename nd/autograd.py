@@ -168,7 +168,7 @@ def grad(
 class _Arrays:
     """What differentiation asks of this front."""
 
-    ops = op
+    ops: Any = op
 
     def value(self, entry: Entry[Taped]) -> NDArray:
         array = wrap(entry.node.values[entry.position])

@@ -3,14 +3,13 @@
 import sys
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from nd import tape
 from nd.calls import is_foreign
 from nd.handle import Handle
 from opreg.context import Context, activated, context_of, moved
-from opreg.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType, as_dtype, is_float
+from opreg.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType, as_dtype, is_float, spacing
 from opreg.errors import OpregTypeError, OpregValueError, warn
 from opreg.storage import Csr, Dense, Storage, assign
 
@@ -63,7 +62,7 @@ def _changed_integer(values: Any, dtype: DType) -> int | None:
     if values.dtype.kind not in "iu" or values.dtype == dtype or dtype.kind == "b":
         return None
     if is_float(dtype):
-        high = 2 ** (ml_dtypes.finfo(dtype).nmant + 1)
+        high = round(2 / spacing(dtype))
         low = -high
     else:
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max

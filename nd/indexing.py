@@ -159,4 +159,4 @@ def set_item(array: Handle, key: Any, value: Any) -> None:
 def _shape_of(selection: Selection, spec: Spec) -> Shape:
     """Asks NumPy, with elements that take no room."""
     key = tuple(moved(p, CPU) if hasattr(p, "dtype") else p for p in selection.key)
-    return np.empty(spec.shape, np.dtype([]))[key].shape
+    return tuple(np.empty(spec.shape, np.dtype([]))[key].shape)

@@ -31,7 +31,7 @@ class LRScheduler:
         warmup_mode: str = "linear",
     ) -> None:
         self.base_lr: float = parsed("base_lr", _RATE, base_lr)
-        self.warmup_final_lr = self.base_lr
+        self.warmup_final_lr: float = self.base_lr
         self.warmup_steps: int = parsed("warmup_steps", Int(0), warmup_steps)
         self.warmup_begin_lr: float = parsed(
             "warmup_begin_lr", Float(0, self.base_lr), warmup_begin_lr

@@ -40,6 +40,11 @@ def is_float(dtype: DType) -> bool:
     return dtype in FLOATS
 
 
+def spacing(dtype: DType) -> float:
+    """The distance from 1 to the next value of a float type."""
+    return 2.0**-7 if dtype == BFLOAT16 else float(np.finfo(dtype).eps)
+
+
 def widened(dtype: DType) -> DType:
     """The type that arithmetic on dtype is done in: float32 for the 16-bit floats."""
     return FLOAT32 if dtype in (FLOAT16, BFLOAT16) else dtype

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 import nd
@@ -12,11 +11,12 @@ import sym
 from nd.calls import Resolver
 from nd.invoke import function_of
 from nd.ndarray import NDArray, storage_of, wrap
-from opreg.dtypes import FLOAT64, is_float
+from opreg.dtypes import FLOAT64, is_float, spacing
 from opreg.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean
 from opreg.families.update_rule import GRADIENT, LAZY
 from opreg.inference import SHAPE, TYPE, Aspect, Conflict, describe, refine
 from opreg.kernel.backends import cpu_backend
+from opreg.kernel.tracer import RowState
 from opreg.params import MODE
 from opreg.randomness import seeded
 from opreg.record import COUNT, Op
@@ -136,8 +136,8 @@ class _Trial:
 
 def _precision(*arrays: NDArray) -> float:
     """The spacing, near 1, of the coarsest float type among some arrays."""
-    floats = [array.dtype for array in arrays if is_float(np.dtype(array.dtype))]
-    return max((float(ml_dtypes.finfo(dtype).eps) for dtype in floats), default=0.0)
+    dtypes = [storage_of(array).spec.dtype for array in arrays]
+    return max(map(spacing, filter(is_float, dtypes)), default=0.0)
 
 
 def _values(array: NDArray) -> Any:
@@ -163,6 +163,8 @@ def _check_inference(trial: _Trial) -> None:
     trial.expected()  # Raises if the op computes other shapes than were inferred.
     inputs, outputs = [storage_of(array).spec for array in trial.inputs], trial.plan.outputs
     names = [*trial.names, *trial.op.outputs_for(trial.params)]
+    classes = getattr(trial.op.rule, "classes", ())
+    per_row = {name for name, kind in zip(names, classes, strict=False) if kind is RowState}
     for aspect in (SHAPE, TYPE):
         truth = [getattr(spec, aspect.noun) for spec in (*inputs, *outputs)]
         for known in _partial_views(aspect, truth, len(inputs)):
@@ -171,7 +173,10 @@ def _check_inference(trial: _Trial) -> None:
             )
             for name, deduced, true in zip(names, [*found[0], *found[1]], truth, strict=True):
                 # A type may be a default, which is taken only where nothing tells otherwise.
-                if aspect is SHAPE and not _fits(deduced, true):
+                # So may the vector for a state per row, which can be a column too.
+                if aspect is TYPE or (name in per_row and deduced == true[:1]):
+                    continue
+                if not _fits(deduced, true):
                     raise CheckError(
                         f"from the shapes {describe(known)}, {name} is inferred as "
                         f"{describe(deduced)}, but is {true}"

@@ -1,7 +1,7 @@
 """Annotations, inference rules and small helpers that the tensor ops share."""
 
-from collections.abc import Sequence
-from typing import Annotated, Any
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, TypeAlias
 
 from opreg import Array, Input, Tensor
 from opreg.dtypes import DType, widened
@@ -16,6 +16,8 @@ Head = Annotated[Array, "The gradient of the forward op's output."]
 Like = Annotated[Spec, Input(shape_only=True), "Gives the result's shape; its values are not read."]
 Axis = Annotated[int, "The axis; a negative one counts from the last."]
 ResultType = Annotated[DType, "The type of the result."]
+Declaration: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
+"""A decorator that registers a function as an op."""
 
 
 def axis_in(axis: int, rank: int) -> int:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from operators.tensor.common import (
     Axis,
     Data,
+    Declaration,
     Head,
     Like,
     ResultType,
@@ -61,7 +62,7 @@ def _scattering(backward: str) -> Any:
     return per_input(gradient)
 
 
-def _backward_op(name: str, rule: Any) -> Any:
+def _backward_op(name: str, rule: Any) -> Declaration:
     """Declares the backward op of `name`, whose shape rule is given."""
 
     def infer(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shapes, Shapes]:
@@ -252,7 +253,9 @@ def _where_shape(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shape
     condition = inputs[0]
     by_rows = condition is not None and len(condition) == 1
     shape = common_shape([*inputs[1:], *outputs, None if by_rows else condition])
-    return [shape and shape[:1] if by_rows else shape, shape, shape], [shape]
+    if condition is not None:  # Nothing tells which of its two forms an unknown one has.
+        condition = shape and shape[:1] if by_rows else shape
+    return [condition, shape, shape], [shape]
 
 
 @array_op(

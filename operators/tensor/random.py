@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from operators.tensor.common import Declaration
 from opreg import Array, Context, array_op, output_shape, parsers
 from opreg.dtypes import FLOAT32, INT64, DType, is_float, widened
 from opreg.errors import OpregTypeError, OpregValueError
@@ -17,7 +18,7 @@ Kind = Annotated[DType, "The type of the result."]
 INT32 = np.dtype("int32")
 
 
-def _sampler(check: Any, *aliases: str) -> Any:
+def _sampler(check: Any, *aliases: str) -> Declaration:
     return array_op(
         aliases=aliases,
         check=check,

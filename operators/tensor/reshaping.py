@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
-from operators.tensor.common import Axis, Data, Like, axes_in, axis_in, written
+from operators.tensor.common import Axis, Data, Declaration, Like, axes_in, axis_in, written
 from opreg import Array, array_op, output_shape, parsers, per_input
 from opreg.errors import OpregValueError
 from opreg.gradient import Forward
@@ -55,7 +55,7 @@ def _completed(sizes: Sequence[int | None], total: int | None) -> list[int | Non
     return completed
 
 
-def _reshaping(name: str, rule: Callable[..., PartialShape], **fields: Any) -> Any:
+def _reshaping(name: str, rule: Callable[..., PartialShape], **fields: Any) -> Declaration:
     """Declares an op whose first input keeps its size, so the output can tell what it lacks."""
     forwards = output_shape(rule, partial=True)
 

@@ -45,7 +45,8 @@ def momentum_step(
 
 def filled_share(beta: Number, step: Number | float) -> Number:
     """How much of a moving average that began at zero comes from its samples."""
-    return 1 - beta**step
+    share: Number = 1 - beta**step
+    return share
 
 
 def unbiased(average: Tensor, beta: float, step: int) -> Tensor:
