@@ -1,0 +1,147 @@
+"""The World of an MPI job, on mpi4py, and how a rank that fails ends that job."""
+
+import atexit
+import contextlib
+import functools
+import math
+import os
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from nd.kvstore.world import LEAVING, World
+from opreg.context import CPU, activated, array_module, context_of, moved
+from opreg.errors import OpregError
+from opreg.memory import allocate
+from opreg.packages import import_extra
+from opreg.parsers import Bool, parsed
+
+CHUNK = 1 << 28  # elements in one call, as many MPIs count in 32 bits
+CUDA_AWARE = "OPREG_CUDA_AWARE_MPI"
+_LAUNCHERS = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
+_give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
+
+
+def is_launched() -> bool:
+    """Whether mpiexec, or a scheduler that speaks its protocol, started this process."""
+    return any(name in os.environ for name in _LAUNCHERS)
+
+
+class MpiWorld(World):
+    """bytes_sent is the payload for other ranks, as a bandwidth-optimal algorithm sends it."""
+
+    def __init__(self) -> None:
+        self.cuda_aware = parsed(CUDA_AWARE, Bool(), os.environ.get(CUDA_AWARE) or False)
+        self.mpi = import_extra("mpi4py.MPI", "mpi")
+        self.comm = self.mpi.COMM_WORLD.Dup()  # The script's own messages stay apart from ours.
+        self.rank, self.size = self.comm.rank, self.comm.size
+
+    def add_up(self, array: Any) -> None:
+        with self._in_place(array) as flat:
+            for at in range(0, len(flat), CHUNK):
+                _wait(self.comm.Iallreduce(self.mpi.IN_PLACE, flat[at : at + CHUNK]))
+        self.bytes_sent += 2 * array.nbytes * (self.size - 1) // self.size
+
+    def broadcast(self, array: Any) -> None:
+        with self._in_place(_raw(array)) as flat:
+            for at in range(0, len(flat), CHUNK):
+                _wait(self.comm.Ibcast(flat[at : at + CHUNK]))
+        self.bytes_sent += array.nbytes * (self.rank < self.size - 1)
+
+    def exchange(self, rows: Any, sent: Any, received: Any) -> Any:
+        self.bytes_sent += int(sent.sum() - sent[self.rank]) * _row_bytes(rows)
+        return self._transfer(self.comm.Ialltoallv, rows, sent.tolist(), received)
+
+    def gather(self, rows: Any, counts: Any) -> Any:
+        self.bytes_sent += rows.nbytes * (self.size - 1)
+        return self._transfer(self.comm.Iallgatherv, rows, len(rows), counts)
+
+    def all_equal(self, number: int) -> bool:
+        extremes = np.array([number, -number], np.int64)
+        _wait(self.comm.Iallreduce(self.mpi.IN_PLACE, extremes, self.mpi.MAX))
+        self.bytes_sent += 2 * extremes.nbytes * (self.size - 1) // self.size
+        return bool(extremes[0] == -extremes[1])
+
+    def _transfer(self, start: Any, rows: Any, sent: Any, received: Any) -> Any:
+        """Counts in rows rather than bytes, so that a message may exceed 2 GiB."""
+        source = self._reachable(rows)
+        target = allocate((int(received.sum()), *rows.shape[1:]), rows.dtype, context_of(source))
+        if _row_bytes(rows):
+            row = self.mpi.BYTE.Create_contiguous(_row_bytes(rows)).Commit()
+            try:
+                _wait(start([_raw(source), sent, row], [_raw(target), received.tolist(), row]))
+            finally:
+                row.Free()
+        return moved(target, context_of(rows))
+
+    def _reachable(self, array: Any) -> Any:
+        """The array, or a copy of it, where MPI can read it."""
+        ctx = context_of(array)
+        if ctx is CPU or not self.cuda_aware:
+            return moved(array, CPU)
+        with activated(ctx):  # MPI knows nothing of streams.
+            array_module(ctx).cuda.get_current_stream().synchronize()
+        return array
+
+    @contextlib.contextmanager
+    def _in_place(self, array: Any) -> Iterator[Any]:
+        reachable = self._reachable(array)
+        yield reachable
+        if reachable is not array:
+            with activated(context_of(array)):
+                array[...] = moved(reachable, context_of(array))
+
+
+def _raw(array: Any) -> Any:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _row_bytes(rows: Any) -> int:
+    return int(math.prod(rows.shape[1:]) * rows.itemsize)
+
+
+def _wait(request: Any) -> None:
+    """MPI's own wait spins, which starves ranks that share a core and is deaf to Ctrl-C."""
+    while not request.Test():
+        _give_way()
+
+
+@functools.cache
+def mpi_world() -> World:
+    """This job's world. From now on, a rank that stops early stops the job."""
+    world = MpiWorld()
+    if world.size > 1:
+        sys.excepthook = functools.partial(_abort, world, sys.excepthook, os.getpid())
+        atexit.register(_leave, world, os.getpid())
+    return world
+
+
+def _is_rank(world: MpiWorld, process: int) -> bool:
+    """A forked child inherits the hooks, but is no part of the job."""
+    return os.getpid() == process and not world.mpi.Is_finalized()
+
+
+def _abort(world: MpiWorld, report: Any, process: int, *exception: Any) -> None:
+    """Left alone, this rank would wait in MPI_Finalize for the others, and they for it."""
+    try:
+        report(*exception)
+    finally:
+        if _is_rank(world, process):
+            print(
+                f"opreg: rank {world.rank} failed, which ends the job", file=sys.stderr, flush=True
+            )
+            sys.stdout.flush()
+            time.sleep(0.2)  # The launcher drops output that it has not yet passed on.
+            world.comm.Abort(1)
+
+
+def _leave(world: MpiWorld, process: int) -> None:
+    """No hook sees sys.exit, so a leaving rank answers each further call with that news."""
+    while _is_rank(world, process):
+        with contextlib.suppress(OpregError):
+            with world.agreed(LEAVING):
+                pass
+            return

@@ -1,0 +1,158 @@
+"""Makes an optimizer data-parallel."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from nd import op
+from nd.kvstore.store import KVStore, create, world_of
+from nd.kvstore.sums import add_up, broadcast, check_alike, described
+from nd.kvstore.vote import vote
+from nd.ndarray import NDArray, storage_of, wrap
+from nd.optim import Optimizer, Signum
+from nd.optim.engine import label_of
+from nd.optim.members import STEP
+from opreg.context import activated
+from opreg.dtypes import widened
+from opreg.errors import OpregTypeError, OpregValueError
+from opreg.parsers import Choice, parsed
+from opreg.storage import RowSparse, zeros
+
+
+class DataParallel:
+    """An nd.optim optimizer whose step first combines the gradients of all ranks, in place.
+
+    by="mean" averages them. by="vote" replaces them by the majority's signs; with Signum, each
+    rank keeps a momentum of its own and votes on that. Parameters start as rank 0's. Without a
+    kvstore it uses MPI only under mpiexec. Other attributes are those of the optimizer.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, kvstore: KVStore | None = None, *, by: str = "mean"
+    ) -> None:
+        kvstore = create("auto") if kvstore is None else kvstore
+        self.optimizer, self._world = optimizer, world_of(kvstore)
+        self.rank, self.num_workers = kvstore.rank, kvstore.num_workers
+        self._momenta: dict[NDArray, NDArray] = {}
+        with self._world.agreed("DataParallel") as facts:
+            self._votes = parsed("by", Choice("mean", "vote"), by) == "vote"
+            facts += [f"the {by}", check_optimizer(optimizer)]
+        self._has_own_momenta = self._votes and isinstance(optimizer, Signum)
+        self._take_from_rank_0(0)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "optimizer" or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Adds a group to the optimizer, with the values that its parameters have on rank 0."""
+        with self._world.agreed("add_param_group"):
+            self.optimizer.add_param_group(param_group)
+        self._take_from_rank_0(len(self.optimizer.param_groups) - 1)
+
+    def _take_from_rank_0(self, first_group: int) -> None:
+        members = list(self._members(first_group))
+        with self._world.agreed("DataParallel") as facts:
+            facts += [described(label, storage_of(param)) for label, param, _ in members]
+        for _, param, _ in members:
+            broadcast(self._world, storage_of(param))
+
+    def _members(self, first_group: int = 0) -> Iterator[tuple[str, NDArray, dict[str, Any]]]:
+        for number, group in list(enumerate(self.optimizer.param_groups))[first_group:]:
+            for at, param in enumerate(group["params"]):
+                yield label_of(group, number, at), param, group
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Takes one step on all ranks. Returns what closure does on this one, called first."""
+        loss = None if closure is None else closure()
+        if self._votes:
+            self._step_by_vote()
+            return loss
+        if self.num_workers > 1:
+            add_up(
+                self._world,
+                [storage_of(grad) for _, grad, _ in self._agreed_gradients()],
+                mean=True,
+            )
+        self.optimizer.step()
+        return loss
+
+    def _agreed_gradients(self) -> list[tuple[NDArray, NDArray, dict[str, Any]]]:
+        """Each parameter that has a gradient, with that gradient and its group."""
+        active = []
+        with self._world.agreed("DataParallel.step") as facts:
+            if self._votes:
+                refuse_norms(self.optimizer, "a vote keeps only signs")
+            for label, param, group in self._members():
+                if (grad := param.grad) is not None:
+                    check_alike(label, storage_of(param).spec, storage_of(grad).spec)
+                    facts.append(described(f"the gradient of {label}", storage_of(grad)))
+                    active.append((param, grad, group))
+        return active
+
+    def _step_by_vote(self) -> None:
+        active, optimizer = self._agreed_gradients(), self.optimizer
+        for member in active if self._has_own_momenta else ():
+            self._put_momentum_in_grad(*member)
+        rounds = [int(optimizer.state.get(param, {}).get(STEP, 0)) for param, _, _ in active]
+        vote(self._world, [storage_of(grad) for _, grad, _ in active], rounds)
+        with _following_signs(optimizer.param_groups if self._has_own_momenta else ()):
+            optimizer.step()
+
+    def _momentum_of(self, param: NDArray) -> NDArray:
+        if param not in self._momenta:
+            spec = storage_of(param).spec
+            self._momenta[param] = wrap(zeros(spec.but(dtype=widened(spec.dtype))))
+        return self._momenta[param]
+
+    def _put_momentum_in_grad(
+        self, param: NDArray, grad: NDArray, group: Mapping[str, Any]
+    ) -> None:
+        """Signum's own rule, at a rate of zero, advances this rank's momentum and nothing else."""
+        momentum = self._momentum_of(param)
+        weight = param.detach().astype(momentum.dtype, copy=False)
+        op.signum_update(
+            weight,
+            grad.astype(momentum.dtype, copy=False),
+            momentum,
+            out=weight,
+            lr=0,
+            momentum=group["momentum"],
+            wd=0 if group["decoupled_weight_decay"] else group["weight_decay"],
+            rescale_grad=-1 if group["maximize"] else 1,
+        )
+        storage, negated = storage_of(grad), storage_of(momentum).buffer()
+        with activated(storage.spec.ctx):
+            listed = negated[storage.rows.array] if isinstance(storage, RowSparse) else negated
+            # Only signs are written, as a small momentum would vanish in a 16-bit gradient.
+            storage.buffer()[...] = (listed < 0).astype("int8") - (listed > 0)
+
+
+@contextlib.contextmanager
+def _following_signs(groups: Sequence[dict[str, Any]]) -> Iterator[None]:
+    """Turns off those options of Signum's that have had their effect before the vote."""
+    kept = [
+        {name: group[name] for name in ("momentum", "weight_decay", "maximize")} for group in groups
+    ]
+    for group in groups:
+        decay = group["weight_decay"] if group["decoupled_weight_decay"] else 0.0
+        group.update(momentum=0.0, weight_decay=decay, maximize=False)
+    try:
+        yield
+    finally:
+        for group, options in zip(groups, kept, strict=True):
+            group.update(options)
+
+
+def check_optimizer(optimizer: Any) -> str:
+    """The kind of an nd.optim optimizer, on which the ranks must agree."""
+    if not isinstance(optimizer, Optimizer):
+        raise OpregTypeError(f"expected an optimizer of nd.optim, not {type(optimizer).__name__}")
+    return type(optimizer).__name__
+
+
+def refuse_norms(optimizer: Optimizer, reason: str) -> None:
+    for group in optimizer.param_groups:
+        if group.get("max_grad_norm") is not None or group.get("skip_nonfinite"):
+            raise OpregValueError(f"max_grad_norm and skip_nonfinite cannot apply, as {reason}")

@@ -1,0 +1,48 @@
+"""Moves rows of a table between ranks. Row r belongs to rank r % size, which spreads busy rows."""
+
+from typing import Any
+
+import numpy as np
+
+from nd.kvstore.world import World
+from opreg.context import CPU, array_module, context_of, moved
+from opreg.storage import RowSparse
+
+
+class Route:
+    """The way from this rank's ids to their owners, and back. Making it is an exchange."""
+
+    def __init__(self, world: World, ids: Any) -> None:
+        self.world, self.ctx = world, context_of(ids)
+        ids = moved(ids, CPU)
+        # NumPy sorts 16-bit keys by radix.
+        owners = (ids % world.size).astype(np.min_scalar_type(world.size))
+        order, ones = owners.argsort(kind="stable"), np.ones(world.size, np.int64)
+        self.order = moved(order, self.ctx)
+        self.sent = np.bincount(owners, minlength=world.size)
+        self.received = world.exchange(self.sent, ones, ones)
+        self.ids = moved(world.exchange(ids[order], self.sent, self.received), self.ctx)
+        """The ids that this rank owns, from every rank in turn."""
+
+    def to_owners(self, rows: Any) -> Any:
+        """Takes a row for each id given, and returns one for each of `ids`."""
+        return self.world.exchange(rows[self.order], self.sent, self.received)
+
+    def from_owners(self, rows: Any) -> Any:
+        """Takes a row for each of `ids`, and returns one for each id given."""
+        arrived = self.world.exchange(rows, self.received, self.sent)
+        result = array_module(self.ctx).empty_like(arrived)
+        result[self.order] = arrived
+        return result
+
+
+def from_all_owners(world: World, rows: Any, ids: Any) -> tuple[Any, Any]:
+    """Every rank's rows and their ids."""
+    counts = world.counts_of(len(ids))
+    return world.gather(rows, counts), world.gather(ids, counts)
+
+
+def replace_rows(storage: RowSparse, rows: Any, ids: Any) -> None:
+    """Makes the storage hold these rows, which may come in any order."""
+    made = RowSparse.from_parts(rows, ids, storage.spec.shape)
+    storage.values, storage.rows = made.values, made.rows

@@ -1,0 +1,210 @@
+"""MXNet's KVStore interface. There are no servers: every rank holds and updates every value."""
+
+import collections
+import numbers
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from nd import op
+from nd.kvstore.mpi import is_launched, mpi_world
+from nd.kvstore.sums import add_up, broadcast, check_alike, described
+from nd.kvstore.vote import check_voter, vote
+from nd.kvstore.world import World
+from nd.ndarray import NDArray, storage_of, wrap
+from nd.optimizer import Optimizer, Updater
+from opreg.errors import (
+    OpregKeyError,
+    OpregRuntimeError,
+    OpregTypeError,
+    OpregValueError,
+    did_you_mean,
+    warn,
+)
+from opreg.files import PathLike, reading, replacing
+from opreg.parsers import Choice, parsed
+from opreg.storage import Storage, accumulate, converted
+
+Key: TypeAlias = int | str
+_TYPES = Choice("local", "device", "dist_sync", "dist_device_sync", "auto")
+
+
+class KVStore:
+    """Arrays by key, an int or a name, that all ranks sum into and read from.
+
+    A key, or a list of keys, goes with an array or a list of arrays for each. Every rank must make
+    the same calls to init, push, pushpull, broadcast, barrier and save_optimizer_states. A call
+    is complete when it returns, so MXNet's scheduling hint `priority` has nothing to order.
+    """
+
+    def __init__(self, name: str = "local") -> None:
+        if parsed("name", _TYPES, name) == "auto":
+            name = "dist_sync" if is_launched() else "local"
+        self.type = name
+        self._world = mpi_world() if name.startswith("dist") else World()
+        self.rank, self.num_workers = self._world.rank, self._world.size
+        self._values: dict[Key, NDArray] = {}
+        self._updater: Callable[[Key, NDArray, NDArray], None] | None = None
+        self._votes: collections.Counter[Key] | None = None
+
+    @property
+    def bytes_sent(self) -> int:
+        """The payload that this process has sent to other ranks, through any store."""
+        return self._world.bytes_sent
+
+    def init(self, key: Any, value: Any) -> None:
+        """Stores a copy of rank 0's value under each new key."""
+        with self._world.agreed("init") as facts:
+            fresh = {}
+            for each, arrays in _grouped(key, value).items():
+                if each in self._values or len(arrays) > 1:
+                    raise OpregValueError(f"key {each!r} can be given only one first value")
+                facts.append(described(f"key {each!r}", arrays[0]))
+                fresh[each] = converted(arrays[0], arrays[0].spec)
+        for each, storage in fresh.items():
+            broadcast(self._world, storage)
+            self._values[each] = wrap(storage)
+
+    def push(self, key: Any, value: Any, priority: int = 0) -> None:
+        """Sums the values of all ranks, then stores the sum or, with an optimizer, steps by it."""
+        with self._world.agreed("push") as facts:
+            facts.append("a sum" if self._votes is None else "a vote")
+            sums = {each: _summed(arrays) for each, arrays in self._matched(key, value)}
+            for each, storage in sums.items():
+                facts.append(described(f"key {each!r}", storage))
+                if self._votes is not None:
+                    check_voter(f"key {each!r}", storage)
+        if self._votes is None:
+            add_up(self._world, list(sums.values()))
+        else:
+            vote(self._world, list(sums.values()), [self._votes[each] for each in sums])
+            self._votes.update(sums.keys())
+        for each, storage in sums.items():
+            stored = self._values[each]
+            if self._updater:
+                self._updater(each, wrap(storage).as_in_context(stored.context), stored)
+            else:
+                self._values[each] = wrap(storage)
+
+    def pull(
+        self, key: Any, out: Any = None, priority: int = 0, ignore_sparse: bool = True
+    ) -> None:
+        """Copies the stored values to out. As in MXNet, a sparse out needs ignore_sparse=False."""
+        for each, targets in list(self._matched(key, out)):
+            for target in targets:
+                if ignore_sparse and target.spec.stype != "default":
+                    warn(f"pull skips the sparse out of key {each!r}; use row_sparse_pull")
+                else:
+                    self._values[each].copyto(wrap(target))
+
+    def pushpull(self, key: Any, value: Any, out: Any = None, priority: int = 0) -> None:
+        """push, then pull into out or else into value."""
+        self.push(key, value)
+        self.pull(key, value if out is None else out, ignore_sparse=False)
+
+    def broadcast(self, key: Any, value: Any, out: Any, priority: int = 0) -> None:
+        """init, then pull into out."""
+        self.init(key, value)
+        self.pull(key, out, ignore_sparse=False)
+
+    def row_sparse_pull(
+        self, key: Any, out: Any = None, priority: int = 0, row_ids: Any = None
+    ) -> None:
+        """Makes each out hold just the rows in row_ids, which is one array or one for each out."""
+        pairs = [(each, target) for each, targets in self._matched(key, out) for target in targets]
+        if isinstance(row_ids, NDArray):
+            lists = [storage_of(row_ids)] * len(pairs)
+        else:
+            lists = [ids for group in _grouped(key, row_ids).values() for ids in group]
+        if len(lists) != len(pairs) or any(t.spec.stype != "row_sparse" for _, t in pairs):
+            raise OpregValueError("row_sparse_pull needs row_sparse outs, and row_ids for each")
+        for (each, target), ids in zip(pairs, lists, strict=True):
+            stored = self._values[each]
+            op._sparse_retain(stored, wrap(ids).as_in_context(stored.context)).copyto(wrap(target))
+
+    def _matched(self, key: Any, value: Any) -> Iterator[tuple[Key, list[Storage]]]:
+        """As _grouped, for known keys and arrays that are like their values."""
+        for each, arrays in _grouped(key, value).items():
+            if each not in self._values:
+                hint = did_you_mean(str(each), [k for k in self._values if isinstance(k, str)])
+                raise OpregKeyError(f"key {each!r} has not been given to init{hint}")
+            for array in arrays:
+                check_alike(f"key {each!r}", storage_of(self._values[each]).spec, array.spec)
+            yield each, arrays
+
+    def set_optimizer(self, optimizer: Optimizer) -> None:
+        """From now on a push updates the stored value, with the sum as its gradient."""
+        self._set_updater(Updater(optimizer))
+
+    def _set_updater(self, updater: Callable[[Key, NDArray, NDArray], None]) -> None:
+        """As in MXNet: from now on a push calls updater(key, sum, stored)."""
+        self._updater = updater
+
+    def set_gradient_compression(self, compression_params: Mapping[str, Any]) -> None:
+        """With {"type": "majority_vote"}, a push gives the sign of the sum of the ranks' signs."""
+        if not isinstance(compression_params, Mapping) or set(compression_params) != {"type"}:
+            raise OpregValueError("""the compression must be {"type": "majority_vote" or "none"}""")
+        kind = parsed("type", Choice("majority_vote", "none"), compression_params["type"])
+        self._votes = None if kind == "none" else collections.Counter()
+
+    def barrier(self) -> None:
+        """Waits for all ranks."""
+        with self._world.agreed("barrier"):
+            pass
+
+    def save_optimizer_states(self, fname: PathLike, dump_optimizer: bool = False) -> None:
+        """Rank 0 writes the states, which are the same on all."""
+        with self._world.agreed("save_optimizer_states"):
+            updater = self._own_updater()
+            if self.rank == 0:
+                with replacing(fname) as file:
+                    file.write(updater.get_states(dump_optimizer))
+
+    def load_optimizer_states(self, fname: PathLike) -> None:
+        """Reads what save_optimizer_states wrote."""
+        with reading(fname) as file:
+            self._own_updater().set_states(file.read())
+
+    def _own_updater(self) -> Updater:
+        if not isinstance(self._updater, Updater):
+            raise OpregRuntimeError("there are no optimizer states before set_optimizer")
+        return self._updater
+
+
+def create(name: str = "local") -> KVStore:
+    """A "local" store within this process, a "dist_sync" one on MPI, or by "auto" whichever fits.
+
+    "auto" is "dist_sync" under mpiexec. MXNet's "device" types are the same as the plain ones.
+    """
+    return KVStore(name)
+
+
+def world_of(kvstore: KVStore) -> World:
+    if not isinstance(kvstore, KVStore):
+        raise OpregTypeError(f"expected a KVStore from mx.kv.create, not {type(kvstore).__name__}")
+    return kvstore._world
+
+
+def _grouped(key: Any, value: Any) -> dict[Key, list[Storage]]:
+    """The arrays of each key. A key that is listed twice gets those of both places."""
+    keys, values = (key, value) if isinstance(key, list | tuple) else ([key], [value])
+    if not isinstance(values, list | tuple) or len(values) != len(keys):
+        raise OpregValueError(f"{len(keys)} keys need a list of as many values")
+    groups: dict[Key, list[Storage]] = {}
+    for each, arrays in zip(keys, values, strict=True):
+        if not isinstance(each, str | numbers.Integral):
+            raise OpregTypeError(f"a key is an int or a str, not {each!r:.80}")
+        listed = arrays if isinstance(arrays, list | tuple) and arrays else [arrays]
+        name = str(each) if isinstance(each, str) else int(each)
+        groups.setdefault(name, []).extend(map(storage_of, listed))
+    return groups
+
+
+def _summed(arrays: list[Storage]) -> Storage:
+    """New storage on the first array's device, which is sparse only if all of them are."""
+    first, *rest = arrays
+    alike = all(each.spec.stype == first.spec.stype for each in rest)
+    total = converted(first, first.spec if alike else first.spec.but(stype="default"))
+    ctx = total.spec.ctx
+    for each in rest:
+        accumulate(total, each if each.spec.ctx == ctx else converted(each, each.spec.but(ctx=ctx)))
+    return total
