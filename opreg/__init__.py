@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from opreg import kernel, parsers
+from opreg import kernel, launcher, parsers
 from opreg.annotations import Array, Bound, Decay, Epsilon, Momentum, Rate, Rescale, StepCount
 from opreg.compute import array_compute, on_every_device
 from opreg.context import Context, cpu, current_context, gpu
@@ -32,6 +32,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 MXNetError = OpregError
+
+if launcher.launched_rank() is not None:
+    launcher.end_job_on_failure(launcher.launched_rank())
 
 # The fronts, under MXNet's names. Each is imported when first asked for.
 _FRONTS = {

@@ -39,11 +39,7 @@ def save_checkpoint(folder: PathLike, parts: Mapping[str, Part], metadata: Any =
         except (TypeError, ValueError) as error:
             raise OpregTypeError(f"metadata must suit JSON: {error}") from None
     shards = Path(folder, world.share(f"shards-{secrets.token_hex(6)}")[0])
-    with world.agreed("save_checkpoint"):
-        with naming(shards):
-            shards.mkdir(parents=True, exist_ok=True)
-        written = [write_shard(shards, number, part) for number, part in enumerate(parts.values())]
-    names = [name for rank in world.share(written) for part in rank for name in part]
+    names = _write(world, shards, parts)
     fields = {
         "ranks": world.size,
         "shards": shards.name,
@@ -53,6 +49,19 @@ def save_checkpoint(folder: PathLike, parts: Mapping[str, Part], metadata: Any =
     with world.agreed("save_checkpoint"):
         if world.rank == 0:
             _commit(shards, names, {"format": FORMAT, "version": VERSION, **fields})
+
+
+def _write(world: World, shards: Path, parts: Mapping[str, Part]) -> list[str]:
+    """Returns the names of all ranks' files. If any rank fails, none of them stays."""
+    try:
+        with world.agreed("save_checkpoint"):
+            with naming(shards):
+                shards.mkdir(parents=True, exist_ok=True)
+            written = [write_shard(shards, at, part) for at, part in enumerate(parts.values())]
+    except Exception:
+        shutil.rmtree(shards, ignore_errors=True)
+        raise
+    return [name for rank in world.share(written) for part in rank for name in part]
 
 
 def _commit(shards: Path, names: list[str], manifest: dict[str, Any]) -> None:

@@ -1,11 +1,10 @@
-"""The World of an MPI job, on mpi4py, and how a rank that fails ends that job."""
+"""The World of an MPI job, on mpi4py."""
 
 import atexit
 import contextlib
 import functools
 import math
 import os
-import sys
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -15,19 +14,14 @@ import numpy as np
 from nd.kvstore.world import LEAVING, World
 from opreg.context import CPU, activated, array_module, context_of, moved
 from opreg.errors import OpregError
+from opreg.launcher import end_job_on_failure
 from opreg.memory import allocate
 from opreg.packages import import_extra
 from opreg.parsers import Bool, parsed
 
 CHUNK = 1 << 28  # elements in one call, as many MPIs count in 32 bits
 CUDA_AWARE = "OPREG_CUDA_AWARE_MPI"
-_LAUNCHERS = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
 _give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
-
-
-def is_launched() -> bool:
-    """Whether mpiexec, or a scheduler that speaks its protocol, started this process."""
-    return any(name in os.environ for name in _LAUNCHERS)
 
 
 class MpiWorld(World):
@@ -114,33 +108,14 @@ def mpi_world() -> World:
     """This job's world. From now on, a rank that stops early stops the job."""
     world = MpiWorld()
     if world.size > 1:
-        sys.excepthook = functools.partial(_abort, world, sys.excepthook, os.getpid())
+        end_job_on_failure(world.rank)
         atexit.register(_leave, world, os.getpid())
     return world
 
 
-def _is_rank(world: MpiWorld, process: int) -> bool:
-    """A forked child inherits the hooks, but is no part of the job."""
-    return os.getpid() == process and not world.mpi.Is_finalized()
-
-
-def _abort(world: MpiWorld, report: Any, process: int, *exception: Any) -> None:
-    """Left alone, this rank would wait in MPI_Finalize for the others, and they for it."""
-    try:
-        report(*exception)
-    finally:
-        if _is_rank(world, process):
-            print(
-                f"opreg: rank {world.rank} failed, which ends the job", file=sys.stderr, flush=True
-            )
-            sys.stdout.flush()
-            time.sleep(0.2)  # The launcher drops output that it has not yet passed on.
-            world.comm.Abort(1)
-
-
 def _leave(world: MpiWorld, process: int) -> None:
     """No hook sees sys.exit, so a leaving rank answers each further call with that news."""
-    while _is_rank(world, process):
+    while os.getpid() == process and not world.mpi.Is_finalized():  # A forked child is no rank.
         with contextlib.suppress(OpregError):
             with world.agreed(LEAVING):
                 pass

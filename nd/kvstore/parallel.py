@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from nd import op
-from nd.kvstore.store import KVStore, create, world_of
-from nd.kvstore.sums import add_up, broadcast, check_alike, described
+from nd.kvstore.store import KVStore, create, take_from_rank_0, world_of
+from nd.kvstore.sums import add_up, check_alike, described
 from nd.kvstore.vote import vote
 from nd.ndarray import NDArray, storage_of, wrap
 from nd.optim import Optimizer, Signum
@@ -31,7 +31,7 @@ class DataParallel:
         self, optimizer: Optimizer, kvstore: KVStore | None = None, *, by: str = "mean"
     ) -> None:
         kvstore = create("auto") if kvstore is None else kvstore
-        self.optimizer, self._world = optimizer, world_of(kvstore)
+        self.optimizer, self._store, self._world = optimizer, kvstore, world_of(kvstore)
         self.rank, self.num_workers = kvstore.rank, kvstore.num_workers
         self._momenta: dict[NDArray, NDArray] = {}
         with self._world.agreed("DataParallel") as facts:
@@ -52,11 +52,8 @@ class DataParallel:
         self._take_from_rank_0(len(self.optimizer.param_groups) - 1)
 
     def _take_from_rank_0(self, first_group: int) -> None:
-        members = list(self._members(first_group))
-        with self._world.agreed("DataParallel") as facts:
-            facts += [described(label, storage_of(param)) for label, param, _ in members]
-        for _, param, _ in members:
-            broadcast(self._world, storage_of(param))
+        params = {label: param for label, param, _ in self._members(first_group)}
+        take_from_rank_0(self._store, "DataParallel", params)
 
     def _members(self, first_group: int = 0) -> Iterator[tuple[str, NDArray, dict[str, Any]]]:
         for number, group in list(enumerate(self.optimizer.param_groups))[first_group:]:
@@ -70,11 +67,8 @@ class DataParallel:
             self._step_by_vote()
             return loss
         if self.num_workers > 1:
-            add_up(
-                self._world,
-                [storage_of(grad) for _, grad, _ in self._agreed_gradients()],
-                mean=True,
-            )
+            gradients = [storage_of(grad) for _, grad, _ in self._agreed_gradients()]
+            add_up(self._world, gradients, mean=True)
         self.optimizer.step()
         return loss
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from nd import op
-from nd.kvstore.mpi import is_launched, mpi_world
+from nd.kvstore.mpi import mpi_world
 from nd.kvstore.sums import add_up, broadcast, check_alike, described
 from nd.kvstore.vote import check_voter, vote
 from nd.kvstore.world import World
@@ -21,6 +21,7 @@ from opreg.errors import (
     warn,
 )
 from opreg.files import PathLike, reading, replacing
+from opreg.launcher import launched_rank
 from opreg.parsers import Choice, parsed
 from opreg.storage import Storage, accumulate, converted
 
@@ -37,8 +38,8 @@ class KVStore:
     """
 
     def __init__(self, name: str = "local") -> None:
-        if parsed("name", _TYPES, name) == "auto":
-            name = "dist_sync" if is_launched() else "local"
+        if parsed("kvstore", _TYPES, name) == "auto":
+            name = "local" if launched_rank() is None else "dist_sync"
         self.type = name
         self._world = mpi_world() if name.startswith("dist") else World()
         self.rank, self.num_workers = self._world.rank, self._world.size
@@ -67,23 +68,31 @@ class KVStore:
     def push(self, key: Any, value: Any, priority: int = 0) -> None:
         """Sums the values of all ranks, then stores the sum or, with an optimizer, steps by it."""
         with self._world.agreed("push") as facts:
-            facts.append("a sum" if self._votes is None else "a vote")
             sums = {each: _summed(arrays) for each, arrays in self._matched(key, value)}
-            for each, storage in sums.items():
-                facts.append(described(f"key {each!r}", storage))
-                if self._votes is not None:
-                    check_voter(f"key {each!r}", storage)
-        if self._votes is None:
-            add_up(self._world, list(sums.values()))
-        else:
-            vote(self._world, list(sums.values()), [self._votes[each] for each in sums])
-            self._votes.update(sums.keys())
+            facts += self._facts_about(sums)
+            facts.append("an optimizer" if self._updater else "no optimizer")
+        self._combine(sums)
         for each, storage in sums.items():
             stored = self._values[each]
             if self._updater:
                 self._updater(each, wrap(storage).as_in_context(stored.context), stored)
             else:
                 self._values[each] = wrap(storage)
+
+    def _facts_about(self, storages: Mapping[Key, Storage]) -> Iterator[str]:
+        """What the ranks must agree on before _combine."""
+        yield "a sum" if self._votes is None else "a vote"
+        for each, storage in storages.items():
+            if self._votes is not None:
+                check_voter(f"key {each!r}", storage)
+            yield described(f"key {each!r}", storage)
+
+    def _combine(self, storages: Mapping[Key, Storage]) -> None:
+        if self._votes is None:
+            add_up(self._world, list(storages.values()))
+        else:
+            vote(self._world, list(storages.values()), [self._votes[each] for each in storages])
+            self._votes.update(storages.keys())
 
     def pull(
         self, key: Any, out: Any = None, priority: int = 0, ignore_sparse: bool = True
@@ -182,6 +191,22 @@ def world_of(kvstore: KVStore) -> World:
     if not isinstance(kvstore, KVStore):
         raise OpregTypeError(f"expected a KVStore from mx.kv.create, not {type(kvstore).__name__}")
     return kvstore._world
+
+
+def take_from_rank_0(kvstore: KVStore, action: str, arrays: Mapping[str, NDArray]) -> None:
+    """Like a broadcast into the arrays themselves, which leaves no copy in the store."""
+    with kvstore._world.agreed(action) as facts:
+        facts += [described(name, storage_of(array)) for name, array in arrays.items()]
+    for array in arrays.values():
+        broadcast(kvstore._world, storage_of(array))
+
+
+def combine(kvstore: KVStore, action: str, arrays: Mapping[str, Any]) -> None:
+    """Like a pushpull into the arrays themselves, which leaves no copy in the store."""
+    with kvstore._world.agreed(action) as facts:
+        storages: dict[Key, Storage] = {name: storage_of(array) for name, array in arrays.items()}
+        facts += kvstore._facts_about(storages)
+    kvstore._combine(storages)
 
 
 def _grouped(key: Any, value: Any) -> dict[Key, list[Storage]]:

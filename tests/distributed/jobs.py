@@ -7,6 +7,10 @@ import sys
 import numpy as np
 
 import opreg as mx
+from opreg import launcher
+
+if (sys.argv[1], launcher.launched_rank()) == ("exception_before_mpi_starts", "1"):
+    raise ZeroDivisionError("the cause")
 
 kv = mx.kv.create("dist_sync")
 

@@ -39,7 +39,12 @@ def test_one_to_four_ranks_match_one_process_and_load_each_others_checkpoints(tm
 
 
 @pytest.mark.parametrize(
-    ("job", "report"), [("exception", "rank 1 failed"), ("early_exit", "rank 1 has left")]
+    ("job", "report"),
+    [
+        ("exception", "rank 1 failed"),
+        ("exception_before_mpi_starts", "rank 1 failed"),
+        ("early_exit", "rank 1 has left"),
+    ],
 )
 def test_a_rank_that_stops_ends_the_job_with_its_cause(job, report, tmp_path):
     status, output = launch(2, "jobs.py", job, tmp_path)
