@@ -12,10 +12,11 @@ from tqdm import tqdm
 import nd
 from nd import NDArray, metric
 from nd.io import DataBatch
+from nd.kvstore.store import KVStore, combine, take_from_rank_0, world_of
 from nd.optimizer import Optimizer, Updater
 from opreg.errors import OpregRuntimeError, OpregValueError, warn
 from opreg.files import PathLike, naming, reading, replacing
-from opreg.parsers import Choice, Int, Optional, parsed
+from opreg.parsers import Int, Optional, parsed
 from sym import model
 from sym.module.network import DEFAULT_INITIALIZER, Network, Params
 
@@ -30,9 +31,10 @@ class Module(Network):
     """
 
     _updater: Updater | None = None
+    _store: KVStore | None = None
     _states_path: str | None = None
     _unchanged: Sequence[tuple[Any, Any]] = ()
-    """The optimizer arguments with which fit() goes on as before."""
+    """The stores and optimizer arguments with which fit() goes on as before."""
 
     @classmethod
     def load(
@@ -74,28 +76,28 @@ class Module(Network):
 
     def init_optimizer(
         self,
-        kvstore: str | None = "local",
+        kvstore: str | KVStore | None = "local",
         optimizer: str | Optimizer = "sgd",
         optimizer_params: Any = _DEFAULT_OPTIONS,
         force_init: bool = False,
     ) -> None:
         """As in MXNet, an optimizer given by name has rescale_grad = 1 / batch size by default.
 
-        With one device there is nothing for a store to do, so only the local kinds are accepted.
+        With kvstore="dist_sync", all ranks start from rank 0's parameters, and their batches join.
         """
         self._ready()
-        parsed("kvstore", Optional(Choice("local", "device")), kvstore)
+        store = kvstore if isinstance(kvstore, KVStore) else KVStore(kvstore or "local")
         if self._updater and not force_init:
             warn("there is an optimizer already; pass force_init=True to replace it")
             return
+        self._store = store if store is kvstore or store.num_workers > 1 else None
+        self._take_from_rank_0()
+        sizes = [each.shape[max(0, each.layout.find("N"))] for each in self.data_shapes]
+        items = int(world_of(store).counts_of(sizes[0] if sizes else 1).sum())
         names = dict(enumerate(self._param_names))
         asked = optimizer, copy.copy(optimizer_params)
         if not isinstance(optimizer, Optimizer):
-            sizes = [each.shape[max(0, each.layout.find("N"))] for each in self.data_shapes]
-            options = {
-                "rescale_grad": 1 / (sizes[0] if sizes else 1),
-                **dict(optimizer_params or ()),
-            }
+            options = {"rescale_grad": 1 / items, **dict(optimizer_params or ())}
             optimizer = Optimizer.create_optimizer(
                 optimizer, sym=self.symbol, param_idx2name=names, **options
             )
@@ -107,13 +109,21 @@ class Module(Network):
         if self._states_path:
             _restore(updater, self._states_path)
         self._updater, self._states_path = updater, None
-        self._unchanged = [("sgd", _DEFAULT_OPTIONS), asked]
+        choices = ("local", None, kvstore), (("sgd", _DEFAULT_OPTIONS), asked)
+        self._unchanged = list(itertools.product(*choices))
+
+    def _take_from_rank_0(self) -> None:
+        if self._store:
+            args, aux = self._params(self._executor)
+            take_from_rank_0(self._store, "Module", {**args, **aux})
 
     def update(self) -> None:
         """Updates each parameter that has a gradient."""
         executor, names = self._ready(), self._param_names
         trained = [at for at, name in enumerate(names) if executor.grad_dict[name] is not None]
         groups = executor.grad_dict, executor.arg_dict
+        if self._store:
+            combine(self._store, "update", {names[at]: groups[0][names[at]] for at in trained})
         self._optimizing()(trained, *([group[names[at]] for at in trained] for group in groups))
 
     def update_metric(self, eval_metric: Any, labels: Sequence[Any], pad: int | None = 0) -> None:
@@ -190,7 +200,7 @@ class Module(Network):
         eval_metric: Any = "acc",
         epoch_end_callback: Any = None,
         batch_end_callback: Any = None,
-        kvstore: str | None = "local",
+        kvstore: str | KVStore | None = "local",
         optimizer: str | Optimizer = "sgd",
         optimizer_params: Any = _DEFAULT_OPTIONS,
         eval_end_callback: Any = None,
@@ -219,8 +229,10 @@ class Module(Network):
             self.bind(train_data.provide_data, train_data.provide_label, force_rebind=True)
         if force_init or arg_params or aux_params or not self.params_initialized:
             self.init_params(initializer, arg_params, aux_params, allow_missing, force_init)
-        if not self._updater or (optimizer, optimizer_params) not in self._unchanged:
+        if not self._updater or (kvstore, (optimizer, optimizer_params)) not in self._unchanged:
             self.init_optimizer(kvstore, optimizer, optimizer_params, force_init)
+        else:
+            self._take_from_rank_0()
         for epoch in epochs:
             self._train(train_data, eval_metric, epoch, batch_end_callback, progress)
             if epoch_end_callback:
