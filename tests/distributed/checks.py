@@ -137,6 +137,23 @@ def check_averaging_matches_one_process(kv):
         close(found, expected.asnumpy())
 
 
+def check_a_module_matches_one_process(kv):
+    def fit(data, labels, seed, kvstore):
+        mx.random.seed(seed)
+        layer = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=1, name="layer")
+        module = mx.mod.Module(mx.sym.LinearRegressionOutput(layer, name="softmax"))
+        batches, options = mx.io.NDArrayIter(data, labels, len(data)), {"learning_rate": 0.1}
+        for force_init in (False, True):
+            steps = {"num_epoch": 2, "optimizer_params": options, "force_init": force_init}
+            module.fit(batches, eval_metric="mse", kvstore=kvstore, **steps)
+        return module.get_params()[0]
+
+    data, labels, own = draw(0, 7, 3), draw(1, 7, 1), slice(kv.rank, None, kv.num_workers)
+    found = fit(data[own], labels[own], kv.rank, kv.type)
+    for name, expected in fit(data, labels, 0, None).items():
+        close(found[name], expected.asnumpy())
+
+
 def check_signum_votes_on_each_ranks_momentum(kv):
     size, rank = kv.num_workers, kv.rank
     for decoupled, lazy in ((False, False), (True, True)):
@@ -211,10 +228,23 @@ def check_a_sharded_table_matches_one_process(kv):
         assert len(table.shard) <= -(-TABLE[0] // kv.num_workers)
         train_table(table, range(3), kv)
         close(whole(table), unsharded(make, range(3)))
+        states = table.optimizer.state[table.shard]
+        assert {len(states[name]) for name in states if name != "step"} == {len(table.shard)}
     tiny = new_table(kv, MAKERS["adam"], shape=(1, 2))  # Only rank 0 has a row, or asks for one.
     ids = nd.zeros((int(kv.rank == 0), 2))
     tiny.update(ids, nd.ones(tiny.lookup(ids).shape))
     close(whole(tiny), draw(3, 1, 2) - 0.1)
+
+
+def check_a_step_sends_only_the_rows_it_touches(kv):
+    sent = []
+    for rows in (100, 100_000):
+        table = mx.kv.ShardedTable(kv, (rows, 8), MAKERS["adagrad"])
+        ids, before = nd.array([*range(12)] * 50), kv.bytes_sent
+        table.update(ids, table.lookup(ids))
+        sent.append(kv.bytes_sent - before)
+    # Each of 12 rows travels at most once each way, with its id.
+    assert sent[0] == sent[1] < 2 * 12 * (32 + 8) + 100
 
 
 def check_disagreements_raise_on_every_rank(kv):
@@ -274,6 +304,13 @@ def checkpoints_resume(kv, folder, older=None):
     mx.kv.save_checkpoint(folder, parts, {"step": 2})
     assert len(list(Path(folder).iterdir())) == 2
     expected = train_parts(parts, range(2, 5), kv)
+
+    if kv.rank == kv.num_workers - 1:
+        parts["adam"].optimizer.save = Path.read_bytes  # fails, as the file is not there yet
+    with pytest.raises((OSError, mx.OpregError), match="No such file"):
+        mx.kv.save_checkpoint(folder, parts, {"step": 5})
+    kv.barrier()
+    assert len(list(Path(folder).iterdir())) == 2
 
     misfit = {"adam": resumed["adam"], "adagrad": new_table(kv, MAKERS["adagrad"], shape=(12, 5))}
     with pytest.raises(mx.OpregError, match="'adagrad'.*12 rows"):

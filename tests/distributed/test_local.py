@@ -1,14 +1,16 @@
 """The store within one process, which needs no MPI, and what it refuses."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import opreg as mx
-from tests.distributed import checks
+from tests.distributed import checks, stored
 
 nd = mx.nd
+STORED = Path(__file__).parents[1] / "stored" / "sharded"
 
 
 @pytest.mark.parametrize("check", checks.CHECKS)
@@ -46,6 +48,17 @@ def test_zeros_do_not_drift_under_the_vote():
         weight.grad = nd.array([0, np.nan, 1])
         optimizer.step()
     assert weight.asnumpy().tolist() == [0, 0, -4]
+
+
+def test_a_module_follows_the_vote_of_its_store():
+    kv = mx.kv.create()
+    kv.set_gradient_compression({"type": "majority_vote"})
+    layer = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=1, no_bias=True, name="layer")
+    module = mx.mod.Module(mx.sym.LinearRegressionOutput(layer, name="softmax"))
+    batches = mx.io.NDArrayIter(np.array([[3.0, -7.0]], "float32"), np.array([[5.0]], "float32"))
+    options = {"optimizer_params": {"learning_rate": 1}, "initializer": "zeros", "num_epoch": 1}
+    module.fit(batches, eval_metric="mse", kvstore=kv, **options)
+    assert module.get_params()[0]["layer_weight"].asnumpy().tolist() == [[1, -1]]
 
 
 def test_the_stores_optimizer_resumes(tmp_path):
@@ -88,6 +101,7 @@ def clipped(params):
         ("nd.optim", lambda kv: mx.kv.DataParallel(mx.optimizer.SGD(), kv)),
         ("only signs", lambda kv: mx.kv.DataParallel(clipped([nd.ones(1)]), by="vote").step()),
         ("own rows", lambda kv: table_of(kv, clipped).update(nd.ones(1), nd.ones((1, 2)))),
+        ("shape|dimension", lambda kv: mx.kv.ShardedTable(kv, (), sgd)),
         ("no other", lambda kv: table_of(kv, lambda params: sgd([nd.ones(1)]))),
         ("init gave", lambda kv: table_of(kv, init=lambda ids: ids * 1.0)),
         ("lookup", lambda kv: table_of(kv).update(nd.ones(1), nd.ones((2, 2)))),
@@ -102,6 +116,16 @@ def test_bad_calls_are_refused(message, call, tmp_path, monkeypatch):
     with pytest.raises(mx.OpregError, match=message):
         call(kv)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_stored_checkpoint_of_three_ranks_still_loads():
+    """`mpiexec -n 3 python stored.py FOLDER` wrote it."""
+    parts = stored.parts(mx.kv.create())
+    assert mx.kv.load_checkpoint(STORED, parts) == {"step": 1}
+    stored.step(parts)
+    # With a gradient of 1 twice and a momentum of 0.5, SGD has gone 1 + 1.5.
+    checks.close(parts["table"].shard, np.arange(10).reshape(5, 2) - 2.5)
+    checks.close(parts["dense"].param_groups[0]["params"][0], -2)
 
 
 def edit_manifest(folder, **fields):
