@@ -19,7 +19,7 @@ from opreg.gradient import per_input
 from opreg.inference import output_shape
 from opreg.kernel import clip
 from opreg.kernel.tracer import RowState, State, Tensor
-from opreg.packages import import_own
+from opreg.packages import check_not_shadowed, import_own
 from opreg.params import Param
 from opreg.record import Input, Op
 from opreg.registry import get_op, list_ops, register
@@ -32,6 +32,10 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 MXNetError = OpregError
+
+# Both fronts import these two, and would fail obscurely on a user's module of the same name.
+check_not_shadowed("operators")
+check_not_shadowed("nd")
 
 if launcher.launched_rank() is not None:
     launcher.end_job_on_failure(launcher.launched_rank())

@@ -13,12 +13,12 @@ _ROOT = Path(__file__).resolve().parent.parent
 
 def import_own(name: str) -> ModuleType:
     """Imports a module of nd, sym or operators, unless a user's module has taken that name."""
-    _check_not_shadowed(name.partition(".")[0])
+    check_not_shadowed(name.partition(".")[0])
     return importlib.import_module(name)
 
 
 @functools.cache
-def _check_not_shadowed(package: str) -> None:
+def check_not_shadowed(package: str) -> None:
     found = importlib.util.find_spec(package)
     origin = found and (found.origin or next(iter(found.submodule_search_locations or ()), None))
     if origin and Path(origin).resolve().parent != _ROOT / package:

@@ -11,6 +11,8 @@ import numpy as np
 from opreg.dtypes import DType, as_dtype
 from opreg.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean
 
+__all__ = ["Bool", "Choice", "DataType", "Float", "Int", "Optional", "Text", "Tuple"]
+
 MAX_TEXT = 100_000
 _INTEGER = re.compile(r"([+-]?[0-9]{1,19})(?:L|\.0*)?")  # Python 2 wrote long integers as 3L.
 
