@@ -9,7 +9,7 @@ from nd import tape
 from nd.calls import is_foreign
 from nd.handle import Handle
 from opreg.context import Context, activated, context_of, moved
-from opreg.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType, as_dtype, is_float, spacing
+from opreg.dtypes import FLOAT32, FLOAT64, DType, as_dtype, is_bfloat16, is_float, spacing
 from opreg.errors import OpregTypeError, OpregValueError, warn
 from opreg.storage import Csr, Dense, Storage, assign
 
@@ -30,7 +30,7 @@ def values_of(source: Any) -> Any:
         values = source if is_foreign(source) else np.asarray(source)
     except (ValueError, TypeError, RuntimeError) as error:
         raise OpregValueError(f"{source!r:.80} is not an array of numbers: {error}") from None
-    if values.dtype.kind not in "biuf" and values.dtype != BFLOAT16:
+    if values.dtype.kind not in "biuf" and not is_bfloat16(values.dtype):
         raise OpregTypeError(f"an array holds real numbers of up to 64 bits, not {source!r:.80}")
     return values
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from nd.handle import Handle, storage_of, wrap
 from opreg.context import CPU, Context, activated, array_module, as_context, gpu, moved
-from opreg.dtypes import BFLOAT16
+from opreg.dtypes import is_bfloat16, named
 from opreg.errors import OpregError, OpregTypeError, OpregValueError
 from opreg.gpus import num_gpus
 from opreg.inference import Shape
@@ -62,7 +62,7 @@ def capsule_of(storage: Storage, options: dict[str, Any]) -> Any:
     """NumPy's DLPack lacks bfloat16, so that travels as int16 with its type code rewritten."""
     array = _dense(storage).array
     with activated(storage.spec.ctx):
-        if storage.spec.dtype != BFLOAT16:
+        if not is_bfloat16(storage.spec.dtype):
             return array.__dlpack__(**options)
         capsule = array.view(np.int16).__dlpack__(**options)
     _field(capsule, _TYPE_OFFSET, ctypes.c_uint8).value = _BFLOAT
@@ -111,7 +111,7 @@ def from_dlpack(source: Any) -> NDArray:
         if isinstance(error, OpregError):
             raise
         raise OpregValueError(f"from_dlpack: {error}") from None
-    return wrap(Dense(array.view(BFLOAT16) if producer.is_bfloat else array))
+    return wrap(Dense(array.view(named("bfloat16")) if producer.is_bfloat else array))
 
 
 def to_dlpack_for_read(data: NDArray) -> Any:

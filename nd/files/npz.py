@@ -16,7 +16,7 @@ from numpy.lib import format as npy
 from nd.files.binary import Block, Cursor, at, read_values, write_values
 from nd.files.tables import Table, check_texts
 from opreg.context import CPU
-from opreg.dtypes import BFLOAT16, as_dtype
+from opreg.dtypes import as_dtype, is_bfloat16
 from opreg.errors import OpregError, OpregTypeError, OpregValueError
 from opreg.files import PathLike, reading, replacing
 from opreg.storage import spec_of
@@ -40,7 +40,7 @@ def write(path: PathLike, arrays: Mapping[str, Any], metadata: Mapping[str, str]
         for name, array in arrays.items():
             if "\0" in name or len(encoded(name)) > _MAX_NAME:
                 raise OpregValueError(f"npz cannot hold the name {name!r:.80}")
-            if array.dtype == BFLOAT16:
+            if is_bfloat16(array.dtype):
                 raise OpregTypeError(f"array {name!r}: npz cannot hold bfloat16; safetensors can")
         for name, array in arrays.items():
             descr = array.dtype.newbyteorder("<").str

@@ -6,11 +6,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import IO
 
-import numpy as np
-
 from nd.files.binary import Cursor, at, write_values
 from nd.files.contents import PARTS, Contents, Stored
-from opreg.dtypes import BFLOAT16, DType
+from opreg.dtypes import DType, named
 from opreg.errors import OpregTypeError, OpregValueError, warn
 from opreg.files import PathLike, reading, replacing
 from opreg.inference import MAX_RANK, Shape
@@ -22,9 +20,9 @@ MAX_ARRAYS = 1_000_000
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 _STYPES = list(PARTS)
 _NAMES = ("float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool")
-_WRITTEN: dict[int, DType] = {**dict(enumerate(map(np.dtype, _NAMES))), 12: BFLOAT16}
-_DTYPES: dict[int, DType] = {**_WRITTEN, 8: np.dtype("int16")}  # MXNet 1.x cannot load int16.
-_FLAGS = {dtype: flag for flag, dtype in _WRITTEN.items()}
+_WRITTEN = {**dict(enumerate(_NAMES)), 12: "bfloat16"}
+_DTYPES = {**_WRITTEN, 8: "int16"}  # MXNet 1.x cannot load int16.
+_FLAGS = {name: flag for flag, name in _WRITTEN.items()}
 
 
 @contextlib.contextmanager
@@ -89,7 +87,7 @@ def _scan_dtype(cursor: Cursor) -> DType:
     (flag,) = cursor.numbers("i", "its dtype")
     if flag not in _DTYPES:
         raise OpregValueError(f"unsupported dtype number {flag} at byte {cursor.offset - 4}")
-    return _DTYPES[flag]
+    return named(_DTYPES[flag])
 
 
 def _scan_shape(cursor: Cursor) -> Shape:
@@ -148,15 +146,15 @@ def _header(array: Stored | None, version: int) -> bytes:
     if array is None:
         return struct.pack("<Iii", version, 0, -1 if version == _V3 else 0)
     spec, (values, *indices) = array
-    if spec.dtype not in _FLAGS:
+    if spec.dtype.name not in _FLAGS:
         raise OpregTypeError(f".params cannot hold {spec.dtype}; safetensors and npz can")
     device = (2, spec.ctx.device_id) if spec.ctx.device_type == "gpu" else (1, 0)
     fields = [
         struct.pack("<Ii", _V2 if indices else version, _STYPES.index(spec.stype)),
         _packed(values.shape) if indices else b"",
         _packed(spec.shape),
-        struct.pack("<iii", *device, _FLAGS[spec.dtype]),
-        *(struct.pack("<i", _FLAGS[part.dtype]) + _packed(part.shape) for part in indices),
+        struct.pack("<iii", *device, _FLAGS[spec.dtype.name]),
+        *(struct.pack("<i", _FLAGS[part.dtype.name]) + _packed(part.shape) for part in indices),
     ]
     return b"".join(fields)
 

@@ -16,7 +16,7 @@ import safetensors
 
 from nd.files.binary import Block, Cursor, at, write_values
 from nd.files.tables import Table, check_texts
-from opreg.dtypes import BFLOAT16
+from opreg.dtypes import named
 from opreg.errors import OpregTypeError, OpregValueError
 from opreg.files import PathLike, reading, replacing
 from opreg.text import parse_json
@@ -24,13 +24,13 @@ from opreg.text import parse_json
 _METADATA = "__metadata__"
 _MAX_HEADER = 100_000_000  # The format's own limit.
 _DTYPES = {
-    "BOOL": np.dtype(bool),
-    "BF16": BFLOAT16,
-    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-_CODES = {dtype.name: code for code, dtype in _DTYPES.items()}
+_CODES = {name: code for code, name in _DTYPES.items()}
 
 
 def write(path: PathLike, arrays: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
@@ -100,6 +100,6 @@ def _blocks(cursor: Cursor, header: dict[str, Any]) -> dict[str, Block]:
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
         with at(f"array {name!r:.80}"):
             blocks[name] = cursor.block(
-                tuple(entry["shape"]), _DTYPES[entry["dtype"]], "its values"
+                tuple(entry["shape"]), named(_DTYPES[entry["dtype"]]), "its values"
             )
     return blocks

@@ -10,7 +10,7 @@ from opreg import Op
 from opreg.compute import Step
 from opreg.context import activated
 from opreg.dispatch import Plan, plan_for
-from opreg.dtypes import BFLOAT16, FLOAT64, DType, is_float, widened
+from opreg.dtypes import FLOAT64, DType, is_float, named, widened
 from opreg.errors import OpregTypeError, OpregValueError, placed
 from opreg.families.update import variant_of
 from opreg.inference import Shape
@@ -88,7 +88,7 @@ class Member:
         self.entries = {STEP: front.counter(cell)}
         self._operands = [weight]
         for slot in setup.slots:
-            dtype = BFLOAT16 if setup.narrow_states and not slot.per_row else wide
+            dtype = named("bfloat16") if setup.narrow_states and not slot.per_row else wide
             self._add(slot, state.get(slot.name), dtype)
         if master:
             self._add(Slot(MASTER, 0.0, False), state.get(MASTER), wide)

@@ -1,6 +1,6 @@
 """Stochastic rounding to 16 bits. It is traced like a rule, so every back end rounds alike."""
 
-from opreg.dtypes import BFLOAT16, DType
+from opreg.dtypes import DType, is_bfloat16
 from opreg.kernel.expression import Kind, Level, expression
 from opreg.kernel.functions import floor, isfinite, isnan, maximum, where
 from opreg.kernel.tracer import Tensor, Value, apply
@@ -28,7 +28,7 @@ def noise(seed: Value, stream: int) -> Tensor:
 
 def rounds_to(x: Tensor, narrow: Tensor, dtype: DType) -> Tensor:
     """Whether x is within half a step of narrow, a value of the 16-bit dtype."""
-    least, half_step = (2.0**-126, 2.0**-8) if dtype == BFLOAT16 else (2.0**-14, 2.0**-11)
+    least, half_step = (2.0**-126, 2.0**-8) if is_bfloat16(dtype) else (2.0**-14, 2.0**-11)
     binade = maximum(from_bits(to_bits(narrow) & 0x7F800000), least)
     # Scaling up rather than down keeps zero weights clear of subnormals, which are slow.
     return abs(x - narrow) * (1 / half_step) <= binade
@@ -38,7 +38,7 @@ def round_stochastically(x: Tensor, dtype: DType, random: Tensor) -> Tensor:
     """One of the two neighbours of x in dtype, chosen so that the expected value is x."""
     if x.expression.level is not Level.ELEMENT:
         return x
-    if dtype == BFLOAT16:
+    if is_bfloat16(dtype):
         # Noise added to the payload of a NaN could carry into the sign.
         bits = where(isnan(x), 0x7FC00000, to_bits(x) + random)
         return from_bits(bits & UPPER_HALF)

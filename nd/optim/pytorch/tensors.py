@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from nd.optim.front import IRREGULAR, Survey
 from opreg.context import CPU, Context, activated, gpu
-from opreg.dtypes import FLOAT64, FLOATS, INT64, DType
+from opreg.dtypes import FLOAT64, FLOAT_NAMES, INT64, DType, as_dtype
 from opreg.errors import OpregTypeError, OpregValueError, placed
 from opreg.gpus import load_cupy
 from opreg.inference import Shape
@@ -25,8 +25,7 @@ if TYPE_CHECKING:
 else:
     torch = import_extra("torch", "torch")
 
-_TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in FLOATS}
-_FLOATS = {theirs: ours for ours, theirs in _TORCH_TYPES.items()}
+_FLOATS = {getattr(torch, name): name for name in FLOAT_NAMES}
 _address, _strides = torch.Tensor.data_ptr, torch.Tensor.stride
 _size, _dtype, _STRIDED = torch.Tensor.numel, operator.attrgetter("dtype"), torch.strided
 
@@ -36,7 +35,7 @@ def dtype_of(tensor: Any) -> DType:
         raise OpregTypeError(f"expected a Tensor, not {type(tensor).__name__}")
     if tensor.dtype not in _FLOATS:
         raise OpregTypeError(f"{tensor.dtype} is not supported; use real floats of 16 to 64 bits")
-    return _FLOATS[tensor.dtype]
+    return as_dtype(_FLOATS[tensor.dtype])
 
 
 def _context_of(tensor: torch.Tensor) -> Context:
@@ -94,11 +93,11 @@ class Tensors:
             flat = allocate((like.numel(),), dtype, CPU, zeroed=True).view(f"i{dtype.itemsize}")
             return (
                 torch.from_numpy(flat)
-                .view(_TORCH_TYPES[dtype])
+                .view(getattr(torch, dtype.name))
                 .as_strided(shape, like.stride())
                 .detach()
             )
-        return torch.zeros_like(like, dtype=_TORCH_TYPES[dtype], device=param.device)
+        return torch.zeros_like(like, dtype=getattr(torch, dtype.name), device=param.device)
 
     def counter(self, cell: Any) -> Any:
         return torch.from_numpy(cell)

@@ -7,29 +7,29 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from opreg.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+from opreg.dtypes import FLOAT32, FLOAT64, DType
 from opreg.kernel.expression import Expression, Kind, Level
 from opreg.kernel.primitives import PRIMITIVES
 from opreg.kernel.program import Kernel
 
 STORED = {
-    FLOAT32: "float",
-    FLOAT64: "double",
-    FLOAT16: "Half",
-    BFLOAT16: "Brain",
-    np.dtype("bool"): "bool",
-    np.dtype("uint8"): "unsigned char",
-    np.dtype("int8"): "signed char",
-    np.dtype("int16"): "short",
-    np.dtype("int32"): "int",
-    np.dtype("int64"): "long long",
+    "float32": "float",
+    "float64": "double",
+    "float16": "Half",
+    "bfloat16": "Brain",
+    "bool": "bool",
+    "uint8": "unsigned char",
+    "int8": "signed char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long long",
 }
 """The C++ type of an element in memory."""
 COMPUTED = {FLOAT32: "Single", FLOAT64: "double"}
 Leaf = Callable[[Expression], str]
 
-_TO_SINGLE = {FLOAT64: "to_single", FLOAT16: "from_half", BFLOAT16: "from_brain"}
-_FROM_SINGLE = {FLOAT64: "to_double", FLOAT16: "to_half", BFLOAT16: "to_brain"}
+_TO_SINGLE = {"float64": "to_single", "float16": "from_half", "bfloat16": "from_brain"}
+_FROM_SINGLE = {"float64": "to_double", "float16": "to_half", "bfloat16": "to_brain"}
 
 
 def converted(value: str, source: DType, target: DType) -> str:
@@ -39,8 +39,8 @@ def converted(value: str, source: DType, target: DType) -> str:
     if target == FLOAT64 and source.kind in "iub":
         return f"(double){value}"
     if source != FLOAT32:
-        value = f"{_TO_SINGLE.get(source, '(float)')}({value})"
-    return value if target == FLOAT32 else f"{_FROM_SINGLE[target]}({value})"
+        value = f"{_TO_SINGLE.get(source.name, '(float)')}({value})"
+    return value if target == FLOAT32 else f"{_FROM_SINGLE[target.name]}({value})"
 
 
 def literal(value: float, real: DType) -> str:

@@ -91,7 +91,7 @@ class _Driver:
         roots = [node for at, node in self.kernel.stores if operands[at].level is Level.ELEMENT]
         with self._sweep(roots) as nodes:
             for number, _ in stores:
-                body.do(f"Pack<{STORED[operands[number].dtype]}, N> out{number};")
+                body.do(f"Pack<{STORED[operands[number].dtype.name]}, N> out{number};")
             with self._each_lane():
                 body.compute(nodes, Level.ELEMENT, self._element_leaf)
                 for number, value in stores:

@@ -33,7 +33,9 @@ class TaskLayout:
         self.scalars = 1 + max((n.value for n in kernel.nodes if n.name == "scalar"), default=-1)
 
         self.fields = ["Index first_block", "Index blocks", "Index count"]
-        self.fields += [f"{STORED[each.dtype]}* operand{at}" for at, each in enumerate(operands)]
+        self.fields += [
+            f"{STORED[each.dtype.name]}* operand{at}" for at, each in enumerate(operands)
+        ]
         if kernel.by_rows:
             self.fields += ["Index width", "Index team_bits"]
         for at in kernel.indexed:

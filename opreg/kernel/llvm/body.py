@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opreg.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, is_float
+from opreg.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, is_bfloat16, is_float
 from opreg.kernel.expression import Expression, Kind, Level, expression
 from opreg.kernel.llvm import expansions
 from opreg.kernel.llvm.builder import Builder
@@ -111,7 +111,7 @@ class Scope:
             value = let(f"fpext {self.vector('half')} {value} to {self.vector('float')}")
         elif dtype.itemsize == 2:
             bits = let(f"zext {stored} {value} to {self.type(Kind.BITS)}")
-            widen = expansions.widen_bfloat16 if dtype == BFLOAT16 else expansions.widen_float16
+            widen = expansions.widen_bfloat16 if is_bfloat16(dtype) else expansions.widen_float16
             value = self._inline(widen, bits, Kind.BITS)
         if self.real == FLOAT64 and dtype != FLOAT64:
             value = let(f"fpext {self.vector('float')} {value} to {self.type()}")

@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from opreg.dtypes import BFLOAT16, DType
+from opreg.dtypes import DType, is_bfloat16
 from opreg.kernel.expression import Expression, ordered
 from opreg.kernel.functions import abs, isfinite, isnan, where
 from opreg.kernel.rounding import UPPER_HALF, from_bits, to_bits
@@ -39,7 +39,7 @@ def widen_float16(bits: Tensor) -> Tensor:
 
 def narrowing(dtype: DType, node: Expression) -> Callable[[Tensor], Tensor]:
     """The function that gives the 16 bits of a float32."""
-    if dtype != BFLOAT16:
+    if not is_bfloat16(dtype):
         return _narrow_float16
     masked = node.name == "from_bits" and node.arguments[0].name == "bits_and"
     exact = masked and node.arguments[0].arguments[1].value == UPPER_HALF
