@@ -17,14 +17,20 @@ OWN_GRADIENT = {
     "MAERegressionOutput",
     "MakeLoss",
     "SoftmaxOutput",
+    "make_loss",
 }
+# As in MXNet, a label of unknown shape is taken to hold classes, though it may hold probabilities.
+GUESSED_LABEL = {"SoftmaxOutput", "_softmax_output_backward"}
 SAMPLES = all_samples()
 
 
 @pytest.mark.parametrize(("name", "inputs", "params"), SAMPLES, ids=[s[0] for s in SAMPLES])
 def test_sample_passes_check_op(name, inputs, params):
     op = opreg.get_op(name)
-    check_op(op, inputs, skip=["gradient"] if op.name in OWN_GRADIENT else [], **params)
+    skip = ["gradient"] if op.name in OWN_GRADIENT else []
+    if op.name in GUESSED_LABEL and inputs[1].shape == inputs[0].shape:
+        skip.append("inference")
+    check_op(op, inputs, skip=skip, **params)
 
 
 def test_every_built_in_op_has_a_sample():
