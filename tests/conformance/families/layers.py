@@ -196,6 +196,7 @@ def activations(rng):
             "LeakyReLU",
             [batch(rng, size(rng, 0, 2))],
             {"act_type": kind, "slope": number(rng, 0.05, 0.9)},
+            req="null" if kind == "selu" else "write",  # MXNet's gradient is wrong below zero.
         )
     for rank in (0, 1, 2):
         yield layer(
