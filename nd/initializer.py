@@ -104,7 +104,7 @@ def create(initializer: "str | Initializer", **options: Any) -> Initializer:
     if not isinstance(initializer, str):
         raise OpregTypeError(f"expected an initializer or its name, not {initializer!r:.80}")
     try:
-        name, stored = json.loads(initializer) if initializer[:1] == "[" else (initializer, {})
+        name, stored = json.loads(initializer) if initializer[:1] == "[" else (initializer, options)
         name, options = name.lower(), {**stored, **options}
         if name in _classes:
             inspect.signature(_classes[name]).bind(**options)

@@ -20,6 +20,7 @@ from opreg import Array, Epsilon, Input, Momentum, Op, Param, Tensor, kernel, pa
 from opreg.compute import Call, Runner, Step, array_compute, on_every_device
 from opreg.context import activated, array_module
 from opreg.dtypes import DType, widened
+from opreg.errors import OpregValueError
 from opreg.families.schema import schema_of
 from opreg.gradient import Forward
 from opreg.inference import Shapes, Types, common_shape, same_float_type
@@ -183,7 +184,13 @@ def _declare(name: str, *extra: Param, **fields: Any) -> None:
     register(op)
 
 
-_declare("BatchNorm", aliases=("BatchNorm_v1", "CuDNNBatchNorm"))
+def _check_v1(params: Params) -> None:
+    if params.output_mean_var:
+        raise OpregValueError("output_mean_var is not implemented here; BatchNorm has it")
+
+
+_declare("BatchNorm", aliases=("CuDNNBatchNorm",))
+_declare("BatchNorm_v1", doc="BatchNorm, without output_mean_var.", check=_check_v1)
 _declare(
     _RECTIFIED,
     doc="BatchNorm and then relu, in one pass.",

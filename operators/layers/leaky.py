@@ -61,7 +61,7 @@ def _infer_shape(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shape
     return [data, gamma], [data]
 
 
-def _data_gradient(forward: Forward, grad: Any) -> Any:
+def _data_gradient(forward: Forward, grad: Any, *unused: Any) -> Any:
     x, kind = forward.data, forward.act_type
     if kind == "gelu":
         below = 0.5 + 0.5 * forward.ops.erf(x * math.sqrt(0.5))
@@ -87,7 +87,6 @@ Gamma = Annotated[Dense, "For prelu: the slope of each channel, along axis 1."]
 
 @array_op(
     outputs=lambda params: ("output", "mask") if params.act_type == "rrelu" else ("output",),
-    visible_outputs=lambda params: 1,
     infer_shape=_infer_shape,
     infer_type=same_float_type,
     gradient=per_input(_data_gradient, _gamma_gradient),
@@ -118,7 +117,8 @@ def LeakyReLU(
     prelu  gamma * x                selu  an elu, scaled to keep the variance
     rrelu  x times a random slope   gelu  everywhere, x times the normal distribution at x
 
-    Outside training, rrelu has the slope midway between its bounds.
+    As in MXNet, rrelu gives its slopes as a second output. Outside training, they are midway
+    between the bounds.
     """
     shape, dtype = data.spec.shape, data.spec.dtype
     if act_type == "prelu":

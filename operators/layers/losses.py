@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from operators.layers.softmax import as_samples, log_probabilities, probabilities
+from operators.layers.softmax import log_probabilities, probabilities
 from operators.tensor import unary
 from operators.tensor.common import (
     Data,
@@ -136,7 +136,7 @@ def _by_class(data: Array, multi_output: bool, preserve_shape: bool) -> Array:
         return data.reshape(*data.shape[:2], math.prod(data.shape[2:]))
     if preserve_shape:
         return data.reshape(math.prod(data.shape[:-1]), data.shape[-1], 1)
-    return as_samples(data)[:, :, None]
+    return data.reshape(len(data), math.prod(data.shape[1:]), 1)
 
 
 def _softmax_output_gradient(forward: Forward, grad: Any) -> Any:

@@ -109,11 +109,11 @@ _softmax_op("softmin", "The softmax of -x.", probabilities, _through_softmax, si
 _softmax_op("log_softmax", "The logarithm of the softmax.", log_probabilities, _through_log_softmax)
 
 
+_ACTIVATION_AXES = {"instance": -1, "channel": 1}
+
+
 def _activation_gradient(forward: Forward, grad: Any) -> Any:
-    ops, output = forward.ops, forward.output
-    if forward.mode == "channel":
-        return _through_softmax(ops, output, grad, 1)
-    return _through_softmax(ops, output.flatten(), grad.flatten(), 1).reshape_like(output)
+    return _through_softmax(forward.ops, forward.output, grad, _ACTIVATION_AXES[forward.mode])
 
 
 @array_op(infer_type=same_type_except(floats=True), gradient=per_input(_activation_gradient))
@@ -122,16 +122,9 @@ def SoftmaxActivation(
     data: Data,
     *,
     mode: Annotated[
-        Literal["instance", "channel"], "Over all of each sample, or over axis 1 at each position."
+        Literal["instance", "channel"], "Along the last axis, as in MXNet, or along axis 1."
     ] = "instance",
     out: Array,
 ) -> Array:
     """The softmax, as older graphs spell it."""
-    scores = data if mode == "channel" else as_samples(data)
-    return written(out, probabilities(xp, scores, axis_in(1, scores.ndim)))
-
-
-def as_samples(data: Array) -> Array:
-    """A matrix with one row for each index of the first axis."""
-    samples = len(data) if data.ndim else 1
-    return data.reshape(samples, data.size // max(samples, 1))
+    return written(out, probabilities(xp, data, axis_in(_ACTIVATION_AXES[mode], data.ndim)))

@@ -116,7 +116,7 @@ class _Builder:
         key = (record.op_name, count, *record.attrs.items())
         if key not in self.calls:
             op = find_op(record.op_name)
-            self.calls[key] = op and _parsed(op, record.attrs, count)
+            self.calls[key] = _parsed(op, record.attrs, count) if op else None
         call = self.calls[key]
         if call is None:
             return None

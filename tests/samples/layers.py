@@ -35,6 +35,7 @@ def samples(rng):
 
     yield "BatchNorm", [image, *vectors], {"fix_gamma": False}
     yield "BatchNorm", [values(5, 4), *vectors], {"use_global_stats": True}
+    yield "BatchNorm_v1", [image, *vectors], {}
     yield "_contrib_SyncBatchNorm", [image, *vectors], {"key": "first"}
     either_side = [np.sign(image) * (2 + np.abs(image) / 4), vectors[0], vectors[1] / 8]
     yield "_contrib_BatchNormWithReLU", [*either_side, *vectors[2:]], {"fix_gamma": False}
