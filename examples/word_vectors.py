@@ -2,6 +2,7 @@
 
 The whole training step is one symbol graph: the loss, its row_sparse gradients, the step counter,
 the learning rate and the update of both tables. It is bound once, and run with one call.
+Under mpiexec the ranks split each batch, and sum their gradients between two halves of that graph.
 """
 
 import argparse
@@ -20,11 +21,12 @@ from tqdm import trange
 import opreg as mx
 from opreg import nd, sym
 
-WINDOW, BATCH, HELD_OUT = 2, 8192, 32768
+WINDOW, BATCH, HELD_OUT = 2, 4096, 32768
+TABLES = ["vectors", "contexts"]
 OPTIMIZERS = {  # the update op, its states, its options and its highest rate
-    "signum": (sym.signum_update, ["mom"], {"momentum": 0.9}, 0.004),
-    "signsgd": (sym.signsgd_update, [], {}, 0.004),
-    "adam": (sym.adam_update, ["mean", "var"], {}, 0.002),
+    "signum": (sym.signum_update, ["mom"], {"momentum": 0.9}, 0.005),
+    "signsgd": (sym.signsgd_update, [], {}, 0.008),
+    "adam": (sym.adam_update, ["mean", "var"], {}, 0.004),
 }
 
 
@@ -42,13 +44,13 @@ def read_text(path: Path) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def draw_examples(rng, ids, positions, count):
-    """Pairs of words: label 1 if they were seen near each other, 0 if the second is random."""
+def draw_examples(rng, ids, positions, noise, count):
+    """Pairs of words: label 1 if they were seen near each other, 0 if the second is from noise."""
     at = rng.choice(positions, count)
     near = at + rng.integers(1, WINDOW + 1, count) * rng.choice([-1, 1], count)
     label = np.arange(count) % 2 == 0
-    other = np.where(label, near, rng.choice(positions, count))
-    return {"word": ids[at], "context": ids[other % len(ids)], "label": label.astype("float32")}
+    other = np.where(label, ids[near % len(ids)], rng.choice(noise, count))
+    return {"word": ids[at], "context": other, "label": label.astype("float32")}
 
 
 def build_model(words: int, size: int):
@@ -59,8 +61,8 @@ def build_model(words: int, size: int):
     return sym.LogisticRegressionOutput(sym.sum(word * context, axis=1), sym.var("label"))
 
 
-def build_step(model, optimizer: str, steps: int):
-    """The model, its gradients, the schedule and the updates, as one graph."""
+def build_updates(grads, optimizer: str, steps: int):
+    """The schedule and the updates, in one graph with whatever computes the gradients."""
     update, states, options, peak = OPTIMIZERS[optimizer]
     counter = sym.var("step", shape=(1,), dtype="int64")
     rate = sym.learning_rate(
@@ -73,11 +75,41 @@ def build_step(model, optimizer: str, steps: int):
         cosine_min_lr=0,
         cosine_max_lr=1,
     )
-    updates, names = [], ["vectors", "contexts"]
-    for name, grad in zip(names, sym.grad(model, names), strict=True):
+    updates = []
+    for name, grad in zip(TABLES, grads, strict=True):
         table, own = sym.var(name), [sym.var(f"{name}_{state}") for state in states]
         updates.append(update(table, grad, *own, lr=rate, out=table, **options))
     return sym.Group(updates)
+
+
+def bind_beside(trainer, graph, examples, ctx):
+    """A second executor, which reads the same tables."""
+    arrays = {name: nd.array(values, ctx, values.dtype) for name, values in examples.items()}
+    return graph.bind(ctx, {**trainer.arg_dict, **arrays})
+
+
+def bind_step(model, shape, args, ctx, kv):
+    """The executor that holds the tables, and a function that takes one step on a batch."""
+    grads = sym.grad(model, TABLES)
+    if kv.num_workers == 1:
+        graph = build_updates(grads, args.optimizer, args.steps)
+        trainer = graph.simple_bind(ctx, "null", word=(BATCH,), context=(BATCH,))
+        return trainer, lambda batch: trainer.forward(**batch)
+
+    inputs = [sym.var(f"{name}_grad", shape=shape, stype="row_sparse") for name in TABLES]
+    trainer = build_updates(inputs, args.optimizer, args.steps).simple_bind(ctx, "null")
+    sums = [trainer.arg_dict[each.name] for each in inputs]
+    kv.init(TABLES, sums)
+    own = np.arange(kv.rank, BATCH, kv.num_workers)
+    blank = {"word": 0 * own, "context": 0 * own, "label": np.zeros(len(own), "float32")}
+    backward = bind_beside(trainer, sym.Group(grads), blank, ctx)
+
+    def step(batch):
+        shares = backward.forward(**{name: values[own] for name, values in batch.items()})
+        kv.pushpull(TABLES, shares, out=sums)  # Only the rows of this batch travel.
+        trainer.forward()
+
+    return trainer, step
 
 
 def held_out_loss(evaluator, label) -> float:
@@ -122,6 +154,7 @@ def parse_arguments():
 
 
 def main() -> None:
+    kv = mx.kv.create("auto")  # MPI under mpiexec, and otherwise this process alone
     args = parse_arguments()
     text = "\n".join(map(read_text, args.files) if args.files else topics.values())
     tokens = re.findall(r"\w+", text.lower())
@@ -132,23 +165,27 @@ def main() -> None:
     ids = np.array([numbers[token] for token in tokens if token in numbers])
     # Every tenth stretch of the text is held out.
     unseen = np.arange(len(ids)) // min(100, len(ids) // 10 or 1) % 10 == 5
+    # All ranks draw the same numbers, so they start alike and see the same batches.
     rng, training = np.random.default_rng(0), np.flatnonzero(~unseen)
-    held_out = draw_examples(rng, ids, np.flatnonzero(unseen), HELD_OUT)
+    # As in word2vec, noise is a long list in which a word's share follows its count ** 0.75.
+    weights = np.bincount(ids[training]) ** 0.75
+    noise = rng.choice(len(weights), max(len(ids), 1 << 20), p=weights / weights.sum())
+    held_out = draw_examples(rng, ids, np.flatnonzero(unseen), noise, HELD_OUT)
 
-    ctx = mx.gpu() if args.gpu else mx.cpu()
-    model = build_model(len(words), args.size)
-    step = build_step(model, args.optimizer, args.steps)
-    trainer = step.simple_bind(ctx, grad_req="null", word=(BATCH,), context=(BATCH,))
+    ctx, shape = mx.gpu() if args.gpu else mx.cpu(), (len(words), args.size)
+    model = build_model(*shape)
+    trainer, step = bind_step(model, shape, args, ctx, kv)
     vectors = trainer.arg_dict["vectors"]
-    vectors[:] = rng.normal(0, 0.1, vectors.shape)
-    # A second executor reads the same tables.
-    examples = {name: nd.array(x, ctx, x.dtype) for name, x in held_out.items()}
-    evaluator = model.bind(ctx, {**trainer.arg_dict, **examples})
+    vectors[:] = rng.normal(0, 0.1, shape)
+    evaluator = bind_beside(trainer, model, held_out, ctx)
 
-    print(f"{len(ids):,} words of text, {len(words):,} distinct; training with {args.optimizer}")
+    if kv.rank == 0:
+        print(f"{len(ids):,} words of text, {len(words):,} distinct; training by {args.optimizer}")
     before, start = held_out_loss(evaluator, held_out["label"]), time.perf_counter()
-    for _ in trange(args.steps, unit="step", leave=False):
-        trainer.forward(is_train=True, **draw_examples(rng, ids, training, BATCH))
+    for _ in trange(args.steps, unit="step", leave=False, disable=kv.rank > 0):
+        step(draw_examples(rng, ids, training, noise, BATCH))
+    if kv.rank > 0:
+        return
     nd.waitall()
     speed = args.steps * BATCH / (time.perf_counter() - start)
     after = held_out_loss(evaluator, held_out["label"])
