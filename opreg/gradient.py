@@ -18,8 +18,9 @@ Gradient: TypeAlias = Callable[..., Sequence[Any]]
 class Front(Protocol):
     """What differentiation asks of a front."""
 
-    ops: Any
-    """Has the front's function for every op."""
+    @property
+    def ops(self) -> Any:
+        """Has the front's function for every op."""
 
     def value(self, entry: Entry[Any]) -> Any:
         """The array or symbol for a forward value."""

@@ -1,5 +1,7 @@
 """Bound graphs: in-place writes, the passes, and agreement with nd."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,7 +12,7 @@ import nd
 import opreg as mx
 import sym
 
-SHAPE = (3, 5)
+SHAPE = (3, 17)
 PURE = {
     "tanh": lambda front, a, b: front.tanh(a),
     "scale": lambda front, a, b: 0.5 * a + 0.25,
@@ -18,6 +20,9 @@ PURE = {
     "multiply": lambda front, a, b: front.sigmoid(a) * b,
     "three": lambda front, a, b: front.add_n(a, b, a) / 3,
     "centre": lambda front, a, b: front.broadcast_sub(a, front.mean(b, axis=1, keepdims=True)),
+    "dot": lambda front, a, b: front.broadcast_mul(a, front.sum(a * b, 1, keepdims=True) / 50),
+    "shift": lambda front, a, b: front.broadcast_add(front.sum(b, 0, keepdims=True) / 4, a),
+    "scaled": lambda front, a, b: front.broadcast_mul(front.mean(b), front.tanh(a)),
     "turn": lambda front, a, b: front.reshape(front.transpose(a), shape=SHAPE),
 }
 WRITES = {
@@ -136,6 +141,28 @@ def test_a_chain_is_one_kernel_and_repeats_are_merged():
     plan = chain.simple_bind(mx.cpu(), "null", x=(1000,)).debug_str()
     assert "forward: 1 steps" in plan and plan.count("tanh,") == 1
     assert "4,000 bytes in 1 buffers" in plan
+
+
+@pytest.mark.parametrize(("width", "steps"), [(20, (1, 2)), (3, (2, 3))])
+def test_a_dot_product_of_wide_rows_stores_no_products(width, steps):
+    x, y, head = np.random.default_rng(0).normal(size=(3, 20, width)).astype("float32")
+    graph = sym.sum(sym.var("x") * sym.var("y"), axis=1)
+    executor = graph.simple_bind(mx.cpu(), x=x.shape)
+    assert_allclose(executor.forward(True, x=x, y=y)[0].asnumpy(), (x * y).sum(1), 1e-5, 1e-6)
+    executor.backward(nd.array(head[:, 0]))
+    assert_allclose(executor.grad_dict["x"].asnumpy(), head[:, :1] * y)
+    assert_allclose(executor.grad_dict["y"].asnumpy(), head[:, :1] * x)
+    assert tuple(map(int, re.findall(r"(\d+) steps", executor.debug_str()))) == steps
+
+
+def test_one_value_broadcast_in_two_ways_and_overwritten():
+    values, matrix = np.arange(16, dtype="float32"), np.eye(16, dtype="float32") + 1
+    v, m = sym.var("v"), sym.var("m")
+    by_rows = sym.grad(sym.sum(m, axis=1) * v, m)
+    graph = sym.sum(sym.broadcast_add(by_rows * m, v), axis=1, out=v)
+    arrays = {"v": nd.array(values), "m": nd.array(matrix)}
+    graph.bind(mx.cpu(), arrays).forward()
+    assert_array_equal(arrays["v"].asnumpy(), (values[:, None] * matrix + values).sum(1))
 
 
 def test_buffers_are_reused():

@@ -15,13 +15,14 @@ from operators.tensor.common import (
     wide,
     written,
 )
-from operators.tensor.sums import add_up, totals
-from opreg import Array, Tensor, array_op, output_shape, parsers, per_input
+from operators.tensor.sums import SHORT, add_up, totals
+from opreg import Array, Tensor, array_op, get_op, output_shape, parsers, per_input
+from opreg.compute import Call
 from opreg.dtypes import FLOAT32, DType
 from opreg.errors import OpregValueError
-from opreg.families.sweep import fill
+from opreg.families.sweep import Formula, fill
 from opreg.gradient import Forward, zero_gradient
-from opreg.inference import PartialShape, Shapes, Types, describe, same_float_type
+from opreg.inference import PartialShape, Shape, Shapes, Types, describe, same_float_type
 from opreg.params import Params
 from opreg.storage import Dense, Storage
 
@@ -70,6 +71,11 @@ def _spread(forward: Forward, value: Any, average: bool = False) -> Any:
     return forward.ops._unreduce(value, forward.data, average=average, **_options(forward))
 
 
+def _kept(shape: Shape, axis: Sequence[int] | None, exclude: bool) -> Shape:
+    axes = _reduced_axes(axis, exclude, len(shape))
+    return tuple(1 if at in axes else size for at, size in enumerate(shape))
+
+
 def _share(grad: Tensor, count: Tensor) -> Tensor:
     return grad / count
 
@@ -96,9 +102,26 @@ def _unreduce(
     out: Dense,
 ) -> Dense:
     """The gradient of sum or mean: repeats grad along the axes that were reduced."""
-    kept: Any = _reduced(like.shape, _reduced_axes(axis, exclude, len(like.shape)), True)
     count = like.size // max(grad.spec.size, 1) if average else 1
-    return fill(out, _share, [grad], [count], [kept])
+    return fill(out, _share, [grad], [count], [_kept(like.shape, axis, exclude)])
+
+
+def _unreduce_formula(call: Call) -> Formula:
+    params, (grad, like) = call.params, call.inputs
+    kept, count = _kept(like.shape, params.axis, params.exclude), like.size // max(grad.size, 1)
+
+    def trace(values: Sequence[Tensor], first_scalar: int = 0) -> Tensor:
+        return values[0] / count if params.average else values[0]
+
+    return Formula(trace, [kept], like.shape, repeats=True)
+
+
+def _sum_formula(call: Call) -> Formula | None:
+    shape = call.inputs[0].shape
+    axes = _reduced_axes(call.params.axis, call.params.exclude, len(shape))
+    if axes and axes[0] == len(shape) - len(axes) and math.prod(shape[axes[0] :]) <= SHORT:
+        return Formula(lambda values, first_scalar=0: values[0], [shape], shape, summed=len(axes))
+    return None
 
 
 def _reduction(
@@ -166,6 +189,9 @@ _reduction(
     lambda forward, grad: _spread(forward, grad) * (forward.data == forward.data),
 )
 _reduction("nanprod", "The product, with NaN counted as 1.", _library("nanprod"), _nanprod_gradient)
+
+FORMULAS = {get_op("_unreduce"): _unreduce_formula, get_op("sum"): _sum_formula}
+"""How a graph can fuse these ops with elementwise ones."""
 
 
 def _extreme(name: str, adjective: str) -> None:

@@ -12,7 +12,7 @@ from opreg.dtypes import DType
 from opreg.errors import OpregValueError
 from opreg.families.patterns import aligned
 from opreg.families.schema import is_number, schema_of
-from opreg.families.sweep import Sweep, kernel_of
+from opreg.families.sweep import Formula, Sweep, kernel_of
 from opreg.gradient import Gradient
 from opreg.inference import PartialShape, describe, output_shape, same_shape
 from opreg.kernel.backends import executable_for
@@ -50,12 +50,15 @@ class ElementwiseRule:
 class ElementwiseRunner(Runner):
     """Runs the compiled kernel, on inputs that may need broadcasting."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, formula: Formula | None = None) -> None:
         super().__init__(call)
-        trace = functools.partial(call.op.rule.apply, call.params)
-        self.sweep = Sweep(call.op.name, trace, [s.shape for s in call.inputs], call.outputs[0])
+        out, shapes = call.outputs[0], [spec.shape for spec in call.inputs]
+        self.formula = formula = formula or Formula(
+            functools.partial(call.op.rule.apply, call.params), shapes, out.shape
+        )
+        self.sweep = Sweep(call.op.name, formula, out.dtype, call.ctx)
         self.executable = executable_for(self.sweep.kernel, call.ctx)
-        self.in_place = [range(len(call.inputs))]
+        self.in_place = [] if formula.summed else [range(len(call.inputs))]
         self.description = f"{self.executable.backend} kernel"
 
     def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:

@@ -7,16 +7,18 @@ an input with fewer rows than the output is reached through an index.
 import array
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from opreg.context import Context, activated, array_module
-from opreg.dtypes import INT64, is_float, widened
+from opreg.dtypes import INT64, DType, is_float, widened
 from opreg.errors import OpregTypeError
 from opreg.inference import Shape
 from opreg.kernel.backends import executable_for
-from opreg.kernel.expression import Level
+from opreg.kernel.expression import Level, ordered
+from opreg.kernel.functions import row_sum
 from opreg.kernel.program import Executable, Kernel, Launch, Operand, Reach, load, scalar
 from opreg.kernel.tracer import Tensor
 from opreg.storage import Dense, Spec
@@ -24,34 +26,58 @@ from opreg.storage import Dense, Spec
 Trace = Callable[[Sequence[Tensor]], Tensor]
 
 
-def kernel_of(name: str, trace: Trace, inputs: Sequence[Operand]) -> Kernel:
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """A call as a traced function of one element of each input. Graphs fuse these."""
+
+    trace: Callable[..., Tensor]
+    """Takes the elements, and optionally the number of the kernel's scalar that is its first."""
+    shapes: Sequence[Shape]
+    """How the inputs are seen, each broadcasting to the domain."""
+    domain: Shape
+    summed: int = 0
+    """The output is the sum along so many of the domain's last axes."""
+    repeats: bool = False
+    """It does little but repeat its input, so each reader may as well do that for itself."""
+
+    @functools.cached_property
+    def padded(self) -> list[Shape]:
+        """The shapes, with the domain's rank."""
+        whole, size = self.domain, math.prod(self.domain)
+        return [
+            (1,) * (len(whole) - len(shape)) + shape if 0 < size != math.prod(shape) else whole
+            for shape in self.shapes
+        ]
+
+
+def splits_at(cut: int, domain: Shape, shapes: Iterable[Shape]) -> bool:
+    """Whether the axes from cut on can be the rows, for inputs of some padded shapes."""
+    return all(shape[cut:] == domain[cut:] or math.prod(shape[cut:]) == 1 for shape in shapes)
+
+
+def kernel_of(name: str, trace: Trace, inputs: Sequence[Operand], summed: bool = False) -> Kernel:
     """The kernel on some inputs of one dtype, and then the output."""
     dtype = inputs[0].dtype
     result = trace([Tensor(load(number, operand)) for number, operand in enumerate(inputs)])
-    real = np.dtype("int8") if dtype.kind == "b" else widened(dtype)
-    kernel = Kernel(name, (*inputs, Operand(dtype)), ((len(inputs), result.expression),), real)
-    if any(node.name in ("row_sum", "row_width") for node in kernel.nodes):
+    if any(node.name in ("row_sum", "row_width") for node in ordered([result.expression])):
         raise OpregTypeError("row_sum and row_mean are for update rules")
-    return kernel
+    out = Operand(dtype, Level.ROW if summed else Level.ELEMENT)
+    stores = ((len(inputs), (row_sum(result) if summed else result).expression),)
+    real = np.dtype("int8") if dtype.kind == "b" else widened(dtype)
+    return Kernel(name, (*inputs, out), stores, real)
 
 
 class Sweep:
-    """The kernel and the loop for inputs of some shapes, which broadcast to the output's."""
+    """The kernel and the loop for a formula."""
 
-    def __init__(self, name: str, trace: Trace, shapes: Sequence[Shape], out: Spec) -> None:
-        whole, self.ctx = out.shape, out.ctx
-        padded = [
-            (1,) * (len(whole) - len(shape)) + shape if 0 < out.size != math.prod(shape) else whole
-            for shape in shapes
-        ]
-        cut = next(
-            at
-            for at in range(len(whole) + 1)
-            if all(shape[at:] == whole[at:] or math.prod(shape[at:]) == 1 for shape in padded)
-        )
-        self.kernel = kernel_of(name, trace, [_operand(shape, out, cut) for shape in padded])
+    def __init__(self, name: str, formula: Formula, dtype: DType, ctx: Context) -> None:
+        whole, padded, self.ctx = formula.domain, formula.padded, ctx
+        cuts = [len(whole) - formula.summed] if formula.summed else range(len(whole) + 1)
+        cut = next(at for at in cuts if splits_at(at, whole, padded))
+        operands = [_operand(shape, whole, dtype, cut) for shape in padded]
+        self.kernel = kernel_of(name, formula.trace, operands, bool(formula.summed))
         self.indexed = [(padded[number][:cut], whole[:cut]) for number in self.kernel.indexed]
-        self.count, self.width = out.size, 1
+        self.count, self.width = math.prod(whole), 1
         if self.kernel.by_rows:
             self.count, self.width = math.prod(whole[:cut]), math.prod(whole[cut:])
 
@@ -62,13 +88,13 @@ class Sweep:
         return Launch(executable, operands, scalars, self.count, self.width, indexes)
 
 
-def _operand(shape: Shape, out: Spec, cut: int) -> Operand:
+def _operand(shape: Shape, whole: Shape, dtype: DType, cut: int) -> Operand:
     # Uniform values pass through float64, which would round large integers.
-    if math.prod(shape) == 1 < out.size and is_float(out.dtype):
-        return Operand(out.dtype, Level.UNIFORM)
-    level = Level.ELEMENT if shape[cut:] == out.shape[cut:] else Level.ROW
-    reach = Reach.DIRECT if shape[:cut] == out.shape[:cut] else Reach.INDEXED
-    return Operand(out.dtype, level, reach)
+    if math.prod(shape) == 1 < math.prod(whole) and is_float(dtype):
+        return Operand(dtype, Level.UNIFORM)
+    level = Level.ELEMENT if shape[cut:] == whole[cut:] else Level.ROW
+    reach = Reach.DIRECT if shape[:cut] == whole[:cut] else Reach.INDEXED
+    return Operand(dtype, level, reach)
 
 
 @functools.lru_cache(maxsize=32)
@@ -102,4 +128,5 @@ def _sweep_of(
     rule: Callable[..., Tensor], numbers: int, shapes: tuple[Shape, ...], out: Spec
 ) -> Sweep:
     scalars = [scalar(number) for number in range(numbers)]
-    return Sweep(rule.__name__.strip("_"), lambda values: rule(*values, *scalars), shapes, out)
+    formula = Formula(lambda values: rule(*values, *scalars), shapes, out.shape)
+    return Sweep(rule.__name__.strip("_"), formula, out.dtype, out.ctx)

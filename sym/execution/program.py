@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from opreg.compute import Step
 from opreg.context import wait_for
 from opreg.errors import OpregError
+from opreg.memory import Memory
 from opreg.storage import Dense, Outline, Storage
 from sym.execution import simplifying
 from sym.execution.buffers import assign_buffers
@@ -35,7 +36,7 @@ class Program:
         self._storages = assign_buffers(listing, reuse=optimize)
         self.outputs = [self._storages[value] for value in listing.results]
         self._steps: tuple[list[tuple[str, Step]], ...] = ([], [])
-        self._written = ({s.memory for s in self.outputs}, set())
+        self._written: tuple[set[Memory], ...] = ({s.memory for s in self.outputs}, set())
         for each in self._instructions:
             self._steps[each.phase].append((each.name, self._step(each)))
             written = [*each.overwritten(), *each.outputs]
@@ -92,13 +93,13 @@ class Program:
 
     def _line(self, each: Instruction) -> str:
         stypes = ", ".join(value.spec.stype for value in each.inputs)
-        results = "; ".join(
-            f"{value.spec}, {'in place' if value.home else f'{_bytes(self._storages[value]):,} bytes'}"
-            for value in each.outputs
-        )
+        results = "; ".join(f"{value.spec}, {self._place(value)}" for value in each.outputs)
         fallback = f"  FALLBACK: {each.plan.warning}" if each.plan.warning else ""
         how = each.plan.runner.description
         return f"  {each.name}: {each.op.name} [{how}] ({stypes}) -> {results}{fallback}"
+
+    def _place(self, value: Value) -> str:
+        return "in place" if value.home else f"{_bytes(self._storages[value]):,} bytes"
 
 
 def _bytes(storage: Storage) -> int:
