@@ -12,7 +12,7 @@ from opreg.storage import Dense, Outline, Storage
 from sym.execution import simplifying
 from sym.execution.buffers import assign_buffers
 from sym.execution.fusion import fuse
-from sym.execution.instructions import BACKWARD, FORWARD, Instruction, Listing
+from sym.execution.instructions import BACKWARD, FORWARD, Instruction, Listing, Value
 from sym.execution.ordering import order_writes
 
 PASSES = (
