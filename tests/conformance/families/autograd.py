@@ -1,10 +1,10 @@
 """Forward values and gradients under mx.autograd.record().
 
-A case is a line of code and its arrays. Those named x, y, w and b get a gradient; labels, indices and
-csr data do not. "head" is repeated to fill the output's shape and passed to backward().
+A case is a line of code and its arrays. Those named x, y, w and b get a gradient; labels, indices
+and csr data do not. "head" is repeated to fill the output's shape and passed to backward().
 
-Not covered, because MXNet is wrong there: the gradient of selu, and grad_req="add" straight into mean,
-clip or an Output operator.
+Not covered, because MXNet is wrong there: the gradient of selu, and grad_req="add" straight into
+mean, clip or an Output operator.
 """
 
 import numpy as np

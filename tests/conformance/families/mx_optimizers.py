@@ -1,8 +1,8 @@
 """mx.optimizer through create() and get_updater(), and mx.lr_scheduler.
 
-Not covered: nag with both momentum and wd (MXNet decays the momentum with the new weight), signum with
-wd_lh but no momentum (it raises), signum with row_sparse gradients (MXNet densifies them; opreg's
-operators are lazy), and nadam with several indices (they advance one shared momentum schedule).
+Not covered: nag with both momentum and wd (MXNet decays the momentum with the new weight), signum
+with wd_lh but no momentum (it raises), signum with row_sparse gradients (MXNet densifies them;
+opreg's operators are lazy), and nadam with several indices (they share one momentum schedule).
 """
 
 import numpy as np

@@ -458,7 +458,8 @@ def sparse_results(rng):
         ("zeros_like", "nd.zeros_like(r), nd.zeros_like(c)"),
         (
             "sum",
-            f"nd.sum(c, axis={integer(rng, 0, 1)}), nd.mean(c, axis={integer(rng, 0, 1)}), nd.sum(r)",
+            f"nd.sum(c, axis={integer(rng, 0, 1)}), "
+            f"nd.mean(c, axis={integer(rng, 0, 1)}), nd.sum(r)",
         ),
         ("norm", "nd.norm(r), nd.norm(c)"),
         ("concat", "nd.concat(c, e, dim=0), nd.concat(c, e, dim=1)"),

@@ -134,7 +134,7 @@ def eager_grads(mx, case, values, heads):
 
 
 def confirmed(case, result):
-    """MXNet's executor gets some gradients wrong, above all with "add"; its autograd tells which."""
+    """MXNet's executor gets some gradients wrong, above all with "add". Its autograd knows."""
     values, request = dict(case["args"]), case["grad_req"]
     held = dict.fromkeys(values, 0 if case["bind"] == "simple" else _sym.STALE)
     for step, seen in zip(case["steps"], result["steps"]):
