@@ -1,0 +1,1 @@
+"""Times opreg beside its peers. `make benchmark` runs it all."""

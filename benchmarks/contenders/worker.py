@@ -1,0 +1,48 @@
+"""Holds one contender in a process of its own, and times it whenever a line comes in."""
+
+import importlib
+import json
+import os
+import statistics
+import sys
+import time
+
+import numpy as np
+
+CHECKED_STEPS, SAMPLES = 3, 50_000
+
+
+def seconds_per_call(function, budget=0.3):
+    """The median over batches of calls that each last a few milliseconds."""
+    began = time.perf_counter()
+    function()
+    calls, batches = max(1, round(0.003 / (time.perf_counter() - began))), []
+    while len(batches) < 5 or time.perf_counter() < began + budget:
+        start = time.perf_counter()
+        for _ in range(calls):
+            function()
+        batches.append((time.perf_counter() - start) / calls)
+    return statistics.median(batches)
+
+
+def main(library, contender, arguments):
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Some libraries greet on standard output.
+    module, name = contender.split(".")
+    setup = getattr(importlib.import_module(f"benchmarks.contenders.with_{module}"), name)
+    step, read = setup(importlib.import_module(library), *arguments)
+
+    def sample():
+        weights = read().reshape(-1)
+        return weights[:: weights.size // SAMPLES + 1].astype(np.float64)
+
+    before = sample()
+    for _ in range(CHECKED_STEPS):
+        step()
+    print(json.dumps((sample() - before).tolist()), file=replies)
+    for _ in sys.stdin:
+        print(seconds_per_call(step), file=replies)
+
+
+if __name__ == "__main__":
+    main(*json.loads(sys.argv[1]))

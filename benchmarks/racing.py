@@ -1,0 +1,72 @@
+"""Races one workload: checks that the contenders agree, then times them in turns."""
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import opreg
+from benchmarks.peers import python_for
+from benchmarks.workloads import Entry, Workload
+
+ROOT = Path(__file__).resolve().parent.parent
+REST = 0.2  # seconds for the last contender's threads to stop spinning
+
+
+class Result(NamedTuple):
+    seconds: dict[str, float]
+    fastest: str
+    ratios: list[float]
+    """The fastest peer's time over opreg's, in each round."""
+
+    @property
+    def ratio(self) -> float:
+        return statistics.median(self.ratios)
+
+
+class _Worker:
+    def __init__(self, name: str, python: str, entry: Entry, stack: contextlib.ExitStack) -> None:
+        self.name = name
+        self.log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        command = [python, "-m", "benchmarks.contenders.worker", json.dumps(entry)]
+        environment = {**os.environ, "OMP_NUM_THREADS": str(opreg.get_num_threads())}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log}
+        self.process = subprocess.Popen(command, cwd=ROOT, env=environment, text=True, **pipes)
+        stack.enter_context(self.process)
+        stack.callback(self.process.kill)
+
+    def reply(self):
+        if line := self.process.stdout.readline():
+            return json.loads(line)
+        self.log.seek(0)
+        sys.exit(f"{self.name} failed:\n{self.log.read()}")
+
+    def timed(self) -> float:
+        time.sleep(REST)
+        print(file=self.process.stdin, flush=True)
+        return self.reply()
+
+
+def race(workload: Workload, rounds: int) -> Result:
+    pythons = {name: python for name in workload.entries if (python := python_for(name))}
+    for name in workload.entries.keys() - pythons.keys():
+        print(f"  {name} is left out: it needs Python 3.8; set PYTHON38", file=sys.stderr)
+    with contextlib.ExitStack() as stack:
+        workers = [_Worker(name, pythons[name], workload.entries[name], stack) for name in pythons]
+        changes = {worker.name: np.array(worker.reply()) for worker in workers}
+        for name, change in changes.items():
+            gap = np.linalg.norm(change - changes["opreg"]) / np.linalg.norm(changes["opreg"])
+            if not gap <= workload.tolerance:
+                sys.exit(f"{name} and opreg computed different things: they are {gap:.1e} apart")
+        turns = [{worker.name: worker.timed() for worker in workers} for _ in range(rounds)]
+    seconds = {name: statistics.median(turn[name] for turn in turns) for name in pythons}
+    fastest = min(seconds.keys() - {"opreg"}, key=seconds.__getitem__)
+    return Result(seconds, fastest, [turn[fastest] / turn["opreg"] for turn in turns])
