@@ -1,38 +1,54 @@
 # Every target sets up what it needs, in .venv.
 PYTHON ?= python3
-BIN := .venv/bin
+NEWEST ?= python3.13
 CUDA ?= cuda13
+VENV := .venv
+BIN := $(VENV)/bin
+# The lower bounds of setup.cfg, as exact versions.
+OLDEST = $(shell sed -n '/^install_requires/,/^$$/s/>=/==/p' setup.cfg)
+
+# The tests start many interpreters, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-versions lint gpu benchmark generated
 
-demo: .venv/base
+demo: $(VENV)/base
 	$(BIN)/python examples/word_vectors.py $(ARGS)
 
-test: .venv/test
+test: $(VENV)/test
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m pytest -n auto -m "not slow" $(ARGS)
 
-test-slow: .venv/test
+test-slow: $(VENV)/test
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m pytest -m slow $(ARGS)
 
-lint: .venv/test .venv/lint
+test-versions:
+	$(MAKE) test VENV=.venv/newest PYTHON=$(NEWEST)
+	$(MAKE) test VENV=.venv/oldest PINS="$(OLDEST)"
+
+generated: $(VENV)/test
+	$(BIN)/python -m opreg.stubs
+	$(BIN)/python -m opreg ops --markdown > docs/operators.md
+	$(BIN)/python -m tests.public_api > tests/public_api.txt
+
+lint: $(VENV)/test $(VENV)/lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-gpu: .venv/test .venv/$(CUDA)
+gpu: $(VENV)/test $(VENV)/$(CUDA)
 	$(BIN)/python -m pytest tests/gpu
 	$(BIN)/python benchmarks/gpu.py
 
-benchmark: .venv/test
+benchmark: $(VENV)/test
 	$(BIN)/python -m benchmarks $(ARGS)
 
-.venv/base: setup.cfg
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable .
+$(VENV)/base: setup.cfg
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable . $(PINS)
 	touch $@
 
 # One stamp for each extra of setup.cfg.
-.venv/%: .venv/base
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+$(VENV)/%: $(VENV)/base
+	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
 	touch $@

@@ -1,0 +1,70 @@
+"""Prints the public API, of which public_api.txt is the pinned copy."""
+
+import importlib
+import inspect
+
+import opreg
+from opreg.params import REQUIRED
+
+MODULES = {
+    "opreg": ["kernel", "parsers", "testing"],
+    "nd": [
+        *("autograd", "files", "initializer", "io", "kvstore", "lr_scheduler", "metric"),
+        *("optim", "optim.pytorch", "optimizer", "random", "sparse"),
+    ],
+    "sym": ["model", "module", "name", "optim", "visualization"],
+}
+
+
+def listing():
+    # Ops with an underscore count too, since stored graphs name them.
+    lines = [_op_line(opreg.get_op(name)) for name in opreg.list_ops()]
+    seen = {}
+    for package, modules in MODULES.items():
+        for place in [package, *(f"{package}.{module}" for module in modules)]:
+            module = importlib.import_module(place)
+            for name in sorted(module.__all__):
+                lines += _lines(f"{place}.{name}", getattr(module, name), seen)
+    return lines
+
+
+def _op_line(op):
+    inputs = [item.name + "!" * item.mutated for item in op.inputs]
+    params = [p.name + ("" if p.default is REQUIRED else f"={p.default!r}") for p in op.params]
+    return f"op {' '.join([op.name, *op.aliases])}({', '.join(inputs)}; {', '.join(params)})"
+
+
+def _lines(name, value, seen):
+    if not (inspect.isclass(value) or inspect.isfunction(value)):
+        return [name]
+    if seen.setdefault(value, name) != name:
+        return [f"{name} = {seen[value]}"]
+    lines = [name + _signature(value)]
+    for owner in value.__mro__ if inspect.isclass(value) else ():
+        if owner.__module__.partition(".")[0] in (*MODULES, "operators"):
+            for key in sorted(key for key in vars(owner) if not key.startswith("_")):
+                if seen.setdefault((owner, key), name) == name:
+                    lines.append(f"{name}.{key}{_signature(getattr(value, key))}")
+    return lines
+
+
+def _signature(value):
+    try:
+        signature = inspect.signature(value)
+    except (TypeError, ValueError):
+        return ""
+    bare = [
+        p.replace(annotation=p.empty, default=_shown(p.default))
+        for p in signature.parameters.values()
+    ]
+    return str(signature.replace(parameters=bare, return_annotation=signature.empty))
+
+
+def _shown(default):
+    """Other defaults print with an address, or differ between versions of their library."""
+    plain = isinstance(default, bool | int | float | str | tuple | None)
+    return default if plain or default is inspect.Parameter.empty else ...
+
+
+if __name__ == "__main__":
+    print(*listing(), sep="\n")
