@@ -72,7 +72,7 @@ def _infer_shape(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shape
         return inputs, outputs
     vector = (channel_count(data, params.axis, params.num_groups),)
     for shape in inputs[3:]:
-        sizes: list[Any] = [_statistics_shape(params, data), shape or [None]]
+        sizes: list[Any] = [_statistics_shape(params, data), [None] if shape is None else shape]
         if None not in (*sizes[0], *sizes[1]) and math.prod(sizes[0]) != math.prod(sizes[1]):
             raise OpregValueError(f"statistics of shape {shape} do not suit data of shape {data}")
     return [data, data, vector, *inputs[3:]], [data, vector, vector]

@@ -133,7 +133,7 @@ def _dot_backward(
     """The gradient of one factor of dot or FullyConnected."""
     lhs, rhs = (out, other) if side == "lhs" else (other, out)
     left, right = left_factor(lhs, transpose_a, flatten), right_factor(rhs, transpose_b)
-    shape = (*lhs.spec.shape[:1], None) if flatten else lhs.spec.shape
+    shape = (*lhs.spec.shape[:1], lhs.spec.width) if flatten else lhs.spec.shape
     expected = _dot_shape(
         Params({"transpose_a": transpose_a, "transpose_b": transpose_b}), shape, rhs.spec.shape
     )

@@ -35,7 +35,7 @@ def _power(xp: Any, a: Any, b: Any) -> Any:
     """NumPy refuses an integer to a negative power; C truncates it."""
     if a.dtype.kind != "i":
         return xp.power(a, b)
-    return xp.where((b < 0) & (xp.abs(a) != 1), a * 0, xp.power(a, xp.abs(b)))
+    return xp.where((b < 0) & (xp.abs(a) != 1), a * 0, xp.power(a, xp.where(b < 0, b & 1, b)))
 
 
 def _erf(xp: Any, a: Any) -> Any:
