@@ -1,5 +1,6 @@
 """MXNet's update ops and Lion: known answers, sparse gradients and the derived forms."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -84,16 +85,25 @@ def test_a_sparse_gradient_acts_as_the_dense_one_on_its_rows(name):
     close(update(*arrays(weight), sparse, *arrays(*states), **params), expected)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float16", ml_dtypes.bfloat16])
 @pytest.mark.parametrize("name", MASTERED)
 def test_an_mp_op_is_the_plain_op_on_the_master_weight(name, dtype):
     (weight, grad, states), params = operands(name), RULES[name][1]
+    if name == "lamb_update":  # It takes the norm of the 16-bit weight, so pin that norm.
+        params = {**params, "lower_bound": 2, "upper_bound": 2}
     narrow, master = arrays(weight, grad, dtype=dtype), nd.array(weight)
     expected = getattr(nd.op, name)(*arrays(weight, narrow[1].asnumpy(), *states), **params)
     update = getattr(nd.op, prefixed("mp_", name))
     update(*narrow, *arrays(*states), master, out=narrow[0], **params)
     close(master, expected.asnumpy())
     assert np.array_equal(narrow[0].asnumpy(), master.asnumpy().astype(dtype))
+
+
+def test_lamb_measures_the_16_bit_weight_as_mxnet_does():
+    weight, grad = arrays([2], [1], dtype="float16")
+    master = nd.ones(1)
+    nd.mp_lamb_update(weight, grad, nd.zeros(1), nd.zeros(1), master, lr=0.1, t=1, wd=0, out=weight)
+    close(master, [0.8])
 
 
 def test_lambs_mp_phases_make_a_whole_step():

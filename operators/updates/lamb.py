@@ -135,7 +135,8 @@ class _BothPhases(Runner):
 
         def step() -> None:
             direction = _run(_PHASE1, [source, _like(grad, source), mean, var], params)
-            _run(_PHASE2, [source, direction, _norm(source), _norm(direction)], params, target)
+            # MXNet's fused op, and so its optimizer, measures the weight rather than its master.
+            _run(_PHASE2, [source, direction, _norm(weight), _norm(direction)], params, target)
             if target is not out:
                 assign(out, target)
 
