@@ -1,17 +1,26 @@
 """The stream of random numbers of each device."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from opreg.context import Context, activated, array_module
+from opreg.context import CPU, Context, activated, array_module
+from opreg.threads import after_fork, forkable_lock
 
 _generators: dict[Context, Any] = {}
 _seeds: dict[Context | None, int] = {}  # Under None is the seed of every other device.
-_lock = threading.Lock()
+_lock = forkable_lock()
+
+
+def _unlock_generator() -> None:
+    """NumPy holds a lock of its own while it draws, which another thread may have been doing."""
+    if CPU in _generators:
+        _generators[CPU].bit_generator.lock._at_fork_reinit()
+
+
+after_fork(_unlock_generator)
 
 
 def generator(ctx: Context) -> Any:

@@ -1,19 +1,19 @@
 """The table of operators, by name and alias."""
 
 import importlib
-import threading
 from collections.abc import Callable
 
 from opreg.errors import OpregTypeError, OpregValueError, did_you_mean
 from opreg.packages import import_own
 from opreg.record import Op
+from opreg.threads import forkable_lock
 
 PLUGINS = "opreg.operators"
 RESERVED = frozenset({"out", "req", "ctx", "name", "attr"})
 """Keywords that the fronts take for every op."""
 
 _ops: dict[str, Op] = {}
-_lock = threading.RLock()
+_lock = forkable_lock()
 _started: set[str] = set()
 watchers: list[Callable[[], None]] = []
 """Each is called when an op has been registered."""

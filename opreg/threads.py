@@ -41,10 +41,22 @@ def _serve(offers: queue.SimpleQueue[tuple[Any, ...]]) -> None:
         del function, arguments
 
 
+def after_fork(function: Callable[[], object]) -> None:
+    """Has every forked child call function first."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=function)
+
+
+def forkable_lock() -> Any:
+    """A reentrant lock that a child finds open, since the thread that held it is not there."""
+    lock: Any = threading.RLock()
+    after_fork(lambda: lock._at_fork_reinit())
+    return lock
+
+
 _pool = _Pool()
 _override = contextvars.ContextVar[int]("thread count", default=0)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.forget_threads)
+after_fork(_pool.forget_threads)
 
 
 def get_num_threads() -> int:

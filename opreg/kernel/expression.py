@@ -1,10 +1,11 @@
 """The straight-line graph that a rule is traced into."""
 
 import enum
-import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any
+
+from opreg.threads import forkable_lock
 
 
 class Kind(enum.Enum):
@@ -43,7 +44,7 @@ class Expression:
 
 
 _interned: weakref.WeakValueDictionary[Any, Expression] = weakref.WeakValueDictionary()
-_interning = threading.RLock()
+_interning = forkable_lock()
 
 
 def expression(

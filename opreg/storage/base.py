@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import threading
 import weakref
 from typing import Any
 
@@ -13,6 +12,7 @@ from opreg.dtypes import DType, as_dtype
 from opreg.errors import OpregValueError
 from opreg.inference import MAX_RANK, Shape
 from opreg.memory import Memory, address_of, allocate
+from opreg.threads import forkable_lock
 
 
 class Spec:
@@ -42,7 +42,7 @@ class Spec:
 
 
 _specs: weakref.WeakValueDictionary[Any, Spec] = weakref.WeakValueDictionary()
-_interning = threading.RLock()
+_interning = forkable_lock()
 _serials = itertools.count()
 
 
