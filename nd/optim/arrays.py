@@ -31,20 +31,11 @@ class Arrays:
     def counter(self, cell: Any) -> Any:
         return cell
 
-    def survey(self, params: Sequence[Any]) -> Survey:
-        gradients, layouts, addresses = [param.grad for param in params], list[Any](), []
-        for gradient in gradients:
-            try:
-                storage = gradient._storage
-                layout, address = storage.spec if storage.plain else IRREGULAR, storage.address
-            except AttributeError:  # It is absent or sparse; or no array, which gradient() reports.
-                layout, address = None if gradient is None else IRREGULAR, 0
-            layouts.append(layout)
-            addresses.append(address)
-        return Survey(gradients, layouts, addresses)
+    def surveyor(self, params: Sequence[Any]) -> Callable[[], Survey]:
+        return lambda: _survey([param.grad for param in params])
 
-    def fingerprint(self, params: Sequence[Any], states: Sequence[Any]) -> object:
-        return ()  # An array has one storage for life.
+    def watcher(self, params: Sequence[Any], states: Sequence[Any]) -> Callable[[], bool]:
+        return lambda: True  # An array has one storage for life.
 
     def write_noter(self, arrays: Sequence[Any]) -> Callable[[], None]:
         memories = [storage_of(array).memory for array in arrays]
@@ -54,3 +45,16 @@ class Arrays:
                 memory.version += 1
 
         return note
+
+
+def _survey(gradients: list[Any]) -> Survey:
+    layouts, addresses = list[Any](), []
+    for gradient in gradients:
+        try:
+            storage = gradient._storage
+            layout, address = storage.spec if storage.plain else IRREGULAR, storage.address
+        except AttributeError:  # It is absent or sparse; or no array, which gradient() reports.
+            layout, address = None if gradient is None else IRREGULAR, 0
+        layouts.append(layout)
+        addresses.append(address)
+    return Survey(gradients, layouts, addresses)

@@ -92,7 +92,7 @@ def _decoded(method: Method, fields: Any) -> dict[str, Any]:
     if "initial_lr" in group:
         group["initial_lr"] = parsed("initial_lr", Float(), group["initial_lr"])
     if isinstance(schedule := group.get("schedule"), dict) and "self" not in schedule:
-        group["schedule"] = Schedule(**{"policy": None, **schedule})
+        group["schedule"] = Schedule(schedule.pop("policy", None), **schedule)
     return group
 
 

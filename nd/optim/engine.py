@@ -5,7 +5,7 @@ prepared is kept, and a step only confirms, list by list, that what it rests on 
 """
 
 import math
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,7 +73,8 @@ class _Group:
         self._front, self._number, self._sparse = front, number, sparse
         self._options: list[Any] = []
         self._setup: Setup | None = None
-        self._fingerprint: object = None
+        self._in_place: Callable[[], bool] | None = None
+        """Watches the members' arrays. None until a step with these members has been taken."""
         self.loose: list[tuple[Step, Storage]] = []
 
     def prepare(
@@ -89,7 +90,7 @@ class _Group:
             self._start_over(setup, group["params"])
         self._at: int | None = None  # the parameter in hand, for errors
         try:
-            survey = self._front.survey(self._params)
+            survey = self._survey()
             if not (self._as_before(survey) and self._refreshed()):
                 self._assemble(setup, survey, states)
             for at, params in self._apart:
@@ -109,7 +110,8 @@ class _Group:
         self._wanted = Setup(recipe.op, recipe.states, handling.stochastic_rounding, narrow, scaled)
 
     def _start_over(self, setup: Setup, params: Sequence[Any]) -> None:
-        self._setup, self._params, self._fingerprint = setup, list(params), None
+        self._setup, self._params, self._in_place = setup, list(params), None
+        self._survey = self._front.surveyor(self._params)
         self._members: dict[int, Member] = {}
         self._newcomers: list[int] = []
         self._counts = np.zeros(len(params), self._front.count_dtype)
@@ -117,10 +119,10 @@ class _Group:
 
     def _unmoved(self, params: Sequence[Any], states: MutableMapping[Any, Any]) -> bool:
         return (
-            self._fingerprint is not None
+            self._in_place is not None
             and same_objects(params, self._params)
             and self._snapshot.holds(states)
-            and self._front.fingerprint(*self._watched) == self._fingerprint
+            and self._in_place()
         )
 
     def _as_before(self, survey: Survey) -> bool:
@@ -178,7 +180,7 @@ class _Group:
         self._layouts, self._expected = survey.layouts, self._counts.tobytes()
 
     def _admit(self, setup: Setup, at: int, states: MutableMapping[Any, Any]) -> Member:
-        self._fingerprint = None  # If this step is not taken, the next one starts over.
+        self._in_place = None  # If this step is not taken, the next one starts over.
         param, cell = self._params[at], self._counts[at : at + 1].reshape(())
         self._members[at] = Member(self._front, setup, param, states.get(param, NO_STATE), cell)
         self._newcomers.append(at)
@@ -191,7 +193,7 @@ class _Group:
         return self._batch.sum_of_squares() + loose
 
     def commit(self, states: MutableMapping[Any, Any], norm: float) -> None:
-        if self._fingerprint is None:
+        if self._in_place is None:
             self._settle(states)
         limit, scale = self.handling.max_grad_norm, -1.0 if self.handling.maximize else 1.0
         if limit is not None:
@@ -212,11 +214,10 @@ class _Group:
             states.setdefault(self._params[at], State()).update(self._members[at].entries)
         self._newcomers = []
         self._snapshot: Snapshot = Snapshot(self._params, states)
-        self._watched: tuple[list[Any], list[Any]] = (
+        self._in_place = self._front.watcher(
             [self._params[at] for at in self._members],
             [array for member in self._members.values() for array in member.states],
         )
-        self._fingerprint = self._front.fingerprint(*self._watched)
 
 
 def _is_constant(option: Any) -> bool:

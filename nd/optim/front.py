@@ -21,7 +21,7 @@ class Survey(NamedTuple):
 
 
 class Front(Protocol):
-    """survey and fingerprint run at every step, so they take whole lists."""
+    """The functions that surveyor, watcher and write_noter make run at every step."""
 
     count_dtype: DType
 
@@ -37,10 +37,11 @@ class Front(Protocol):
     def counter(self, cell: Any) -> Any:
         """What users see of a step count, which lives in a NumPy array of rank 0."""
 
-    def survey(self, params: Sequence[Any]) -> Survey: ...
+    def surveyor(self, params: Sequence[Any]) -> Callable[[], Survey]:
+        """A function that looks at their gradients, and keeps none."""
 
-    def fingerprint(self, params: Sequence[Any], states: Sequence[Any]) -> object:
-        """A value that changes whenever storage() of one of these would."""
+    def watcher(self, params: Sequence[Any], states: Sequence[Any]) -> Callable[[], bool]:
+        """A function that tells whether storage() of each of these would still be the same."""
 
     def write_noter(self, arrays: Sequence[Any]) -> Callable[[], None]:
         """A function that tells autograd of a write to all of these."""

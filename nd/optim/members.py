@@ -1,6 +1,7 @@
 """One parameter with its states, as kernels see them."""
 
 import functools
+import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from opreg.kernel.batches import Vacancy
 from opreg.kernel.program import Launch
 from opreg.params import Params
 from opreg.parsers import Int, parsed
-from opreg.storage import Dense, Spec, Storage, assign
+from opreg.storage import Dense, RowSlices, RowSparse, Spec, Storage, assign
 
 STEP, MASTER = "step", "master_weight"
 
@@ -119,7 +120,17 @@ class Member:
     def step(self, params: Params, gradient: Storage) -> Step:
         """The update by any gradient, with every check made."""
         plan, inputs = self._planned(params, gradient)
+        if isinstance(gradient, RowSparse | RowSlices) and self._separate_from(gradient.values):
+            return plan.runner.prepare(params, inputs, inputs[:1])
         return plan.prepare(params, inputs, inputs[:1])
+
+    def _separate_from(self, values: Dense) -> bool:
+        """Whether all lie plainly and apart. A plan is slow to see that in borrowed memory."""
+        operands = [values, *self._operands]
+        spans = sorted((each.address, each.address + each.array.nbytes) for each in operands)
+        return all(each.plain for each in operands) and all(
+            stop <= start for (_, stop), (start, _) in itertools.pairwise(spans)
+        )
 
     def launch(self, params: Params, layout: Any, gradient: Any) -> Launch | None:
         """The update by any gradient of this layout, if one kernel can do it in place.

@@ -15,7 +15,7 @@ from operators.schedules.policies import Schedule
 from opreg.errors import OpregTypeError, OpregValueError, placed
 from opreg.files import PathLike
 from opreg.inference import Shape
-from opreg.parsers import Float, Int
+from opreg.parsers import Float, Int, parsed
 from opreg.storage import Storage, assign, converted, zeros
 
 _ARRAYS = Arrays()
@@ -68,10 +68,9 @@ class Optimizer(HasMethod):
             refuse_unknown(param_group, [*self._method.params, *self._extras, *_KEPT])
             group = {**self.defaults, **param_group, **_members(param_group["params"])}
             group.setdefault("schedule_step", 0)
-            self._method.read(group)
             if "lr" in group:
                 group.setdefault("initial_lr", group["lr"])
-            _scheduled(group)
+            self._method.read(group | _scheduled(group))
             _check_members([*self.param_groups, group])
         self.param_groups.append(group)
 
@@ -138,7 +137,7 @@ class Optimizer(HasMethod):
     ) -> None:
         matched = saved.match(self._method, self.param_groups, source, shape_of)
         for options in matched.options:
-            _scheduled(options)
+            self._method.read(options | _scheduled(options))
         # The old states go first, so that two sets are never in memory at once.
         self._engine = Engine(self._method, _ARRAYS)
         self.state.clear()
@@ -168,8 +167,8 @@ def _scheduled(group: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     if not isinstance(schedule, Schedule) or "initial_lr" not in group:
         raise OpregTypeError(f"schedule needs an lr and an nd.optim.Schedule, not {schedule!r:.80}")
-    with placed("schedule"):
-        return {"lr": schedule(Int(0)(group["schedule_step"]), Float()(group["initial_lr"]))}
+    step = parsed("schedule_step", Int(0), group["schedule_step"])
+    return {"lr": schedule(step, parsed("initial_lr", Float(), group["initial_lr"]))}
 
 
 def _listed(items: Any) -> list[Any]:

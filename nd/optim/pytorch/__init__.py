@@ -3,10 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from nd.optim.pytorch.adapter import Optimizer
-from nd.optim.pytorch.adapter import torch as _torch
 from nd.optim.rules import class_from_rule as _class_from_rule
 from operators.recipes import pytorch as _recipes
+from opreg.packages import import_extra as _import_extra
+
+# Before the modules that need PyTorch, so that its absence is explained.
+_torch = _import_extra("torch", "torch")
+
+from nd.optim.pytorch.adapter import Optimizer  # noqa: E402
 
 __all__ = [
     "SGD",

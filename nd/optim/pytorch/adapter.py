@@ -4,12 +4,13 @@ import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
+import torch
+
 from nd.optim import saved
 from nd.optim.engine import Engine
 from nd.optim.members import STEP
 from nd.optim.method import HasMethod
 from nd.optim.pytorch import tensors
-from nd.optim.pytorch.tensors import torch as torch
 from nd.optim.states import State, States
 from opreg import threads
 from opreg.errors import OpregValueError, did_you_mean, placed, warn

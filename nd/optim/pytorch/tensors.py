@@ -5,29 +5,25 @@ storage from ever being resized.
 """
 
 import contextlib
-import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nd.optim.front import IRREGULAR, Survey
+import torch
+
+from nd.optim.front import Survey
+from nd.optim.pytorch.layouts import Layouts
 from opreg.context import CPU, Context, activated, gpu
 from opreg.dtypes import FLOAT64, FLOAT_NAMES, INT64, DType, as_dtype
 from opreg.errors import OpregTypeError, OpregValueError, placed
 from opreg.gpus import load_cupy
 from opreg.inference import Shape
 from opreg.memory import allocate
-from opreg.packages import import_extra
-from opreg.storage import Dense, RowSlices, Storage, spec_of
+from opreg.storage import Dense, RowSlices, RowSparse, Storage, spec_of
 from opreg.storage.borrowed import borrowed
-
-if TYPE_CHECKING:
-    import torch as torch
-else:
-    torch = import_extra("torch", "torch")
+from opreg.storage.indices import checked_indices
 
 _FLOATS = {getattr(torch, name): name for name in FLOAT_NAMES}
-_address, _strides = torch.Tensor.data_ptr, torch.Tensor.stride
-_size, _dtype, _STRIDED = torch.Tensor.numel, operator.attrgetter("dtype"), torch.strided
+_address = torch.Tensor.data_ptr
 
 
 def dtype_of(tensor: Any) -> DType:
@@ -59,6 +55,22 @@ def _shared(tensor: torch.Tensor, dtype: DType) -> Dense:
     return borrowed(tensor.data_ptr(), spec, strides, owner)
 
 
+def _rows_of(gradient: torch.Tensor) -> Storage:
+    if gradient.sparse_dim() != 1:
+        raise OpregValueError(
+            f"it is sparse in {gradient.sparse_dim()} dimensions, and only rows may be; "
+            "convert it with to_dense()"
+        )
+    ids, shape = _shared(gradient._indices(), INT64).array[0], tuple(gradient.shape)
+    values = _shared(gradient._values(), dtype_of(gradient))
+    # Ascending ids need no sorting. Anyone can set PyTorch's flag, so it is only a hint.
+    if gradient.is_coalesced() and values.plain and values.spec.shape == (len(ids), *shape[1:]):
+        with activated(values.spec.ctx):
+            if (ids[:-1] < ids[1:]).all():
+                return RowSparse(values, Dense.adopt(checked_indices(ids, shape[0], "row")), shape)
+    return RowSlices.from_parts(values, ids, shape)
+
+
 def copy_for(value: torch.Tensor, param: torch.Tensor) -> torch.Tensor:
     """A dense copy of a saved state, in its own precision, beside param."""
     copy = Tensors().zeros(param, tuple(value.shape), dtype_of(value))
@@ -73,15 +85,7 @@ class Tensors:
 
     def gradient(self, array: Any) -> Storage:
         with placed("its gradient"):
-            if not array.is_sparse:
-                return self.storage(array.resolve_neg())
-            if array.sparse_dim() != 1:
-                raise OpregValueError(
-                    f"it is sparse in {array.sparse_dim()} dimensions, and only rows may be; "
-                    "convert it with to_dense()"
-                )
-            ids = _shared(array._indices(), INT64).array[0]
-            return RowSlices.from_parts(self.storage(array._values()), ids, tuple(array.shape))
+            return _rows_of(array) if array.is_sparse else self.storage(array.resolve_neg())
 
     def zeros(self, param: Any, shape: Shape, dtype: DType) -> torch.Tensor:
         whole = shape == param.shape
@@ -102,22 +106,24 @@ class Tensors:
     def counter(self, cell: Any) -> Any:
         return torch.from_numpy(cell)
 
-    def survey(self, params: Sequence[Any]) -> Survey:
-        gradients, layouts, addresses = [param.grad for param in params], list[Any](), []
-        for grad in gradients:
-            if grad is None or grad.layout is not _STRIDED:
-                layouts.append(None if grad is None else IRREGULAR)
-                addresses.append(0)
-            else:
-                # PyTorch holds a gradient to its parameter's shape, and a size is quicker to get.
-                layouts.append((grad.dtype, grad.numel(), grad.stride(), grad.get_device()))
-                addresses.append(grad.data_ptr())
-        return Survey(gradients, layouts, addresses)
+    def surveyor(self, params: Sequence[Any]) -> Callable[[], Survey]:
+        layouts_of = Layouts()
 
-    def fingerprint(self, params: Sequence[Any], states: Sequence[Any]) -> object:
+        def survey() -> Survey:
+            gradients = [param.grad for param in params]
+            layouts = layouts_of(gradients)
+            if layouts_of.regular:
+                return Survey(gradients, layouts, list(map(_address, gradients)))
+            pairs = zip(gradients, layouts, strict=True)
+            return Survey(gradients, layouts, [_address(g) if dense else 0 for g, dense in pairs])
+
+        return survey
+
+    def watcher(self, params: Sequence[Any], states: Sequence[Any]) -> Callable[[], bool]:
         # Members keep the storage that they use alive, so an equal address means the same memory.
-        queries: tuple[Any, ...] = (_address, _strides, _size, _dtype)
-        return [list(map(_address, states)), *(list(map(query, params)) for query in queries)]
+        layouts_of, tensors = Layouts(), [*params, *states]
+        layouts, addresses = layouts_of(params), list(map(_address, tensors))
+        return lambda: layouts_of(params) == layouts and list(map(_address, tensors)) == addresses
 
     def write_noter(self, arrays: Sequence[Any]) -> Callable[[], None]:
         return lambda: torch.autograd.graph.increment_version(arrays)
