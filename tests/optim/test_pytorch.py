@@ -159,6 +159,9 @@ def test_what_cannot_be_honoured_is_refused_by_name(name):
         optimizer.add_param_group({"params": [DROP_IN.param([1.0])], name: True})
     with pytest.raises(OpregError, match=name):
         optimizer.load_state_dict(start(TORCH, "Adam", **{name: True}).state_dict())
+    optimizer.param_groups[0][name] = True
+    with pytest.raises(OpregError, match=name):
+        optimizer.step()
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,8 @@ class Optimizer(HasMethod, torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with placed(type(self).__name__), contextlib.ExitStack() as stack:
+            for group in self.param_groups:
+                _check_honoured(group)
             stack.enter_context(threads.num_threads(torch.get_num_threads()))
             for device in tensors.cuda_devices(self.param_groups):
                 stack.enter_context(tensors.on_current_stream(device))
