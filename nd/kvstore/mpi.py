@@ -28,30 +28,31 @@ class MpiWorld(World):
     """bytes_sent is the payload for other ranks, as a bandwidth-optimal algorithm sends it."""
 
     def __init__(self) -> None:
-        self.cuda_aware = parsed(CUDA_AWARE, Bool(), os.environ.get(CUDA_AWARE) or False)
+        asked = parsed(CUDA_AWARE, Bool(), os.environ.get(CUDA_AWARE) or False)
         self.mpi = import_extra("mpi4py.MPI", "mpi")
         self.comm = self.mpi.COMM_WORLD.Dup()  # The script's own messages stay apart from ours.
         self.rank, self.size = self.comm.rank, self.comm.size
+        self.cuda_aware = self.all_equal(asked) and asked
 
     def add_up(self, array: Any) -> None:
         with self._in_place(array) as flat:
             for at in range(0, len(flat), CHUNK):
-                _wait(self.comm.Iallreduce(self.mpi.IN_PLACE, flat[at : at + CHUNK]))
+                self._run("Allreduce", self.mpi.IN_PLACE, flat[at : at + CHUNK])
         self.bytes_sent += 2 * array.nbytes * (self.size - 1) // self.size
 
     def broadcast(self, array: Any) -> None:
         with self._in_place(_raw(array)) as flat:
             for at in range(0, len(flat), CHUNK):
-                _wait(self.comm.Ibcast(flat[at : at + CHUNK]))
+                self._run("Bcast", flat[at : at + CHUNK])
         self.bytes_sent += array.nbytes * (self.rank < self.size - 1)
 
     def exchange(self, rows: Any, sent: Any, received: Any) -> Any:
         self.bytes_sent += int(sent.sum() - sent[self.rank]) * _row_bytes(rows)
-        return self._transfer(self.comm.Ialltoallv, rows, sent.tolist(), received)
+        return self._transfer("Alltoallv", rows, sent.tolist(), received)
 
     def gather(self, rows: Any, counts: Any) -> Any:
         self.bytes_sent += rows.nbytes * (self.size - 1)
-        return self._transfer(self.comm.Iallgatherv, rows, len(rows), counts)
+        return self._transfer("Allgatherv", rows, len(rows), counts)
 
     def all_equal(self, number: int) -> bool:
         extremes = np.array([number, -number], np.int64)
@@ -59,14 +60,21 @@ class MpiWorld(World):
         self.bytes_sent += 2 * extremes.nbytes * (self.size - 1) // self.size
         return bool(extremes[0] == -extremes[1])
 
-    def _transfer(self, start: Any, rows: Any, sent: Any, received: Any) -> Any:
+    def _run(self, name: str, *buffers: Any) -> None:
+        """Runs a collective. Open MPI takes GPU memory only in the blocking ones."""
+        if self.cuda_aware:
+            getattr(self.comm, name)(*buffers)
+        else:
+            _wait(getattr(self.comm, f"I{name.lower()}")(*buffers))
+
+    def _transfer(self, name: str, rows: Any, sent: Any, received: Any) -> Any:
         """Counts in rows rather than bytes, so that a message may exceed 2 GiB."""
         source = self._reachable(rows)
         target = allocate((int(received.sum()), *rows.shape[1:]), rows.dtype, context_of(source))
         if _row_bytes(rows):
             row = self.mpi.BYTE.Create_contiguous(_row_bytes(rows)).Commit()
             try:
-                _wait(start([_raw(source), sent, row], [_raw(target), received.tolist(), row]))
+                self._run(name, [_raw(source), sent, row], [_raw(target), received.tolist(), row])
             finally:
                 row.Free()
         return moved(target, context_of(rows))

@@ -43,7 +43,7 @@ def over_2_gib(folder):
     optimizer = mx.kv.DataParallel(mx.nd.optim.SGD([dense], lr=1), kv)
     dense.grad = mx.nd.full((rows, width), kv.rank + 1)
     optimizer.step()
-    assert dense.min().item() == dense.max().item() == -0.5
+    assert dense.min().asscalar() == dense.max().asscalar() == -0.5
     del optimizer, dense
 
     # Rank 0 asks for all of rank 1's rows.

@@ -10,9 +10,11 @@ from tests.distributed.launching import launch
 CHECKS, JOBS = (Path(__file__).with_name(name) for name in ("checks.py", "jobs.py"))
 
 
-def test_one_to_four_ranks_match_one_process_and_load_each_others_checkpoints(tmp_path):
+def test_one_to_four_ranks_pass_the_checks_and_swap_checkpoints(tmp_path, monkeypatch):
     older = []
     for ranks in (3, 4, 2, 1):
+        # The setting chooses other collectives, which serve host arrays too.
+        monkeypatch.setenv("OPREG_CUDA_AWARE_MPI", str(ranks == 2))
         status, output = launch(ranks, CHECKS, tmp_path / str(ranks), *older)
         assert (status, f"{ranks} ranks passed" in output) == (0, True), output
         older = [tmp_path / str(ranks)]
