@@ -80,8 +80,12 @@ class _Pool:
     def forward(self, data: Array) -> Array:
         power = self.params.p_value if self.kind == "lp" else 1
         result = data if power == 1 else data**power
-        for axis in self.sweeps:  # The last axis is the slowest to walk, so it goes when smallest.
-            result = self._fold(result, axis)
+        if self.params.global_pool and data.size:
+            reduce = result.max if self.kind == "max" else result.sum
+            result = reduce(axis=tuple(self.sweeps), keepdims=True)
+        else:
+            for axis in self.sweeps:  # The last is the slowest to walk, so it goes when smallest.
+                result = self._fold(result, axis)
         if self.kind == "avg":
             return result / self._counts(data.dtype)
         return result if power == 1 else (self.xp.sqrt if power == 2 else self.xp.cbrt)(result)

@@ -49,7 +49,10 @@ class Network:
             _DEFAULT_LABEL not in arguments
         )
         self.label_names = [] if unlabelled else _names("label_names", label_names, arguments)
-        self._param_names = [n for n in arguments if n not in self.data_names + self.label_names]
+        others = [name for name in arguments if name not in self.data_names + self.label_names]
+        # For inference, people pass label_names=None. The labels are still no parameters.
+        self._unnamed_labels = [name for name in others if name.split("_")[-1] == "label"]
+        self._param_names = [name for name in others if name not in self._unnamed_labels]
         self._fixed = _names("fixed_param_names", fixed_param_names, self._param_names)
         self.output_names = symbol.list_outputs()
         self.data_shapes: list[DataDesc] = []
@@ -69,6 +72,11 @@ class Network:
     def output_shapes(self) -> list[tuple[str, Shape]]:
         shapes = (output.shape for output in self._executor.outputs)
         return list(zip(self.output_names, shapes, strict=True))
+
+    @property
+    def _label_shapes(self) -> list[DataDesc]:
+        """MXNet's tutorial on prediction passes this to bind(), and many scripts copy that."""
+        return self.label_shapes
 
     def bind(
         self,
@@ -148,9 +156,7 @@ class Network:
         for given, arrays in zip((arg_params, aux_params), self._params(executor), strict=True):
             missing = [name for name in arrays if name not in (given or {})]
             if missing and not allow_missing and (given is not None or initializer is None):
-                raise OpregValueError(
-                    f"there is no value for {listed(missing)}; see allow_missing and label_names"
-                )
+                raise OpregValueError(f"there is no value for {listed(missing)}; see allow_missing")
             if not allow_extra and (extra := [name for name in given or {} if name not in arrays]):
                 warn(f"the network has no parameter {listed(extra)}; allow_extra=True accepts that")
             values.update({name: value for name, value in (given or {}).items() if name in arrays})
@@ -213,10 +219,11 @@ class Network:
         executor = self._ready()
         if not self.for_training:
             raise OpregRuntimeError("backward() needs bind(for_training=True)")
-        if self.label_names and not self._labelled and out_grads is None:
+        absent = self._unnamed_labels + ([] if self._labelled else self.label_names)
+        if absent and out_grads is None:
             raise OpregRuntimeError(
-                f"backward() needs {listed(self.label_names)}: give bind() label_shapes, "
-                "and forward() a batch with labels"
+                f"backward() needs {listed(absent)}: give the Module label_names, "
+                "bind() label_shapes, and forward() a batch with labels"
             )
         executor.backward(out_grads)
 
