@@ -2,8 +2,8 @@
 
     python benchmarks/networks.py --mxnet-python PATH
 
-The libraries take turns, each in a process of its own with its default threads, and the time is
-the median over all turns. MXNet needs an old Python, so this file keeps to Python 3.8.
+The libraries take turns, each in a process of its own with the same number of threads, and the
+time is the median over all turns. MXNet needs an old Python, so this file keeps to Python 3.8.
 """
 
 import argparse
@@ -20,6 +20,7 @@ import numpy as np
 
 WARM_UP = 5
 TOLERANCE = 1e-3  # of the largest output
+THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 def unit(sym, data, name, width, size, stride=1, groups=1, relu=True):
@@ -85,6 +86,8 @@ def save(network, prefix):
 def take_turn(library, prefix, batch, repeats):
     """Prints the seconds that each pass took, and the output. Both libraries run this code."""
     mx = importlib.import_module(library)
+    if library == "opreg":
+        mx.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
     images = np.random.RandomState(1).uniform(-1, 1, (batch, 3, 224, 224))
     module = mx.mod.Module.load(prefix, 0, label_names=None)
     module.bind([("data", images.shape)], for_training=False)
@@ -100,11 +103,12 @@ def take_turn(library, prefix, batch, repeats):
 def measure(pythons, prefix, options):
     """Each library's median time, and its output."""
     seconds, outputs = {library: [] for library in pythons}, {}
+    environment = {**os.environ, **dict.fromkeys(THREAD_SETTINGS, str(options.threads))}
     for _ in range(options.turns):
         for library, python in pythons.items():
             sizes = ["--batch", str(options.batch), "--repeats", str(options.repeats)]
             command = [python, __file__, *sizes, "--turn", library, prefix]
-            done = subprocess.run(command, capture_output=True, text=True)
+            done = subprocess.run(command, capture_output=True, text=True, env=environment)
             if done.returncode:
                 sys.exit(f"{library} failed:\n{done.stderr}")
             result = json.loads(done.stdout.splitlines()[-1])
@@ -115,8 +119,13 @@ def measure(pythons, prefix, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--mxnet-python", help="a Python that has MXNet; without it, opreg alone")
+    parser.add_argument(
+        "--mxnet-python",
+        default=os.environ.get("OPREG_MXNET_PYTHON"),
+        help="a Python that has MXNet; without it, opreg alone",
+    )
     parser.add_argument("--batch", type=int, default=1, help="images in a batch")
+    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="for each library")
     parser.add_argument("--turns", type=int, default=3, help="processes for each library")
     parser.add_argument("--repeats", type=int, default=30, help="passes in each process")
     parser.add_argument("--turn", nargs=2, help=argparse.SUPPRESS)
@@ -132,7 +141,8 @@ def main():
             prefix = os.path.join(folder, "net")
             save(network, prefix)
             times, outputs = measure(pythons, prefix, options)
-        line = f"{name}, {options.batch} x 3 x 224 x 224: opreg {1e3 * times['opreg']:.1f} ms"
+        line = f"{name}, {options.batch} x 3 x 224 x 224, threads={options.threads}: "
+        line += f"opreg {1e3 * times['opreg']:.1f} ms"
         if options.mxnet_python:
             error = abs(outputs["opreg"] - outputs["mxnet"]).max() / abs(outputs["mxnet"]).max()
             if not error < TOLERANCE:
