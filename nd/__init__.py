@@ -3,8 +3,9 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
-from nd import autograd, contrib, op, random, sparse
-from nd.creation import arange, array, empty, eye, full, ones, zeros
+from nd import autograd, contrib, linalg, op, random, sparse
+from nd.arranging import concatenate, moveaxis
+from nd.creation import arange, array, empty, eye, full, linspace, ones, zeros
 from nd.files import load, save
 from nd.interop import from_dlpack, from_numpy, to_dlpack_for_read, to_dlpack_for_write, waitall
 from nd.invoke import function_of as _function_of
@@ -45,6 +46,7 @@ __all__ = [
     "arange",
     "array",
     "autograd",
+    "concatenate",
     "contrib",
     "divide",
     "empty",
@@ -58,6 +60,8 @@ __all__ = [
     "hypot",
     "lesser",
     "lesser_equal",
+    "linalg",
+    "linspace",
     "load",
     "logical_and",
     "logical_or",
@@ -65,6 +69,7 @@ __all__ = [
     "maximum",
     "minimum",
     "modulo",
+    "moveaxis",
     "multiply",
     "not_equal",
     "ones",

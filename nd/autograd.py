@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from nd import op, tape
 from nd.conversion import overwrite
+from nd.custom_gradient import Function
 from nd.handle import Handle, storage_of, wrap
 from nd.tape import Taped, Variable, mode
 from opreg.context import activated
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from nd.ndarray import NDArray
 
 __all__ = [
+    "Function",
     "backward",
     "grad",
     "is_recording",

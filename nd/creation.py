@@ -88,6 +88,20 @@ def arange(
     return result
 
 
+def linspace(
+    start: float,
+    stop: float,
+    num: int,
+    endpoint: bool = True,
+    ctx: Context | None = None,
+    dtype: Any = None,
+) -> NDArray:
+    """num evenly spaced values from start to stop."""
+    bounds = {"start": start, "stop": stop, "endpoint": endpoint}
+    result: NDArray = call("_linspace", **bounds, num=num, ctx=ctx, dtype=dtype)
+    return result
+
+
 def eye(N: int, M: int = 0, k: int = 0, ctx: Context | None = None, dtype: Any = None) -> NDArray:
     """N rows and M (or N) columns, with ones on diagonal k."""
     result: NDArray = call("_eye", N=N, M=M, k=k, ctx=ctx, dtype=dtype)

@@ -142,6 +142,9 @@ class NDArray(Handle, Arithmetic, holds=Dense):
     def __dlpack_device__(self) -> tuple[int, int]:
         return interop.device_of(self._storage)
 
+    to_dlpack_for_read = interop.to_dlpack_for_read
+    to_dlpack_for_write = interop.to_dlpack_for_write
+
     def __reduce__(self) -> tuple[Any, ...]:
         return interop.unpickled, interop.pickled(self._storage)
 

@@ -9,7 +9,18 @@ from opreg import parsers
 from opreg.context import Context, as_context
 from opreg.randomness import reseed
 
-__all__ = ["normal", "randint", "randn", "seed", "uniform"]
+__all__ = [
+    "exponential",
+    "gamma",
+    "multinomial",
+    "normal",
+    "poisson",
+    "randint",
+    "randn",
+    "seed",
+    "shuffle",
+    "uniform",
+]
 
 
 def seed(seed_state: int, ctx: Context | str = "all") -> None:
@@ -56,6 +67,54 @@ def randint(
 ) -> NDArray:
     """Integers spread evenly over [low, high); int32 by default."""
     return _draw("_random_randint", shape, dtype, ctx, out, low=low, high=high)
+
+
+def exponential(
+    scale: float = 1.0,
+    shape: Any = None,
+    dtype: Any = None,
+    ctx: Context | None = None,
+    out: NDArray | None = None,
+) -> NDArray:
+    """Exponential values with mean scale."""
+    rate = 1 / parsers.parsed("scale", parsers.Float(1e-300), scale)
+    return _draw("_random_exponential", shape, dtype, ctx, out, lam=rate)
+
+
+def gamma(
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    shape: Any = None,
+    dtype: Any = None,
+    ctx: Context | None = None,
+    out: NDArray | None = None,
+) -> NDArray:
+    """Gamma values with shape alpha and scale beta."""
+    return _draw("_random_gamma", shape, dtype, ctx, out, alpha=alpha, beta=beta)
+
+
+def poisson(
+    lam: float = 1.0,
+    shape: Any = None,
+    dtype: Any = None,
+    ctx: Context | None = None,
+    out: NDArray | None = None,
+) -> NDArray:
+    """Poisson counts with mean lam; float32 by default."""
+    return _draw("_random_poisson", shape, dtype, ctx, out, lam=lam)
+
+
+def multinomial(
+    data: NDArray, shape: Any = None, get_prob: bool = False, out: Any = None, dtype: Any = None
+) -> Any:
+    """Classes drawn by the probabilities along the last axis; with get_prob, their logs too."""
+    return call("_sample_multinomial", data, shape=shape, get_prob=get_prob, dtype=dtype, out=out)
+
+
+def shuffle(data: NDArray, out: NDArray | None = None) -> NDArray:
+    """A copy with the slices along the first axis in a random order."""
+    result: NDArray = call("_shuffle", data, out=out)
+    return result
 
 
 def _draw(name: str, shape: Any, dtype: Any, ctx: Any, out: Any, **params: Any) -> NDArray:

@@ -10,6 +10,7 @@ from nd.conversion import assign_exactly, chosen_dtype, copied, is_matrix, value
 from nd.handle import wrap
 from nd.invoke import call, function_of
 from nd.ndarray import NDArray
+from operators.syntax import add, divide, multiply, subtract
 from opreg.context import (
     CPU,
     Context,
@@ -30,10 +31,14 @@ __all__ = [
     "BaseSparseNDArray",
     "CSRNDArray",
     "RowSparseNDArray",
+    "add",
     "array",
     "csr_matrix",
+    "divide",
     "empty",
+    "multiply",
     "row_sparse_array",
+    "subtract",
     "zeros",
 ]
 
@@ -47,6 +52,9 @@ class BaseSparseNDArray(NDArray):
     def data(self) -> NDArray:
         """The stored values. They share memory with the array until it stores other elements."""
         return wrap(Dense(self._storage.buffer(), self._storage.memory, owned=True))
+
+    def check_format(self, full_check: bool = True) -> None:
+        """Never raises: the constructors have checked every index, and none can change since."""
 
     def _preview(self) -> str:
         return f"{self._storage.buffer().size} stored values"

@@ -1,9 +1,9 @@
 """The symbolic front: graphs of ops, bound to arrays once and run many times."""
 
 from operators.syntax import hypot, maximum, minimum, power
-from sym import contrib, op, optim, sparse
+from sym import contrib, linalg, op, optim, random, sparse
 from sym.attributes import AttrScope
-from sym.creation import Group, Variable, arange, eye, full, load, ones, zeros
+from sym.creation import Group, Variable, arange, eye, full, linspace, load, ones, zeros
 from sym.creation import _after as _after
 from sym.executor import Executor
 from sym.gradient import grad
@@ -28,6 +28,8 @@ __all__ = [
     "full",
     "grad",
     "hypot",
+    "linalg",
+    "linspace",
     "load",
     "load_json",
     "maximum",
@@ -37,6 +39,7 @@ __all__ = [
     "optim",
     "pow",
     "power",
+    "random",
     "sparse",
     "var",
     "zeros",

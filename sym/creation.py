@@ -84,6 +84,11 @@ def arange(
     return _call("_arange", start=start, stop=stop, step=step, repeat=repeat, **keywords)
 
 
+def linspace(start: float, stop: float, num: int, endpoint: bool = True, **keywords: Any) -> Symbol:
+    """num evenly spaced values from start to stop."""
+    return _call("_linspace", start=start, stop=stop, num=num, endpoint=endpoint, **keywords)
+
+
 def eye(N: int, M: int = 0, k: int = 0, **keywords: Any) -> Symbol:
     """N rows and M (or N) columns, with ones on diagonal k."""
     return _call("_eye", N=N, M=M, k=k, **keywords)

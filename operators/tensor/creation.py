@@ -86,6 +86,20 @@ def _arange(
     return out
 
 
+@array_op(infer_shape=output_shape(lambda params: (params.num,)), **_MADE)
+def _linspace(
+    xp: Any,
+    *,
+    start: Annotated[Finite, "The first value."],
+    stop: Annotated[Finite, "The end."],
+    num: Annotated[Size, "The number of values."],
+    endpoint: Annotated[bool, "Make stop the last value, rather than leave it out."] = True,
+    dtype: ResultType = FLOAT32,
+) -> Array:
+    """So many evenly spaced values."""
+    return xp.linspace(start, stop, num, endpoint)
+
+
 @array_op(infer_shape=output_shape(lambda params: (params.N, params.M or params.N)), **_MADE)
 def _eye(
     xp: Any,

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-from operators.tensor.common import Head, Like, shape_of_input
+from operators.tensor.common import Head, Like, shape_of_input, wide
 from operators.tensor.matrices import Factor, matmul, multiply
 from opreg import Array, array_op, output_shape, per_input
 from opreg.errors import OpregValueError
 from opreg.gradient import Forward
-from opreg.inference import Conflict, PartialShape, describe, merge_shapes
+from opreg.inference import Conflict, PartialShape, describe, merge_shapes, same_float_type
 from opreg.params import Params
 from opreg.storage import Storage
 
@@ -151,28 +151,38 @@ def _batch_shape(params: Params, lhs: PartialShape, rhs: PartialShape) -> Partia
         raise OpregValueError("each factor needs at least three axes")
     if params.forward_stype not in (None, "default"):
         raise OpregValueError("the result is always dense")
+    return _stacked_shape(params, lhs, rhs)
+
+
+def _stacked_shape(params: Params, lhs: PartialShape, rhs: PartialShape) -> PartialShape:
+    if min(len(lhs), len(rhs)) < 2:
+        raise OpregValueError("each factor needs at least two axes")
     rows, inner = lhs[:-3:-1] if params.transpose_a else lhs[-2:]
     other, columns = rhs[:-3:-1] if params.transpose_b else rhs[-2:]
     *batch, _ = _agreed((*lhs[:-2], inner), (*rhs[:-2], other), lhs, rhs)
     return (*batch, rows, columns)
 
 
-def _batch_lhs_gradient(forward: Forward, grad: Any) -> Any:
+def _stacked_product(forward: Forward, *operands: Any) -> Any:
+    return forward.ops._linalg_gemm2(*operands, alpha=forward.params.get("alpha", 1.0))
+
+
+def _stacked_lhs_gradient(forward: Forward, grad: Any) -> Any:
     if forward.transpose_a:
-        return forward.ops.batch_dot(forward.rhs, grad, forward.transpose_b, True)
-    return forward.ops.batch_dot(grad, forward.rhs, False, not forward.transpose_b)
+        return _stacked_product(forward, forward.inputs[1], grad, forward.transpose_b, True)
+    return _stacked_product(forward, grad, forward.inputs[1], False, not forward.transpose_b)
 
 
-def _batch_rhs_gradient(forward: Forward, grad: Any) -> Any:
+def _stacked_rhs_gradient(forward: Forward, grad: Any) -> Any:
     if forward.transpose_b:
-        return forward.ops.batch_dot(grad, forward.lhs, True, forward.transpose_a)
-    return forward.ops.batch_dot(forward.lhs, grad, not forward.transpose_a, False)
+        return _stacked_product(forward, grad, forward.inputs[0], True, forward.transpose_a)
+    return _stacked_product(forward, forward.inputs[0], grad, not forward.transpose_a, False)
 
 
-@array_op(
-    infer_shape=output_shape(_batch_shape, partial=True),
-    gradient=per_input(_batch_lhs_gradient, _batch_rhs_gradient),
-)
+_stacked_gradient = per_input(_stacked_lhs_gradient, _stacked_rhs_gradient)
+
+
+@array_op(infer_shape=output_shape(_batch_shape, partial=True), gradient=_stacked_gradient)
 def batch_dot(
     xp: Any,
     lhs: Left,
@@ -186,3 +196,24 @@ def batch_dot(
     """Multiplies the matrices in the last two axes, pair by pair."""
     left = lhs.swapaxes(-1, -2) if transpose_a else lhs
     return matmul(xp, left, rhs.swapaxes(-1, -2) if transpose_b else rhs, out)
+
+
+@array_op(
+    aliases=("linalg_gemm2",),
+    infer_shape=output_shape(_stacked_shape, partial=True),
+    infer_type=same_float_type,
+    gradient=_stacked_gradient,
+)
+def _linalg_gemm2(
+    xp: Any,
+    A: Left,
+    B: Right,
+    *,
+    transpose_a: TransposeA = False,
+    transpose_b: TransposeB = False,
+    alpha: Annotated[float, "Multiplies the product."] = 1.0,
+    out: Array,
+) -> Array:
+    """alpha times the product of two matrices, or of each pair in the last two axes."""
+    product = batch_dot(xp, A, B, transpose_a=transpose_a, transpose_b=transpose_b, out=out)
+    return product if alpha == 1 else alpha * wide(product)

@@ -90,3 +90,46 @@ def _random_randint(
 ) -> Array:
     """Integers spread evenly over [low, high)."""
     return xp.asarray(generator(ctx).integers(low, high, shape, dtype=INT64))
+
+
+Positive = Annotated[float, parsers.Float(1e-300, finite=True)]
+
+
+@_sampler(_check_floats, "random_exponential")
+def _random_exponential(
+    xp: Any,
+    *,
+    lam: Annotated[Positive, "The rate, which is 1 over the mean."] = 1.0,
+    shape: Size = (1,),
+    dtype: Kind = FLOAT32,
+    ctx: Context,
+) -> Array:
+    """Values from an exponential distribution."""
+    return xp.asarray(generator(ctx).exponential(1 / lam, shape))
+
+
+@_sampler(_check_floats, "random_gamma")
+def _random_gamma(
+    xp: Any,
+    *,
+    alpha: Annotated[Positive, "The distribution's shape."] = 1.0,
+    beta: Annotated[Positive, "Its scale: the mean is alpha * beta."] = 1.0,
+    shape: Size = (1,),
+    dtype: Kind = FLOAT32,
+    ctx: Context,
+) -> Array:
+    """Values from a gamma distribution."""
+    return xp.asarray(generator(ctx).gamma(alpha, beta, shape))
+
+
+@_sampler(_check_floats, "random_poisson")
+def _random_poisson(
+    xp: Any,
+    *,
+    lam: Annotated[float, parsers.Float(0, 1e18), "The mean."] = 1.0,
+    shape: Size = (1,),
+    dtype: Kind = FLOAT32,
+    ctx: Context,
+) -> Array:
+    """Counts from a Poisson distribution, as floats."""
+    return xp.asarray(generator(ctx).poisson(lam, shape))

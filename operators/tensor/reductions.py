@@ -34,24 +34,24 @@ Reducer = Callable[[Any, Storage, tuple[int, ...], Dense], Any]
 """Fills out, given (xp, data, axes, out)."""
 
 
-def _reduced_axes(axis: Sequence[int] | int | None, exclude: bool, rank: int) -> tuple[int, ...]:
+def reduced_axes(axis: Sequence[int] | int | None, exclude: bool, rank: int) -> tuple[int, ...]:
     listed = axes_in([axis] if isinstance(axis, int) else axis or (), rank)
     return tuple(at for at in range(rank) if not listed or (at in listed) != exclude)
 
 
-def _reduced(shape: PartialShape, axes: Sequence[int], keepdims: bool) -> PartialShape:
+def reduced(shape: PartialShape, axes: Sequence[int], keepdims: bool) -> PartialShape:
     if keepdims:
         return tuple(1 if at in axes else size for at, size in enumerate(shape))
     return tuple(size for at, size in enumerate(shape) if at not in axes) or (1,)
 
 
 def _result_shape(params: Params, data: PartialShape) -> PartialShape:
-    axes = _reduced_axes(params.axis, params.get("exclude", False), len(data))
-    return _reduced(data, axes, params.keepdims)
+    axes = reduced_axes(params.axis, params.get("exclude", False), len(data))
+    return reduced(data, axes, params.keepdims)
 
 
 def _extreme_shape(params: Params, data: PartialShape) -> PartialShape:
-    axes = _reduced_axes(params.axis, params.get("exclude", False), len(data))
+    axes = reduced_axes(params.axis, params.get("exclude", False), len(data))
     if any(data[axis] == 0 for axis in axes):
         raise OpregValueError(f"an empty axis of {describe(data)} has no extreme")
     return _result_shape(params, data)
@@ -72,7 +72,7 @@ def _spread(forward: Forward, value: Any, average: bool = False) -> Any:
 
 
 def _kept(shape: Shape, axis: Sequence[int] | None, exclude: bool) -> Shape:
-    axes = _reduced_axes(axis, exclude, len(shape))
+    axes = reduced_axes(axis, exclude, len(shape))
     return tuple(1 if at in axes else size for at, size in enumerate(shape))
 
 
@@ -118,7 +118,7 @@ def _unreduce_formula(call: Call) -> Formula:
 
 def _sum_formula(call: Call) -> Formula | None:
     shape = call.inputs[0].shape
-    axes = _reduced_axes(call.params.axis, call.params.exclude, len(shape))
+    axes = reduced_axes(call.params.axis, call.params.exclude, len(shape))
     if axes and axes[0] == len(shape) - len(axes) and math.prod(shape[axes[0] :]) <= SHORT:
         return Formula(lambda values, first_scalar=0: values[0], [shape], shape, summed=len(axes))
     return None
@@ -136,7 +136,7 @@ def _reduction(
         exclude: Exclude = False,
         out: Dense,
     ) -> Dense:
-        reducer(xp, data, _reduced_axes(axis, exclude, len(data.spec.shape)), out)
+        reducer(xp, data, reduced_axes(axis, exclude, len(data.spec.shape)), out)
         return out
 
     fields.setdefault("infer_shape", output_shape(_result_shape, partial=True))
@@ -264,7 +264,7 @@ def norm(
     out: Dense,
 ) -> Dense:
     """The norm of the elements along some axes. Where it is 0, so is its gradient."""
-    axes = _reduced_axes(axis, False, len(data.spec.shape))
+    axes = reduced_axes(axis, False, len(data.spec.shape))
     # Squares overflow float32 long before their root does.
     sums = totals(xp, data, axes, lambda x: xp.abs(x) if ord == 1 else xp.square(x, dtype="f8"))
     written(out.array, sums if ord == 1 else xp.sqrt(sums))

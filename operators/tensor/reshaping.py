@@ -221,3 +221,35 @@ def reverse(
 ) -> Array:
     """Reverses the order of the elements along some axes."""
     return written(out, xp.flip(data, axes_in(axis, data.ndim)))
+
+
+Block = Annotated[int, parsers.Int(1), "The side of a square of pixels."]
+
+
+def _regrouped(data: PartialShape, deeper: int, wider: int) -> PartialShape:
+    """The shape of images whose squares of side `deeper` have become squares of side `wider`."""
+    factors = [(1, 1), (deeper**2, wider**2), (wider, deeper), (wider, deeper)]
+    pairs = list(zip(data, factors, strict=False))
+    if len(data) != 4 or any((size or 0) % down for size, (_, down) in pairs):
+        raise OpregValueError(f"{describe(data)} are not images in blocks of {deeper * wider}")
+    return tuple(size and size * up // down for size, (up, down) in pairs)
+
+
+@array_op(
+    infer_shape=output_shape(lambda p, data: _regrouped(data, 1, p.block_size), partial=True),
+    gradient=per_input(lambda forward, grad: grad.space_to_depth(forward.block_size)),
+)
+def depth_to_space(xp: Any, data: Data, *, block_size: Block, out: Array) -> Array:
+    """Spreads the channels of (batch, channel, height, width) over squares of pixels."""
+    blocks = data.reshape(len(data), block_size, block_size, out.shape[1], *data.shape[2:])
+    return written(out, blocks.transpose(0, 3, 4, 1, 5, 2))
+
+
+@array_op(
+    infer_shape=output_shape(lambda p, data: _regrouped(data, p.block_size, 1), partial=True),
+    gradient=per_input(lambda forward, grad: grad.depth_to_space(forward.block_size)),
+)
+def space_to_depth(xp: Any, data: Data, *, block_size: Block, out: Array) -> Array:
+    """Gathers squares of pixels into channels, which undoes depth_to_space."""
+    blocks = data.reshape(*data.shape[:2], out.shape[2], block_size, out.shape[3], block_size)
+    return written(out, blocks.transpose(0, 3, 5, 1, 2, 4))

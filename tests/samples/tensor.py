@@ -8,9 +8,9 @@ UNARY = {
     (-2, 2): "negative abs sign square relu floor ceil trunc fix round rint cbrt rcbrt expm1 sin "
     "cos sinh cosh tanh arctan arcsinh degrees radians reciprocal exp erf sigmoid softsign "
     "logical_not hard_sigmoid _copy BlockGrad make_loss zeros_like ones_like shape_array "
-    "size_array Flatten argmax_channel",
-    (1.1, 3): "sqrt rsqrt log log2 log10 log1p arccosh",
-    (-0.8, 0.8): "tan arcsin arccos arctanh",
+    "size_array Flatten argmax_channel all_finite",
+    (1.1, 3): "sqrt rsqrt log log2 log10 log1p arccosh gamma gammaln _digamma",
+    (-0.8, 0.8): "tan arcsin arccos arctanh erfinv",
 }
 TESTS = (
     "equal not_equal greater greater_equal lesser lesser_equal logical_and logical_or logical_xor"
@@ -50,6 +50,7 @@ def creation(rng):
     yield "_ones", [], {"shape": (2,), "dtype": "int32"}
     yield "_full", [], {"shape": (2, 3), "value": 1.5}
     yield "_arange", [], {"start": 1, "stop": 3, "step": 0.5, "repeat": 2}
+    yield "_linspace", [], {"start": 1, "stop": 3, "num": 4}
     yield "_eye", [], {"N": 2, "M": 3, "k": 1}
     yield "Cast", [spaced(rng, 2, 3)], {"dtype": "float64"}
     yield "_cast_like", [spaced(rng, 2, 3), spaced(rng, 2, 3)], {}
@@ -68,6 +69,9 @@ def reductions(rng):
     yield "norm", [spaced(rng, 2, 3)], {}
     yield "norm", [spaced(rng, 2, 3)], {"ord": 1, "axis": 0, "keepdims": True}
     yield "norm", [spaced(rng, 2, 3)], {"axis": 1, "out_dtype": "float64"}
+    yield "moments", [spaced(rng, 2, 3, 2)], {"axes": (0, 2)}
+    yield "cumsum", [spaced(rng, 2, 3)], {"axis": -1}
+    yield "cumsum", [spaced(rng, 2, 3)], {"dtype": "float64"}
     yield "_unreduce", [spaced(rng, 2), spaced(rng, 2, 3)], {"axis": 1, "average": True}
     yield "_sum_like", [spaced(rng, 2, 3), spaced(rng, 3)], {}
 
@@ -84,6 +88,11 @@ def shapes(rng):
     yield "transpose", [block], {"axes": (1, 2, 0)}
     yield "transpose", [block], {}
     yield "SwapAxis", [block], {"dim1": 0, "dim2": 2}
+    yield "depth_to_space", [spaced(rng, 1, 8, 1, 3)], {"block_size": 2}
+    yield "space_to_depth", [spaced(rng, 1, 3, 2, 4)], {"block_size": 2}
+    yield "diag", [block], {"k": 1, "axis1": 2, "axis2": 1}
+    yield "diag", [spaced(rng, 3)], {"k": -1}
+    yield "_diag_backward", [spaced(rng, 2), spaced(rng, 2, 3)], {"k": 1}
     yield "reverse", [block], {"axis": (0, 2)}
     yield "broadcast_to", [spaced(rng, 2, 1)], {"shape": (0, 3)}
     yield "broadcast_axis", [spaced(rng, 1, 2, 1)], {"axis": (0, 2), "size": (2, 3)}
@@ -136,6 +145,15 @@ def selections(rng):
     yield "_unsort", [spaced(rng, 3, 2), table], {"k": 2}
 
 
+def sequences(rng):
+    steps, lengths, ragged = spaced(rng, 4, 2, 3), np.array([1, 3]), {"use_sequence_length": True}
+    for name in ("SequenceMask", "SequenceReverse", "SequenceLast"):
+        yield name, [steps, lengths], ragged
+        yield name, [steps], {"axis": 1}
+    yield "SequenceMask", [spaced(rng, 2, 4), lengths], {**ragged, "axis": 1, "value": -1}
+    yield "_sequence_last_backward", [spaced(rng, 2, 3), steps, lengths], ragged
+
+
 def products(rng):
     for a in (False, True):
         for b in (False, True):
@@ -143,6 +161,7 @@ def products(rng):
             flags = {"transpose_a": a, "transpose_b": b}
             yield "dot", [lhs[0], rhs[0]], flags
             yield "batch_dot", [lhs, rhs], flags
+            yield "_linalg_gemm2", [lhs[0], rhs[0]], {"alpha": 0.5, **flags}
             yield "_dot_backward", [spaced(rng, 3, 2), rhs[0], lhs[0]], {"side": "lhs", **flags}
     yield "dot", [spaced(rng, 3), spaced(rng, 3)], {}
     yield "dot", [spaced(rng, 2, 3), spaced(rng, 3)], {}
@@ -202,6 +221,6 @@ def bags(rng):
 
 def samples(rng):
     groups = elementwise, creation, reductions, shapes, parts, selections, products, activations
-    for group in (*groups, losses, bags):
+    for group in (*groups, losses, bags, sequences):
         for name, inputs, params in group(rng):
             yield name, [each.copy() for each in inputs], params

@@ -1,0 +1,32 @@
+"""The functions that MXNet offers in NumPy's manner, on top of its ops."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from nd.handle import storage_of
+from nd.invoke import call
+from nd.ndarray import NDArray
+from operators.tensor.common import axes_in
+from opreg import parsers
+from opreg.errors import OpregValueError, placed
+
+_AXES = parsers.Tuple(parsers.Int())
+
+
+def concatenate(arrays: Sequence[NDArray], axis: int = 0) -> NDArray:
+    """Joins a list of arrays along an axis, by default the first."""
+    result: NDArray = call("Concat", *arrays, dim=axis)
+    return result
+
+
+def moveaxis(tensor: NDArray, source: Any, destination: Any) -> NDArray:
+    """A copy with one axis, or several, at other places. The rest keep their order."""
+    rank = len(storage_of(tensor).spec.shape)
+    with placed("moveaxis"):
+        old, new = (axes_in(_AXES(axes), rank) for axes in (source, destination))
+        if len(old) != len(new):
+            raise OpregValueError(f"{len(old)} axes cannot go to {len(new)} places")
+    moving, staying = dict(zip(new, old, strict=True)), (at for at in range(rank) if at not in old)
+    order = tuple(moving[at] if at in moving else next(staying) for at in range(rank))
+    result: NDArray = call("transpose", tensor, axes=order)
+    return result
