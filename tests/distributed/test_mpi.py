@@ -37,7 +37,7 @@ def test_a_rank_that_stops_ends_the_job_with_its_cause(job, report, tmp_path):
 
 def test_a_killed_rank_leaves_the_last_checkpoint(tmp_path):
     status, output = launch(2, JOBS, "killed_while_saving", tmp_path)
-    assert status != 0
+    assert (status != 0, "signal 9" in output) == (True, True), output
     assert len(list(tmp_path.glob("shards-*"))) == 2, output
     table = mx.kv.ShardedTable(mx.kv.create(), (5, 2), lambda params: mx.nd.optim.SGD(params))
     assert mx.kv.load_checkpoint(tmp_path, {"table": table}) == 1
