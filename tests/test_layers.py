@@ -363,6 +363,16 @@ def test_dropout():
     assert not nd.Dropout(data, p=1, mode="always").asnumpy().any()
 
 
+@pytest.mark.parametrize(("multi_output", "target"), [(False, [0.1, 0.8, 0.1]), (True, [0, 1, 0])])
+def test_only_single_outputs_have_smooth_labels(multi_output, target):
+    data = nd.zeros((1, 3, 1))
+    data.attach_grad()
+    with nd.autograd.record():
+        out = nd.SoftmaxOutput(data, nd.ones(1), smooth_alpha=0.2, multi_output=multi_output)
+    out.backward()
+    np.testing.assert_allclose(1 / 3 - data.grad.asnumpy().ravel(), target, atol=1e-6)
+
+
 def test_rrelu_gives_its_slopes_too():
     out, slopes = nd.LeakyReLU(-nd.ones((1, 2)), act_type="rrelu", lower_bound=0, upper_bound=1)
     assert (out.asnumpy().tolist(), slopes.asnumpy().tolist()) == ([[-0.5, -0.5]], [[0.5, 0.5]])

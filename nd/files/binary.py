@@ -107,10 +107,11 @@ def write_values(file: IO[bytes], array: Any) -> None:
     """Writes a NumPy array of any layout in C order, converting a piece at a time."""
     # Unsigned integers of the same width carry the bits of any dtype, bfloat16 included.
     bits = np.dtype(f"<u{array.itemsize}")
+    access: Any = ["readonly", "contig"]  # NumPy's stubs lack contig.
     pieces: Any = np.nditer(
         np.asarray(array).view(bits.newbyteorder(array.dtype.byteorder.replace("|", "="))),
         flags=["external_loop", "buffered", "zerosize_ok"],
-        op_flags=["readonly", "contig"],  # type: ignore[list-item]  # NumPy's stubs lack contig.
+        op_flags=access,
         op_dtypes=bits,
         order="C",
         buffersize=_CHUNK // array.itemsize,

@@ -44,7 +44,9 @@ Normalization = Annotated[
     "Divide the gradient by nothing, by the batch size, or by the number of samples that count.",
 ]
 Smoothing = Annotated[
-    float, parsers.Float(0, 1), "The share of the label spread over other classes."
+    float,
+    parsers.Float(0, 1),
+    "The share of the label spread over other classes. As in MXNet, multi_output ignores it.",
 ]
 
 
@@ -195,10 +197,11 @@ def _softmax_output_backward(
     counts = label != ignore_label
     ids = checked_indices(xp.where(counts, label, 0) if use_ignore else label, classes, "label")
 
-    others = smooth_alpha / max(classes - 1, 1)
+    spread = 0 if multi_output else smooth_alpha
+    others = spread / max(classes - 1, 1)
     grad = predicted - others
     hits = xp.arange(samples)[:, None], ids.reshape(label.shape), xp.arange(positions)
-    grad[hits] -= 1 - smooth_alpha - others
+    grad[hits] -= 1 - spread - others
     if use_ignore:
         grad = xp.where(counts[:, None], grad, 0)
     divisor = positions * (samples if normalization == "batch" else 1)

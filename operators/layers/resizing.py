@@ -96,7 +96,7 @@ def _resized_shape(params: Params, data: PartialShape, like: Any = None) -> Part
         return batch, channels, *with_rank(like, 4, "like")[2:]
     across = None if params.scale_height is None else params.scale_width  # as in MXNet
     axes = (height, params.height, params.scale_height), (width, params.width, across)
-    sizes = (None if size is None else _new_size(params, size, *rest) for size, *rest in axes)
+    sizes = (None if n is None else _new_size(params, n, side, scale) for n, side, scale in axes)
     return batch, channels, *sizes
 
 
