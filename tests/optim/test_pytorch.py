@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import io
 import runpy
 import subprocess
@@ -231,7 +232,10 @@ def test_a_model_and_its_optimizer_are_copied_together():
     assert torch.equal(model_twin.weight, model.weight)
 
 
-def test_the_example_learns_as_pytorch_does(monkeypatch, capsys):
+def test_the_example_learns_as_pytorch_does(monkeypatch, capsys, request):
+    # On a busy machine, PyTorch's threads spend their time waiting for each other.
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
     script = str(ROOT / "examples" / "pytorch_recommender.py")
     monkeypatch.setattr("sys.argv", [script, "--steps", "100", "--users", "200", "--batch", "256"])
     runpy.run_path(script, run_name="__main__")

@@ -20,7 +20,6 @@ from opreg.inference import Shape
 from opreg.memory import allocate
 from opreg.storage import Dense, RowSlices, RowSparse, Storage, spec_of
 from opreg.storage.borrowed import borrowed
-from opreg.storage.indices import checked_indices
 
 _FLOATS = {getattr(torch, name): name for name in FLOAT_NAMES}
 _address = torch.Tensor.data_ptr
@@ -61,13 +60,14 @@ def _rows_of(gradient: torch.Tensor) -> Storage:
             f"it is sparse in {gradient.sparse_dim()} dimensions, and only rows may be; "
             "convert it with to_dense()"
         )
-    ids, shape = _shared(gradient._indices(), INT64).array[0], tuple(gradient.shape)
-    values = _shared(gradient._values(), dtype_of(gradient))
+    rows, shape = _shared(gradient._indices()[0], INT64), tuple(gradient.shape)
+    values, ids = _shared(gradient._values(), dtype_of(gradient)), rows.array
     # Ascending ids need no sorting. Anyone can set PyTorch's flag, so it is only a hint.
-    if gradient.is_coalesced() and values.plain and values.spec.shape == (len(ids), *shape[1:]):
+    usable = rows.plain and values.plain and values.spec.shape == (len(ids), *shape[1:])
+    if usable and len(ids) and gradient.is_coalesced():
         with activated(values.spec.ctx):
-            if (ids[:-1] < ids[1:]).all():
-                return RowSparse(values, Dense.adopt(checked_indices(ids, shape[0], "row")), shape)
+            if ids[0] >= 0 and ids[-1] < shape[0] and (ids[:-1] < ids[1:]).all():
+                return RowSparse(values, rows, shape)
     return RowSlices.from_parts(values, ids, shape)
 
 
