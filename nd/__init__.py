@@ -4,7 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
 from nd import autograd, contrib, linalg, op, random, sparse
-from nd.arranging import concatenate, moveaxis
+from nd.arranging import concatenate, moveaxis, split_v2
 from nd.creation import arange, array, empty, eye, full, linspace, ones, zeros
 from nd.files import load, save
 from nd.interop import from_dlpack, from_numpy, to_dlpack_for_read, to_dlpack_for_write, waitall
@@ -78,6 +78,7 @@ __all__ = [
     "random",
     "save",
     "sparse",
+    "split_v2",
     "subtract",
     "to_dlpack_for_read",
     "to_dlpack_for_write",

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nd.conversion import chosen_dtype, copied, csr_of, is_matrix, values_of
-from nd.handle import wrap
+from nd.handle import storage_of, wrap
 from nd.invoke import call
 from nd.ndarray import NDArray
 from opreg import parsers, storage
@@ -55,23 +55,45 @@ def empty(
 
 
 def zeros(
-    shape: Any, ctx: Context | None = None, dtype: Any = None, stype: str | None = None
+    shape: Any,
+    ctx: Context | None = None,
+    dtype: Any = None,
+    stype: str | None = None,
+    *,
+    out: NDArray | None = None,
 ) -> NDArray:
     """An array of zeros, float32 by default."""
+    if out is not None:
+        return full(shape, 0, ctx, dtype, out)
     return wrap(storage.zeros(checked_spec(shape, ctx, dtype, stype)))
 
 
-def ones(shape: Any, ctx: Context | None = None, dtype: Any = None) -> NDArray:
+def ones(
+    shape: Any, ctx: Context | None = None, dtype: Any = None, *, out: NDArray | None = None
+) -> NDArray:
     """An array of ones, float32 by default."""
-    return full(shape, 1, ctx, dtype)
+    return full(shape, 1, ctx, dtype, out)
 
 
-def full(shape: Any, val: float, ctx: Context | None = None, dtype: Any = None) -> NDArray:
+def full(
+    shape: Any,
+    val: float,
+    ctx: Context | None = None,
+    dtype: Any = None,
+    out: NDArray | None = None,
+) -> NDArray:
     """An array with val in every element, float32 by default."""
     value = values_of(val)
-    result = empty(shape, ctx, chosen_dtype(value, dtype))
-    result[...] = copied(value, result.context, as_dtype(result.dtype)).array
-    return result
+    if out is None:
+        out = empty(shape, ctx, chosen_dtype(value, dtype))
+        value = copied(value, out.context, as_dtype(out.dtype)).array
+    else:
+        own = storage_of(out).spec
+        wanted = checked_spec(shape, ctx or own.ctx, own.dtype if dtype is None else dtype)
+        if wanted is not own.but(stype="default"):
+            raise OpregValueError(f"out is {own}, but the result is {wanted}")
+    out[...] = value
+    return out
 
 
 def arange(

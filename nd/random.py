@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from nd.creation import checked_shape
 from nd.handle import storage_of
 from nd.invoke import call
 from nd.ndarray import NDArray
 from opreg import parsers
 from opreg.context import Context, as_context
+from opreg.errors import OpregValueError
 from opreg.randomness import reseed
 
 __all__ = [
@@ -14,12 +16,14 @@ __all__ = [
     "gamma",
     "multinomial",
     "normal",
+    "normal_like",
     "poisson",
     "randint",
     "randn",
     "seed",
     "shuffle",
     "uniform",
+    "uniform_like",
 ]
 
 
@@ -29,27 +33,49 @@ def seed(seed_state: int, ctx: Context | str = "all") -> None:
 
 
 def uniform(
-    low: float = 0.0,
-    high: float = 1.0,
+    low: float | NDArray = 0.0,
+    high: float | NDArray = 1.0,
     shape: Any = None,
     dtype: Any = None,
     ctx: Context | None = None,
     out: NDArray | None = None,
 ) -> NDArray:
-    """Values spread evenly over [low, high); float32 by default."""
+    """Values spread evenly over [low, high); float32 by default.
+
+    If the bounds are arrays, each pair of them gets draws of the given shape.
+    """
+    if isinstance(low, NDArray) and isinstance(high, NDArray):
+        return _for_each("_random_uniform", low, high.detach() - low.detach(), shape, dtype, out)
     return _draw("_random_uniform", shape, dtype, ctx, out, low=low, high=high)
 
 
 def normal(
-    loc: float = 0.0,
-    scale: float = 1.0,
+    loc: float | NDArray = 0.0,
+    scale: float | NDArray = 1.0,
     shape: Any = None,
     dtype: Any = None,
     ctx: Context | None = None,
     out: NDArray | None = None,
 ) -> NDArray:
-    """Normal values with mean loc and standard deviation scale; float32 by default."""
+    """Normal values with mean loc and standard deviation scale; float32 by default.
+
+    If these are arrays, each pair of them gets draws of the given shape.
+    """
+    if isinstance(loc, NDArray) and isinstance(scale, NDArray):
+        return _for_each("_random_normal", loc, scale, shape, dtype, out)
     return _draw("_random_normal", shape, dtype, ctx, out, loc=loc, scale=scale)
+
+
+def uniform_like(data: NDArray, low: float = 0.0, high: float = 1.0) -> NDArray:
+    """uniform(), with the shape, dtype and device of data."""
+    spec = storage_of(data).spec
+    return uniform(low, high, spec.shape, spec.dtype, spec.ctx)
+
+
+def normal_like(data: NDArray, loc: float = 0.0, scale: float = 1.0) -> NDArray:
+    """normal(), with the shape, dtype and device of data."""
+    spec = storage_of(data).spec
+    return normal(loc, scale, spec.shape, spec.dtype, spec.ctx)
 
 
 def randn(*shape: int, **options: Any) -> NDArray:
@@ -124,4 +150,21 @@ def _draw(name: str, shape: Any, dtype: Any, ctx: Any, out: Any, **params: Any) 
         spec = storage_of(out).spec
         options = {key: getattr(spec, key) if v is None else v for key, v in options.items()}
     result: NDArray = call(name, out=out, **options, **params)
+    return result
+
+
+def _for_each(
+    name: str, shift: NDArray, scale: NDArray, shape: Any, dtype: Any, out: Any
+) -> NDArray:
+    """Standard draws, shifted and scaled. As in MXNet, no gradient reaches the parameters."""
+    if shift.shape != scale.shape:
+        raise OpregValueError(f"the parameters have the shapes {shift.shape} and {scale.shape}")
+    each = () if shape is None else checked_shape(shape)
+    draws = _draw(
+        name, shift.shape + each, shift.dtype if dtype is None else dtype, shift.ctx, None
+    )
+    shift, scale = (
+        part.detach().astype(draws.dtype)[(..., *[None] * len(each))] for part in (shift, scale)
+    )
+    result: NDArray = call("broadcast_add", draws * scale, shift, out=out)
     return result

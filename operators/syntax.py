@@ -186,7 +186,7 @@ class Arithmetic:
     broadcast_axes, tile, repeat = map(_fluent, ("broadcast_axes", "tile", "repeat"))
     slice, slice_axis, slice_like = map(_fluent, ("slice", "slice_axis", "slice_like"))
     split, pad, take, pick, one_hot = map(_fluent, ("split", "pad", "take", "pick", "one_hot"))
-    diag = _fluent("diag")
+    diag, astype = map(_fluent, ("diag", "cast"))
     depth_to_space, space_to_depth = map(_fluent, ("depth_to_space", "space_to_depth"))
     zeros_like, ones_like = map(_fluent, ("zeros_like", "ones_like"))
     shape_array, size_array = map(_fluent, ("shape_array", "size_array"))

@@ -17,6 +17,8 @@ INT64: DType = np.dtype("int64")
 
 FLOAT_NAMES = ("float32", "float64", "float16", "bfloat16")
 _NAMES = (*FLOAT_NAMES, "uint8", "int8", "int16", "int32", "int64", "bool")
+_SPELLINGS = {"half": "float16", "float": "float64", "double": "float64", "int": "int64"}
+_SPELLINGS |= {np.dtype(name).str[1:]: name for name in _NAMES if name != "bfloat16"}  # as "f4"
 _NUMPYS_FLOATS = (FLOAT32, FLOAT64, FLOAT16)
 
 
@@ -38,7 +40,7 @@ def as_dtype(value: Any) -> DType:
 
 @functools.lru_cache(maxsize=128, typed=True)
 def _supported(value: Any) -> DType | None:
-    name = value if isinstance(value, str) else np.dtype(value).name
+    name = _SPELLINGS.get(value, value) if isinstance(value, str) else np.dtype(value).name
     return named(name) if name in _NAMES else None
 
 

@@ -26,7 +26,7 @@ def _with_lengths(rule: InferShape) -> InferShape:
         data = others[-1]
         if data is not None and len(data) < 2:
             raise OpregValueError(f"the shape {describe(data)} lacks an axis of time or batch")
-        return [*others, (data and data[1 - params.axis],)][: len(inputs)], outputs
+        return [*others, (data[1 - params.axis] if data else None,)][: len(inputs)], outputs
 
     return infer
 

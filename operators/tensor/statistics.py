@@ -61,7 +61,7 @@ def _moments_gradient(forward: Forward, of_mean: Any, of_variance: Any) -> Any:
 
 
 @array_op(
-    outputs=("mean", "var"),
+    outputs=("output0", "output1"),
     infer_shape=output_shape(_moments_shape, partial=True),
     infer_type=same_float_type,
     gradient=per_input(_moments_gradient),

@@ -132,6 +132,9 @@ for _row in _ZERO_AT_ZERO:
 for _row in _OTHERS:
     _unary(*_row)
 _unary("logical_not", lambda x: ~x, None, "1 where x is zero, else 0.", ints=True)
+_unary("_contrib_isnan", kernel.isnan, None, "1 where x is NaN, else 0.")
+_unary("_contrib_isinf", lambda x: abs(x) == math.inf, None, "1 where x is infinite, else 0.")
+_unary("_contrib_isfinite", kernel.isfinite, None, "1 where x is neither infinite nor NaN, else 0.")
 
 
 class _SparseClip(SparseElementwiseRunner):

@@ -123,3 +123,11 @@ def test_in_place_operators_write_through_views():
     assert_array_equal(view.asnumpy(), expected[1])
     with pytest.raises(ValueError, match="shape"):
         view += array
+
+
+def test_fillers_take_out_and_numpys_names_for_types():
+    out = nd.empty(2, dtype="double")
+    assert nd.full(2, 0.1, out=out) is out and out.asnumpy().tolist() == [0.1, 0.1]
+    assert not nd.zeros(2, dtype="f8", out=out).asnumpy().any()
+    with pytest.raises(ValueError, match=r"out is default float64\[2\]"):
+        nd.ones(3, out=out)

@@ -6,6 +6,7 @@ import scipy.stats
 
 import nd
 import opreg as mx
+import sym
 
 
 def test_distributions():
@@ -57,3 +58,52 @@ def test_shapes_and_types():
 def test_misuse(misuse, message):
     with pytest.raises(mx.OpregError, match=message):
         misuse()
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "mean", "variance"),
+    [("exponential", [3], 3, 9), ("gamma", [2, 3], 6, 18), ("poisson", [4], 4, 4)],
+)
+def test_more_distributions_in_both_fronts(name, arguments, mean, variance):
+    nd.random.seed(0)
+    symbol = getattr(sym.random, name)(*arguments, shape=50_000)
+    for values in (getattr(nd.random, name)(*arguments, shape=50_000), symbol.eval()[0]):
+        assert (values.asnumpy().mean(), values.asnumpy().var()) == pytest.approx(
+            (mean, variance), rel=0.05
+        )
+
+
+def test_each_pair_of_parameters_gets_its_own_draws():
+    nd.random.seed(0)
+    first, second = nd.array([0, 10]), nd.array([1, 14])
+    uniform = nd.random.uniform(first, second, 10_000).asnumpy()
+    assert [*uniform.min(1), *uniform.max(1)] == pytest.approx([0, 10, 1, 14], abs=0.01)
+    normal = nd.random.normal(first, second, 50_000).asnumpy()
+    assert [*normal.mean(1), *normal.std(1)] == pytest.approx([0, 10, 1, 14], abs=0.2)
+    like = nd.random.normal_like(nd.zeros((2, 3), dtype="float16"), 5, 0)
+    assert (like.dtype, like.asnumpy().tolist()) == (np.float16, [[5] * 3] * 2)
+    assert nd.random.uniform_like(first, 2, 2).asnumpy().tolist() == [2, 2]
+
+
+def test_shuffle_moves_whole_rows():
+    nd.random.seed(0)
+    rows = nd.arange(100).reshape(50, 2)
+    shuffled = nd.random.shuffle(rows).asnumpy().tolist()
+    assert sorted(shuffled) == rows.asnumpy().tolist() != shuffled
+
+
+def test_multinomial_follows_the_probabilities_and_differentiates_their_logarithms():
+    nd.random.seed(0)
+    table = np.array([[0, 0.1, 0, 0.9, 0], [0.2, 0.2, 0.1, 0, 0.5]], "float32")
+    chances = nd.array(table)
+    chances.attach_grad()
+    with nd.autograd.record():
+        classes, logarithms = nd.random.multinomial(chances, 20_000, get_prob=True)
+    logarithms.backward()
+    counts = np.array([np.bincount(row, minlength=5) for row in classes.asnumpy()])
+    assert counts / 20_000 == pytest.approx(table, abs=0.01) and not counts[table == 0].any()
+    assert logarithms.exp().asnumpy()[1, :9] == pytest.approx(table[1, classes.asnumpy()[1, :9]])
+    assert chances.grad.asnumpy() * table == pytest.approx(counts, rel=1e-3)
+    for bad in ([0, 0], [2, -1], [1, np.nan]):
+        with pytest.raises(ValueError, match="probabilities must be"):
+            nd.random.multinomial(nd.array(bad))

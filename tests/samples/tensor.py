@@ -8,7 +8,8 @@ UNARY = {
     (-2, 2): "negative abs sign square relu floor ceil trunc fix round rint cbrt rcbrt expm1 sin "
     "cos sinh cosh tanh arctan arcsinh degrees radians reciprocal exp erf sigmoid softsign "
     "logical_not hard_sigmoid _copy BlockGrad make_loss zeros_like ones_like shape_array "
-    "size_array Flatten argmax_channel all_finite",
+    "size_array Flatten argmax_channel all_finite _contrib_isnan _contrib_isinf "
+    "_contrib_isfinite",
     (1.1, 3): "sqrt rsqrt log log2 log10 log1p arccosh gamma gammaln _digamma",
     (-0.8, 0.8): "tan arcsin arccos arctanh erfinv",
 }
