@@ -70,15 +70,43 @@ INLINE Brain to_brain(Single a) {
   return {(unsigned short)(a != a ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)};
 }
 
-// N neighbouring elements, which move 16 bytes at a time if there are enough of them.
-template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
-  T at[N];
-};
+// 16 bytes in one access. Left to itself, the optimizer splits some of them up.
+struct Words { unsigned x, y, z, w; };
+INLINE Words load_words(const void* a) {
+  Words result;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(result.x), "=r"(result.y), "=r"(result.z), "=r"(result.w)
+               : "l"(a) : "memory");
+  return result;
+}
+INLINE void store_words(void* a, Words b) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+               : : "l"(a), "r"(b.x), "r"(b.y), "r"(b.z), "r"(b.w) : "memory");
+}
+
+// One element, or N that fill whole Words.
+template <class T, int N> struct Pack { T at[N]; };
+
 template <int N, class T> INLINE Pack<T, N> load(const T* place) {
-  return *(const Pack<T, N>*)place;
+  Pack<T, N> pack;
+  if constexpr (N == 1) pack.at[0] = *place;
+  else
+#pragma unroll
+    for (int at = 0; at < N; at += 16 / sizeof(T)) {
+      const Words words = load_words(place + at);
+      memcpy(pack.at + at, &words, 16);
+    }
+  return pack;
 }
 template <int N, class T> INLINE void store(T* place, const Pack<T, N>& pack) {
-  *(Pack<T, N>*)place = pack;
+  if constexpr (N == 1) *place = pack.at[0];
+  else
+#pragma unroll
+    for (int at = 0; at < N; at += 16 / sizeof(T)) {
+      Words words;
+      memcpy(&words, pack.at + at, 16);
+      store_words(place + at, words);
+    }
 }
 template <class... T> INLINE bool aligned(const T*... places) {
   return (0 | ... | (Index)places) % 16 == 0;
