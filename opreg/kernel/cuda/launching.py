@@ -1,9 +1,9 @@
 """Queues launches on the current stream of their arrays' device. Nothing here waits."""
 
 import functools
-import struct
-from collections.abc import Callable, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,26 +11,11 @@ from opreg.context import Context, activated
 from opreg.gpus import load_cupy
 from opreg.kernel import arrays
 from opreg.kernel.cuda.drivers import source_of, symbol_of
-from opreg.kernel.cuda.tasks import THREADS, TaskLayout
+from opreg.kernel.cuda.tasks import THREADS, TaskLayout, with_address
 from opreg.kernel.program import Executable, Kernel, Launch
 
 # A fused multiply-add would round once where NumPy rounds twice.
 OPTIONS = ("--std=c++17", "--fmad=false")
-_NO_BLOCK = struct.pack("q", 2**62)  # the first block of a task that a batch does not use
-
-
-class _Function:
-    """A kernel that takes so many tasks. CuPy compiles it at its first call on each device."""
-
-    def __init__(self, layout: TaskLayout, tasks: int) -> None:
-        kernel = layout.kernel
-        self._raw = load_cupy().RawKernel(source_of(kernel, tasks), symbol_of(kernel), OPTIONS)
-        # CuPy passes a NumPy array of one record by value, as a struct.
-        self._batch = np.dtype([("words", np.int64, (tasks * len(layout.fields),))])
-
-    def __call__(self, ctx: Context, blocks: int, tasks: bytes) -> None:
-        with activated(ctx):
-            self._raw((blocks,), (THREADS,), (np.frombuffer(tasks, self._batch),))
 
 
 class Compiled(Executable):
@@ -39,20 +24,19 @@ class Compiled(Executable):
     def __init__(self, layout: TaskLayout) -> None:
         super().__init__(layout.kernel)
         self.layout = layout
+        self.function = functools.cache(self._function)
 
-    @functools.cached_property
-    def one(self) -> _Function:
-        return _Function(self.layout, 1)
-
-    @functools.cached_property
-    def many(self) -> _Function:
-        return _Function(self.layout, self.layout.capacity)
+    def _function(self, tasks: int) -> tuple[Any, np.dtype[Any]]:
+        """The kernel on so many tasks, which CuPy compiles at its first call, and its argument."""
+        raw = load_cupy().RawKernel(source_of(self.kernel, tasks), symbol_of(self.kernel), OPTIONS)
+        # CuPy passes a NumPy array of one record by value, as a struct.
+        return raw, np.dtype([("words", np.int64, (tasks * len(self.layout.fields),))])
 
     def run(self, launch: Launch) -> None:
-        head, blocks = self.layout.head(launch)
-        if blocks:
-            scalars = launch.scalars[: self.layout.scalars].tobytes()
-            self.one(launch.operands[0].spec.ctx, blocks, head + scalars)
+        _Batch.of(self, [launch])()
+
+    def detached(self, launch: Launch) -> Callable[[], None]:
+        return _Batch.of(self, [launch])
 
 
 def compile_kernel(kernel: Kernel) -> Executable:
@@ -61,39 +45,72 @@ def compile_kernel(kernel: Kernel) -> Executable:
     return Compiled(layout) if layout.capacity else arrays.compile_kernel(kernel)
 
 
-class _Batch:
-    """Some launches of one kernel on one device, packed once. Only their scalars change."""
+class _Batch(NamedTuple):
+    """Launches of one kernel on one device, packed as one. It keeps none of their arrays alive."""
 
-    def __init__(self, executable: Compiled, ctx: Context, launches: Sequence[Launch]) -> None:
-        self.executable, self.ctx, self.launches = executable, ctx, launches
-        self.heads, self.blocks, layout = [], 0, executable.layout
+    executable: Compiled
+    ctx: Context
+    blocks: int
+    heads: Sequence[bytes]
+    scalars: Sequence[memoryview]
+
+    @classmethod
+    def of(cls, executable: Compiled, launches: Sequence[Launch]) -> "_Batch":
+        layout, heads, blocks = executable.layout, [], 0
         for launch in launches:
-            head, blocks = layout.head(launch, self.blocks)
-            self.heads.append(head)
-            self.blocks += blocks
-        self.unused = _NO_BLOCK.ljust(layout.size, b"\0") * (layout.capacity - len(launches))
+            head, own = layout.head(launch, blocks)
+            heads.append(head)
+            blocks += own
+        scalars = [memoryview(launch.scalars)[: layout.scalars] for launch in launches]
+        return cls(executable, launches[0].operands[0].spec.ctx, blocks, heads, scalars)
+
+    def relocated(self, operand: int, addresses: Sequence[int]) -> "_Batch":
+        pairs = zip(self.heads, addresses, strict=True)
+        return self._replace(heads=[with_address(head, operand, at) for head, at in pairs])
 
     def __call__(self) -> None:
-        used, parts = self.executable.layout.scalars, list[Any]()
-        for head, launch in zip(self.heads, self.launches, strict=True):
-            parts += (head, launch.scalars[:used])
-        self.executable.many(self.ctx, self.blocks, b"".join([*parts, self.unused]))
+        if not self.blocks:
+            return
+        layout, count = self.executable.layout, len(self.heads)
+        slots = 1 if count == 1 else layout.capacity
+        raw, argument = self.executable.function(slots)
+        tasks = itertools.chain.from_iterable(zip(self.heads, self.scalars, strict=True))
+        packed = b"".join([*tasks, layout.unused * (slots - count)])
+        with activated(self.ctx):
+            raw((self.blocks,), (THREADS,), (np.frombuffer(packed, argument),))
 
 
-def together(launches: Sequence[Any]) -> Callable[[], None]:
-    """Few launches for many that do not depend on each other: one for each batch of a kernel."""
-    alike: dict[tuple[Compiled, Context], list[Launch]] = {}
-    for launch in launches:
+def _batches(launches: Sequence[Any]) -> Iterator[tuple[list[int], _Batch]]:
+    """As few batches as hold the launches, each with the places of its own among them."""
+    alike: dict[tuple[Compiled, Context], list[int]] = {}
+    for at, launch in enumerate(launches):
         if launch.count:
-            alike.setdefault((launch.executable, launch.operands[0].spec.ctx), []).append(launch)
-    steps: list[Callable[[], None]] = []
-    for (executable, ctx), group in alike.items():
+            alike.setdefault((launch.executable, launch.operands[0].spec.ctx), []).append(at)
+    for (executable, _), group in alike.items():
         for start in range(0, len(group), executable.layout.capacity):
-            batch = group[start : start + executable.layout.capacity]
-            steps.append(_Batch(executable, ctx, batch) if len(batch) > 1 else batch[0])
+            places = group[start : start + executable.layout.capacity]
+            yield places, _Batch.of(executable, [launches[at] for at in places])
 
-    def run() -> None:
-        for step in steps:
-            step()
 
-    return run
+def _run(batches: Sequence[_Batch], kept_alive: object = None) -> None:
+    for batch in batches:
+        batch()
+
+
+def together(launches: Sequence[Launch]) -> Callable[[], None]:
+    """Few launches for many that do not depend on each other."""
+    return functools.partial(_run, [batch for _, batch in _batches(launches)], tuple(launches))
+
+
+def relocating(launches: Sequence[Launch], operand: int) -> Callable[[Any], Callable[[], None]]:
+    """A function from the address of one operand of each launch to one step for them all.
+
+    The steps hold addresses: keep the launches alive.
+    """
+    batches = list(_batches(launches))
+
+    def relocated(addresses: Any) -> Callable[[], None]:
+        moved = [batch.relocated(operand, addresses[own].tolist()) for own, batch in batches]
+        return functools.partial(_run, moved)
+
+    return relocated

@@ -9,6 +9,8 @@ from opreg.kernel.program import Kernel, Launch, Reach
 WARP, THREADS, MAX_BLOCKS = 32, 256, 8192
 ACCESS = 16  # bytes in the widest load or store
 PARAMETER_BYTES = 4096  # what any driver lets a kernel take by value
+_FIRST_FIELDS = ("Index first_block", "Index blocks", "Index count")
+_WORD = struct.Struct("q")
 
 
 class TaskLayout:
@@ -23,7 +25,7 @@ class TaskLayout:
         sizes = [each.dtype.itemsize for each in operands if each.level is Level.ELEMENT]
         self.lanes = ACCESS // min(sizes)
         """Elements that a thread takes at a time."""
-        self.cooperates = any(node.level is Level.ROW for node in kernel.nodes) or any(
+        self.cooperates = any(node.name == "row_sum" for node in kernel.nodes) or any(
             operands[number].level is Level.ROW for number, _ in kernel.stores
         )
         """Whether the threads of a row exchange values, and so must share a warp."""
@@ -32,7 +34,7 @@ class TaskLayout:
         ]
         self.scalars = 1 + max((n.value for n in kernel.nodes if n.name == "scalar"), default=-1)
 
-        self.fields = ["Index first_block", "Index blocks", "Index count"]
+        self.fields = list(_FIRST_FIELDS)
         self.fields += [
             f"{STORED[each.dtype.name]}* operand{at}" for at, each in enumerate(operands)
         ]
@@ -47,6 +49,8 @@ class TaskLayout:
         self.size = 8 * len(self.fields)
         self.capacity = PARAMETER_BYTES // self.size
         """How many tasks one launch can take."""
+        self.unused = _WORD.pack(2**62).ljust(self.size, b"\0")
+        """Fills a batch: a task whose first block is beyond any grid."""
 
     def head(self, launch: Launch, first_block: int = 0) -> tuple[bytes, int]:
         """The fields before the scalars, and the number of blocks. Keep the launch alive."""
@@ -71,3 +75,9 @@ class TaskLayout:
         if self.kernel.operands[number].level is not Level.ELEMENT:
             return spec.size
         return spec.size // launch.width if launch.width else spec.shape[0]
+
+
+def with_address(head: bytes, operand: int, address: int) -> bytes:
+    """The head of a task, with one operand somewhere else."""
+    start = _WORD.size * (len(_FIRST_FIELDS) + operand)
+    return head[:start] + _WORD.pack(address) + head[start + _WORD.size :]
