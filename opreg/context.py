@@ -102,8 +102,21 @@ def moved(array: Any, ctx: Context) -> Any:
     if ctx is CPU:
         with activated(source):
             return array.get()
+    if source is not CPU:
+        return _between_gpus(array, source, ctx)
     with activated(ctx):
         return load_cupy().array(array)
+
+
+def _between_gpus(array: Any, source: Context, target: Context) -> Any:
+    """CuPy copies only contiguous arrays, and does not make one device wait for another."""
+    with activated(source):
+        array = array.astype(array.dtype, order="C", copy=False)
+    wait_for(source)
+    with activated(target):
+        copy = array.copy()
+    wait_for(target)  # From here on, the source may be overwritten or freed.
+    return copy
 
 
 def wait_for(ctx: Context) -> None:
