@@ -1,6 +1,7 @@
 """Takes values in from lists, NumPy, CuPy and SciPy, and sees that integers stay exact."""
 
 import sys
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from nd import tape
 from nd.calls import is_foreign
 from nd.handle import Handle
-from opreg.context import Context, activated, context_of, moved
+from opreg.context import CPU, Context, activated, context_of, moved
 from opreg.dtypes import FLOAT32, FLOAT64, DType, as_dtype, is_bfloat16, is_float, spacing
 from opreg.errors import OpregTypeError, OpregValueError, warn
 from opreg.storage import Csr, Dense, Storage, assign
@@ -20,12 +21,19 @@ def is_matrix(value: object) -> bool:
     return any(library and library.issparse(value) for library in libraries)
 
 
+def _beside(matrix: Any) -> AbstractContextManager[Any]:
+    """Makes the device of a sparse matrix the current one. Some of SciPy's have no `data`."""
+    data = getattr(matrix, "data", None)
+    return activated(context_of(data) if is_foreign(data) else CPU)
+
+
 def values_of(source: Any) -> Any:
     """The numbers in source, as a NumPy or CuPy array that may share its memory."""
     if isinstance(source, Handle):
         return source._storage.to_dense()
     if is_matrix(source):
-        return source.toarray()
+        with _beside(source):
+            return source.toarray()
     try:
         values = source if is_foreign(source) else np.asarray(source)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -86,7 +94,8 @@ def csr_of(matrix: Any, ctx: Context, dtype: Any = None) -> Csr:
     """A checked copy of a sparse matrix of SciPy or CuPy, in any format."""
     if matrix.ndim != 2:
         raise OpregValueError(f"a csr array has two axes, not the shape {matrix.shape}")
-    matrix = matrix.tocsr()
+    with _beside(matrix):
+        matrix = matrix.tocsr()
     data = values_of(matrix.data)
     values = copied(data, ctx, chosen_dtype(data, data.dtype if dtype is None else dtype)).array
     indices, indptr = moved(matrix.indices, ctx), moved(matrix.indptr, ctx)
