@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
+import numpy as np
+
 from operators.tensor.common import Data, Head, axis_in, fixed_type, resized, wide, written
 from operators.tensor.indexing import along
 from opreg import Array, array_op, output_shape, per_input
@@ -31,7 +33,7 @@ def _order(xp: Any, lines: Array, ascending: bool, k: int = 0) -> Array:
     # Read backwards and sorted upwards, a line ends with its largest, in their first order.
     keys = wide(lines if ascending else lines[..., ::-1])
     wanted = slice(k) if ascending else slice(size - k, None)
-    if 4 * k < size:
+    if 4 * k < size and xp is np:  # A NaN would upset the order in CuPy's argpartition.
         chosen = xp.sort(xp.argpartition(keys, k - 1 if ascending else size - k)[..., wanted])
         order = chosen[along(xp, xp.argsort(keys[along(xp, chosen, -1)], kind="stable"), -1)]
     else:
