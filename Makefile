@@ -36,9 +36,15 @@ lint: $(VENV)/test $(VENV)/lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-gpu: $(VENV)/test $(VENV)/$(CUDA)
-	$(BIN)/python -m pytest tests/gpu
-	$(BIN)/python benchmarks/gpu.py
+# It has a venv of its own, since the CuPy of the extra `test` cannot lie beside another.
+gpu: GPU_VENV := $(VENV)/gpu-$(CUDA)
+gpu:
+	@$(PYTHON) -c "import ctypes; ctypes.CDLL('libcuda.so.1')" 2>/dev/null || \
+		{ echo "make gpu needs a GPU, and this machine has no NVIDIA driver" >&2; exit 1; }
+	$(PYTHON) -m venv $(GPU_VENV)
+	$(GPU_VENV)/bin/python -m pip install --quiet --editable ".[$(CUDA),torch]" pytest
+	$(GPU_VENV)/bin/python -m pytest tests/gpu --real-gpu $(ARGS)
+	$(GPU_VENV)/bin/python -m benchmarks.gpu
 
 benchmark: $(VENV)/test
 	$(BIN)/python -m benchmarks $(ARGS)
