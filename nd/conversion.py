@@ -127,8 +127,7 @@ def overwrite(target: Storage, source: Storage) -> None:
     """Gives target the values of source, which has its shape, and tells autograd."""
     if target is not source:
         _require_writable(target)
-        with np.errstate(all="ignore"):
-            assign(target, source)
+        assign(target, source)
         target.memory.version += 1
 
 

@@ -152,9 +152,7 @@ class NDArray(Handle, Arithmetic, holds=Dense):
 
     def _converted(self, **changes: Any) -> NDArray:
         spec = self._storage.spec
-        wanted = spec.but(**changes)
-        with np.errstate(all="ignore"):
-            result = wrap(converted(self._storage, wanted))
+        result = wrap(converted(self._storage, spec.but(**changes)))
         return tape.linked(
             self, result, lambda grad: grad._converted(dtype=spec.dtype, ctx=spec.ctx)
         )

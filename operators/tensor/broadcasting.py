@@ -157,7 +157,7 @@ def tile(xp: Any, data: Data, *, reps: Reps, out: Array) -> Array:
 
 @array_op(
     infer_shape=shape_of_input(1),
-    gradient=per_input(lambda forward, grad: grad.tile(reps=forward.reps)),
+    gradient=per_input(lambda f, grad: grad.tile(reps=f.reps).reshape_like(f.grad)),
     on_storage=True,
 )
 def _tile_backward(xp: Any, grad: Head, like: Like, *, reps: Reps, out: Dense) -> Dense:
@@ -195,7 +195,7 @@ def repeat(xp: Any, data: Data, *, repeats: Repeats, axis: RepeatAxis = None) ->
 
 @array_op(
     infer_shape=shape_of_input(1),
-    gradient=per_input(lambda forward, grad: grad.repeat(**forward.params)),
+    gradient=per_input(lambda f, grad: grad.repeat(**f.params).reshape_like(f.grad)),
     on_storage=True,
 )
 def _repeat_backward(

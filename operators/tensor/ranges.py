@@ -125,8 +125,10 @@ def slice_like(
 
 def _slice_again(forward: Forward, grad: Any) -> Any:
     if forward.axis:
-        return grad.slice_axis(forward.axis, forward.begin[0], forward.end[0])
-    return grad.slice(forward.begin, forward.end, forward.step).slice_like(forward.grad)
+        part = grad.slice_axis(forward.axis, forward.begin[0], forward.end[0])
+    else:
+        part = grad.slice(forward.begin, forward.end, forward.step)
+    return part.slice_like(forward.grad)
 
 
 @array_op(infer_shape=shape_of_input(1), gradient=per_input(_slice_again))
@@ -142,6 +144,8 @@ def _unslice(
     out: Array,
 ) -> Array:
     """The gradient of a slice: zeros, with grad at the start of the range."""
+    if axis and (len(begin) != 1 or step):
+        raise OpregValueError("with an axis, give one pair of bounds and no step")
     part = out[(*_key(out.ndim, begin, end, step, axis), ...)]
     if part.ndim != grad.ndim or part[_corner(grad.shape)].shape != grad.shape:
         raise OpregValueError(f"grad {grad.shape} does not fit in a slice of shape {part.shape}")

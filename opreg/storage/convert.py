@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from opreg.context import activated, array_module, moved
 from opreg.errors import OpregValueError
 from opreg.memory import allocate
@@ -51,7 +53,7 @@ def assign(target: Storage, source: Storage, *, take_over: bool = False) -> None
 
     if isinstance(source, RowSlices) and not isinstance(target, RowSlices):
         source, take_over = source.summed(), True
-    with activated(ctx):
+    with activated(ctx), np.errstate(all="ignore"):
         match target, source:
             case Dense(), RowSparse():
                 rows, values = moved(source.rows.array, ctx), moved(source.values.array, ctx)
@@ -80,7 +82,7 @@ def accumulate(target: Storage, source: Storage) -> None:
     """Adds source to target. They have one shape, dtype and device."""
     if isinstance(source, RowSlices):
         source = source.summed()
-    with activated(target.spec.ctx):
+    with activated(target.spec.ctx), np.errstate(all="ignore"):
         match target, source:
             case Dense(), RowSparse():
                 target.array[source.rows.array] += source.values.array

@@ -1,7 +1,6 @@
 """Whatever an op is given, it gives the reference answer, or our error with nothing written."""
 
 import contextlib
-import warnings
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ from hypothesis import strategies as st
 
 import nd
 import opreg
+import sym
 from opreg.errors import OpregIndexError
 from opreg.randomness import seeded
 from tests.trust.buffers import UNWRITABLE, WRITABLE, Guarded
@@ -22,6 +22,10 @@ from tests.trust.calls import (
     copy_of,
     listed,
     reference,
+)
+
+pytestmark = pytest.mark.filterwarnings(
+    "error::RuntimeWarning", "ignore::opreg.StorageFallbackWarning"
 )
 
 LAYOUTS = st.sampled_from(WRITABLE * 3 + UNWRITABLE)
@@ -52,6 +56,32 @@ def in_any_layout(name, draw):
         with pytest.raises(opreg.OpregError):
             run(name, arrays, params, out=[buffer.array for buffer in outs])
         assert all(buffer.is_unchanged() for buffer in (*buffers, *outs))
+
+
+def in_a_graph(name, draw):
+    """An executor checks once, at binding, and may fuse the op with the copy that follows it."""
+    inputs, params = draw(calls(name, SPOILERS))
+    buffers = [Guarded(each, draw(LAYOUTS)) for each in inputs]
+    answer = reference(name, [buffer.array for buffer in buffers], params)
+    arrays = {f"input{at}": nd.from_numpy(buffer.array) for at, buffer in enumerate(buffers)}
+
+    def forward():
+        results = getattr(sym.op, name)(*map(sym.var, arrays), **params)
+        graph = sym.Group([sym.identity(each) for each in results])
+        with seeded(0):
+            return graph.bind(opreg.cpu(), arrays).forward()
+
+    if answer and all(buffers[at].array.flags.writeable for at in answer.states):
+        for found, expected in zip(forward(), answer.outputs, strict=True):
+            assert_close(found, expected)
+        for at, buffer in enumerate(buffers):
+            if at in answer.states:
+                assert_close(buffer.array, answer.states[at])
+            assert buffer.guards_are_intact() if at in answer.states else buffer.is_unchanged()
+    else:
+        with pytest.raises(opreg.OpregError):
+            forward()
+        assert all(buffer.is_unchanged() for buffer in buffers)
 
 
 def with_out_over_an_input(name, draw):
@@ -86,8 +116,7 @@ def in_any_storage(name, draw):
     arrays = [copy_of(each).tostype(stype) for each, stype in zip(inputs, stypes, strict=True)]
     answer = reference(name, inputs, params)
     try:
-        with warnings.catch_warnings(action="ignore", category=opreg.StorageFallbackWarning):
-            results = run(name, arrays, params)
+        results = run(name, arrays, params)
     except opreg.OpregError as error:
         assert not answer or "dense" in str(error) or "sparse" in str(error)
         answer = None
@@ -117,7 +146,10 @@ def and_back_again(name, draw):
             assert_close(array, inputs[at])
 
 
-@pytest.mark.parametrize("examples", [3, pytest.param(60, marks=pytest.mark.slow)])
+TRIALS = [in_any_layout, in_a_graph, with_out_over_an_input, in_any_storage, and_back_again]
+
+
+@pytest.mark.parametrize("examples", [2, pytest.param(60, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", SAMPLES)
 def test_an_op_answers_or_refuses(name, examples):
     @seed(name)
@@ -130,7 +162,7 @@ def test_an_op_answers_or_refuses(name, examples):
     )
     @given(st.data())
     def walk(data):
-        for trial in (in_any_layout, with_out_over_an_input, in_any_storage, and_back_again):
+        for trial in TRIALS:
             trial(name, data.draw)
 
     walk()

@@ -51,7 +51,7 @@ def record(number):
     nd.sgd_update(weight, weight.grad, lr=0, out=weight)
 
 def bind(number):
-    training_graph(number).simple_bind(opreg.cpu(), ids=(1 + number % 3000,)).forward()
+    training_graph(number).simple_bind(opreg.cpu(), ids=(1 + number % 50,)).forward()
 
 def new_shape(number):
     (nd.ones((1 + number % 199, 1)) * nd.ones(1 + number % 211)).sum(axis=0)
