@@ -186,6 +186,11 @@ def test_integers_divide_and_take_powers_as_in_c():
     assert (lhs**rhs).asnumpy().tolist() == [49, 0, 1, -1, 1]
 
 
+def test_a_whole_integer_sum_wraps_as_a_partial_one_does():
+    values = nd.full((1, 3), 100, dtype="int8")
+    assert values.sum().asscalar() == values.sum(axis=1).asscalar() == 44
+
+
 @pytest.mark.parametrize("name", ["isnan", "isinf", "isfinite"])
 def test_special_values_are_told_apart(name):
     values = np.array([0, np.nan, np.inf, -np.inf, 3e38], "float32")

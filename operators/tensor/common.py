@@ -77,7 +77,7 @@ def wide(array: Array) -> Array:
 
 def written(out: Array, values: Array) -> Array:
     """Fills out with as many values, of any shape and type."""
-    out.reshape(values.shape)[...] = values
+    out.reshape(values.shape)[...] = values[...]  # NumPy wraps an array, but not a bare scalar.
     return out
 
 

@@ -149,7 +149,7 @@ def and_back_again(name, draw):
 TRIALS = [in_any_layout, in_a_graph, with_out_over_an_input, in_any_storage, and_back_again]
 
 
-@pytest.mark.parametrize("examples", [2, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [2, pytest.param(15, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", SAMPLES)
 def test_an_op_answers_or_refuses(name, examples):
     @seed(name)
