@@ -1,9 +1,9 @@
 """Queues launches on the current stream of their arrays' device. Nothing here waits."""
 
+import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -45,7 +45,8 @@ def compile_kernel(kernel: Kernel) -> Executable:
     return Compiled(layout) if layout.capacity else arrays.compile_kernel(kernel)
 
 
-class _Batch(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class _Batch:
     """Launches of one kernel on one device, packed as one. It keeps none of their arrays alive."""
 
     executable: Compiled
@@ -66,7 +67,8 @@ class _Batch(NamedTuple):
 
     def relocated(self, operand: int, addresses: Sequence[int]) -> "_Batch":
         pairs = zip(self.heads, addresses, strict=True)
-        return self._replace(heads=[with_address(head, operand, at) for head, at in pairs])
+        heads = [with_address(head, operand, address) for head, address in pairs]
+        return dataclasses.replace(self, heads=heads)
 
     def __call__(self) -> None:
         if not self.blocks:
@@ -74,7 +76,7 @@ class _Batch(NamedTuple):
         layout, count = self.executable.layout, len(self.heads)
         slots = 1 if count == 1 else layout.capacity
         raw, argument = self.executable.function(slots)
-        tasks = itertools.chain.from_iterable(zip(self.heads, self.scalars, strict=True))
+        tasks = [head + scalars for head, scalars in zip(self.heads, self.scalars, strict=True)]
         packed = b"".join([*tasks, layout.unused * (slots - count)])
         with activated(self.ctx):
             raw((self.blocks,), (THREADS,), (np.frombuffer(packed, argument),))
