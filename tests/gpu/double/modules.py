@@ -13,7 +13,6 @@ import scipy.special
 from tests.gpu.double import devices
 from tests.gpu.double.arrays import (
     Ufunc,
-    check_keywords,
     from_other_device,
     imitation,
     ndarray,
@@ -22,6 +21,7 @@ from tests.gpu.double.arrays import (
     wrapped,
 )
 from tests.gpu.double.host import RawKernel
+from tests.gpu.double.limits import check_keywords
 
 CREATING = {"arange", "eye", "full", "identity", "indices", "linspace", "ones", "tri", "zeros"}
 _GENERATOR = real.random.Generator  # CuPy looks it up lazily, and would then find the double.
