@@ -11,7 +11,7 @@ from opreg.context import activated, array_module
 from opreg.errors import OpregError
 from opreg.families.schema import schema_of
 from opreg.params import Params
-from opreg.storage import assign
+from opreg.storage import assign, converted
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -51,12 +51,14 @@ class _Editor(Runner):
         ctx, keywords = self.call.ctx, dict(params)
 
         def step() -> None:
-            if target is not source:
-                assign(target, source)
+            # The function may refuse an index, so a separate out is written only afterwards.
+            edited = target if target is source else converted(source, source.spec)
             try:
                 with activated(ctx), np.errstate(all="ignore"):
-                    self.function(array_module(ctx), target, *others, **keywords)
+                    self.function(array_module(ctx), edited, *others, **keywords)
             except OpregError as error:
                 raise error.within(self.call.op.name) from None
+            if edited is not target:
+                assign(target, edited)
 
         return step

@@ -89,3 +89,11 @@ def test_an_array_cannot_be_resized_or_retyped_under_a_repeated_call():
     np.asarray(weight).shape = (2, 4)
     nd.sgd_update(weight, grad, lr=1, out=weight)
     assert weight.asnumpy().tolist() == [-1] * 8
+
+
+def test_a_refused_row_leaves_a_separate_out_alone():
+    counts, out = np.ones(4), Guarded(np.zeros(4))
+    others = np.zeros(4, "int64"), np.array([7]), np.array([5])
+    with pytest.raises(IndexError, match="7 is outside"):
+        nd.op._count_rows(counts, *others, counter_halflife=4, out=out.array)
+    assert out.is_unchanged()
