@@ -58,8 +58,6 @@ _FRONTS = {
     "sym": "sym",
     "symbol": "sym",
     "AttrScope": "sym:AttrScope",
-    "attribute": "sym.attributes",
-    "executor": "sym.executor",
     "name": "sym.name",
     "viz": "sym.visualization",
     "visualization": "sym.visualization",
