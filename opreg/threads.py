@@ -21,7 +21,7 @@ class _Pool:
     def forget_threads(self) -> None:
         """Threads do not survive a fork, so a child starts its own."""
         self.started = 0
-        self.offers: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        self.offers: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
 
     def grow(self, helpers: int) -> None:
         while self.started < helpers:
@@ -34,11 +34,9 @@ class _Pool:
             self.started += 1
 
 
-def _serve(offers: queue.SimpleQueue[tuple[Any, ...]]) -> None:
+def _serve(offers: queue.SimpleQueue[Callable[[], object]]) -> None:
     while True:
-        function, *arguments = offers.get()
-        function(*arguments)
-        del function, arguments
+        offers.get()()
 
 
 def after_fork(function: Callable[[], object]) -> None:
@@ -82,9 +80,9 @@ def set_num_threads(count: int) -> None:
         raise error.within("set_num_threads") from None
 
 
-def offer(helpers: int, function: Callable[..., object], *arguments: object) -> None:
+def offer(helpers: int, function: Callable[[], object]) -> None:
     """Asks so many helpers to call function. They may come late, or not at all."""
     if _pool.started < helpers:
         _pool.grow(helpers)
     for _ in range(min(helpers, _pool.started) - _pool.offers.qsize()):
-        _pool.offers.put((function, *arguments))
+        _pool.offers.put(function)

@@ -14,7 +14,7 @@ from opreg.kernel.llvm.body import Scope, element_type
 from opreg.kernel.llvm.builder import Builder, Carried
 from opreg.kernel.program import Kernel, Reach
 
-Word = enum.IntEnum("Word", "LENGTH FUNCTION COUNT GRAIN WIDTH SCALARS ORDER STARTS", start=0)
+Word = enum.IntEnum("Word", "LENGTH FUNCTION COUNT GRAIN CHUNKS WIDTH SCALARS ORDER STARTS", start=0)
 
 LINE = 64  # bytes that one turn of the widest loop covers: a cache line
 ROWS_AHEAD = 6  # Listed rows wait on memory, so later ones are asked for early.

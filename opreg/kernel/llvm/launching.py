@@ -1,8 +1,7 @@
-"""Packs launches into tasks, and runs them on one thread or several."""
+"""Packs launches into tasks, and runs the small ones on the calling thread."""
 
 import ctypes
 import functools
-import itertools
 import re
 import struct
 from collections.abc import Callable, Sequence
@@ -10,29 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from opreg import threads
-from opreg.kernel.llvm import sharing
 from opreg.kernel.llvm.drivers import Word, render
-from opreg.kernel.llvm.machine import CONVERTS_HALVES, compile_function
+from opreg.kernel.llvm.machine import CONVERTS_HALVES, compile_functions, fresh_symbol
+from opreg.kernel.llvm.sharing import PER_THREAD, run_tasks
 from opreg.kernel.program import Executable, Kernel, Launch
 
 CHUNK = 1 << 14  # elements that a thread claims at a time
-PER_THREAD = (
-    1 << 15
-)  # With fewer elements than this each, waking a helper costs more than it saves.
 
-_word, _pointer = ctypes.c_int64, ctypes.c_void_p
+_word = ctypes.c_int64
 _KernelFunction = ctypes.CFUNCTYPE(None, ctypes.c_char_p, _word, _word)  # ctypes drops the GIL.
-_Counters = _word * 2
-_numbers = itertools.count()
 
 
-def source_of(kernel: Kernel, suffix: str = "") -> str:
-    return render(kernel, _symbol(kernel, suffix), CONVERTS_HALVES)
+def source_of(kernel: Kernel) -> str:
+    return render(kernel, _symbol(kernel), CONVERTS_HALVES)
 
 
-def _symbol(kernel: Kernel, suffix: str) -> str:
-    return "opreg_" + re.sub(r"[^A-Za-z0-9_]", "_", kernel.name[:60]) + suffix
+def _symbol(kernel: Kernel) -> str:
+    return "opreg_" + re.sub(r"[^A-Za-z0-9_]", "_", kernel.name[:60])
 
 
 class Compiled(Executable):
@@ -40,20 +33,21 @@ class Compiled(Executable):
 
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
-        suffix = f"_{next(_numbers)}"
-        self.address = compile_function(source_of(kernel, suffix), _symbol(kernel, suffix))
+        symbol = fresh_symbol(_symbol(kernel))
+        (self.address,) = compile_functions(render(kernel, symbol, CONVERTS_HALVES), symbol)
         self._function = _KernelFunction(self.address)
         self._length = len(Word) + len(kernel.operands) + len(kernel.indexed)
         self._pack = struct.Struct(f"{self._length}q").pack
 
     def task(self, launch: Launch) -> bytes:
         """The launch as native code reads it. It holds addresses: keep the launch alive."""
-        groups = launch.groups
+        groups, grain = launch.groups, CHUNK // (launch.width or 1) or 1
         return self._pack(
             self._length,
             self.address,
             launch.count,
-            CHUNK // (launch.width or 1) or 1,
+            grain,
+            -(-launch.count // grain),
             launch.width,
             launch.scalars.buffer_info()[0],
             groups.order.address if groups else 0,
@@ -105,20 +99,3 @@ def relocating(launches: Sequence[Any], operand: int) -> Callable[[Any], Callabl
         return functools.partial(run_tasks, words.tobytes(), elements)
 
     return relocated
-
-
-def run_tasks(tasks: bytes, elements: int) -> None:
-    """Runs packed tasks that cover so many elements in all, and returns once all are done."""
-    share, counters, words = _share(), _Counters(), len(tasks) // 8
-    helpers = min(threads.get_num_threads(), elements // PER_THREAD) - 1
-    try:
-        threads.offer(helpers, share, counters, tasks, words, 0)
-    finally:  # Even after Ctrl-C: a helper may have begun, and must not outlive this call.
-        share(counters, tasks, words, 1)
-
-
-@functools.cache
-def _share() -> Any:
-    name = f"share_{next(_numbers)}"
-    address = compile_function(sharing.SOURCE.replace("@share", "@" + name), name)
-    return ctypes.CFUNCTYPE(None, _pointer, ctypes.c_char_p, _word, _word)(address)

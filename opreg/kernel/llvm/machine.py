@@ -1,5 +1,6 @@
 """Turns LLVM's text into code for this machine."""
 
+import itertools
 import os
 import threading
 from typing import Any
@@ -33,6 +34,7 @@ CONVERTS_HALVES = "+f16c" in _FEATURES or _TRIPLE.startswith(("aarch64", "arm64"
 
 _machine = binding.Target.from_triple(_TRIPLE).create_target_machine(_CPU, _FEATURES, jit=True)
 _engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine)
+_numbers = itertools.count()
 _compiling = threading.Lock()
 if hasattr(os, "register_at_fork"):  # A child must not inherit a half-finished compilation.
     _release: Any = _compiling.release
@@ -41,8 +43,12 @@ if hasattr(os, "register_at_fork"):  # A child must not inherit a half-finished 
     )
 
 
-def compile_function(source: str, name: str) -> int:
-    """The address of the function that source defines under a name not used before.
+def fresh_symbol(name: str) -> str:
+    return f"{name}_{next(_numbers)}"
+
+
+def compile_functions(source: str, *symbols: str) -> list[int]:
+    """The addresses of functions that source defines under fresh symbols.
 
     No optimiser runs: the drivers already emit vector loops with their invariants hoisted.
     """
@@ -52,4 +58,4 @@ def compile_function(source: str, name: str) -> int:
         module.verify()
         _engine.add_module(module)
         _engine.finalize_object()
-        return int(_engine.get_function_address(name))
+        return [int(_engine.get_function_address(symbol)) for symbol in symbols]
