@@ -13,8 +13,8 @@ from opreg.dtypes import is_float
 from opreg.errors import OpregValueError, warn
 from opreg.kernel.program import Executable, Kernel, Launch
 
-# Each module offers compile_kernel(kernel). Some offer source_of(kernel), together(launches) and
-# relocating(launches, operand).
+# Each module offers compile_kernel(kernel). Some offer source_of(kernel), together(launches),
+# relocating(launches, operand) and indices.
 _MODULES = {
     "numpy": "opreg.kernel.arrays",
     "llvm": "opreg.kernel.llvm",
@@ -24,6 +24,7 @@ _override = contextvars.ContextVar[str | None]("CPU back end", default=None)
 overriding_backend = _override.get
 
 
+@functools.cache
 def backend(name: str) -> Any:
     return importlib.import_module(_MODULES[name])
 
@@ -55,7 +56,16 @@ def executable_for(kernel: Kernel, ctx: Context) -> Executable:
     """The kernel, compiled for ctx. Integers are left to the array module."""
     if not is_float(kernel.real):
         return _compiled(kernel, "numpy")
-    return _compiled(kernel, (_override.get() or _default_cpu_backend()) if ctx is CPU else "cuda")
+    return _compiled(kernel, _backend_name(ctx))
+
+
+def native_indices(ctx: Context) -> Any:
+    """The back end's own checked_indices and group_rows, or None if it has none."""
+    return getattr(backend(_backend_name(ctx)), "indices", None)
+
+
+def _backend_name(ctx: Context) -> str:
+    return (_override.get() or _default_cpu_backend()) if ctx is CPU else "cuda"
 
 
 @functools.cache

@@ -7,12 +7,16 @@ import numpy as np
 from opreg.context import array_module, context_of
 from opreg.dtypes import INT64, as_dtype, is_float, widened
 from opreg.errors import OpregIndexError
+from opreg.kernel.backends import native_indices
 from opreg.storage.base import Dense
 
 
 def checked_indices(indices: Any, limit: int, what: str = "index") -> Any:
     """A flat int64 copy of an array of whole numbers, all of them in [0, limit)."""
     flat, dtype = indices.reshape(-1), indices.dtype
+    native = native_indices(context_of(flat))
+    if native and (whole := native.checked_indices(flat, limit)) is not None:
+        return whole
     fractional = dtype.kind not in "iub" and is_float(as_dtype(dtype))
     if fractional:
         flat = flat.astype(widened(as_dtype(dtype)), copy=False)
@@ -36,7 +40,14 @@ class RowGroups(NamedTuple):
 
 def group_rows(ids: Any, limit: int) -> RowGroups:
     """Groups the result of checked_indices by row."""
-    xp, count = array_module(context_of(ids)), len(ids)
+    ctx = context_of(ids)
+    native = native_indices(ctx)
+    parts = native.group_rows(ids, limit) if native else _grouped(array_module(ctx), ids, limit)
+    return RowGroups(*map(Dense.adopt, parts))
+
+
+def _grouped(xp: Any, ids: Any, limit: int) -> tuple[Any, Any, Any]:
+    count = len(ids)
     shift = count.bit_length()
     if limit.bit_length() + shift < 63:
         # With the position in the low bits, one plain sort does the work of a stable argsort,
@@ -50,4 +61,4 @@ def group_rows(ids: Any, limit: int) -> RowGroups:
     edges = xp.ones(count + 1, np.bool_)
     edges[1:count] = ids[1:] != ids[:-1]
     starts = xp.flatnonzero(edges)
-    return RowGroups(*map(Dense.adopt, (ids[starts[:-1]], order, starts)))
+    return ids[starts[:-1]], order, starts

@@ -40,6 +40,14 @@ class Builder:
     def read(self, pointer: str, element: str, index: str | int) -> str:
         return self.let(f"load {element}, ptr {self.offset(pointer, element, index)}")
 
+    def write(self, pointer: str, element: str, index: str | int, value: str) -> None:
+        self.do(f"store {element} {value}, ptr {self.offset(pointer, element, index)}")
+
+    def prefetch(self, pointer: str) -> None:
+        """Asks for a cache line. The address need not be valid."""
+        self.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        self.do(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 3, i32 1)")
+
     def smaller(self, first: str, second: str) -> str:
         less = self.let(f"icmp slt i64 {first}, {second}")
         return self.let(f"select i1 {less}, i64 {first}, i64 {second}")
@@ -74,6 +82,6 @@ class Builder:
         self.lines.append(label + ":")
         self.block = label
 
-    def function(self, header: str) -> str:
-        lines = [f"define {header} nounwind {{", *self.lines, "  ret void", "}", *self.declarations]
-        return "\n".join(lines) + "\n"
+    def function(self, header: str, result: str = "void") -> str:
+        lines = [f"define {header} nounwind {{", *self.lines, f"  ret {result}", "}"]
+        return "\n".join([*lines, *self.declarations, ""])

@@ -14,9 +14,12 @@ from opreg.kernel.llvm.body import Scope, element_type
 from opreg.kernel.llvm.builder import Builder, Carried
 from opreg.kernel.program import Kernel, Reach
 
-Word = enum.IntEnum("Word", "LENGTH FUNCTION COUNT GRAIN CHUNKS WIDTH SCALARS ORDER STARTS", start=0)
+Word = enum.IntEnum(
+    "Word", "LENGTH FUNCTION COUNT GRAIN CHUNKS WIDTH SCALARS ORDER STARTS", start=0
+)
 
 LINE = 64  # bytes that one turn of the widest loop covers: a cache line
+BYTES_AHEAD = 512  # The processor's own prefetcher stops at each page's end.
 ROWS_AHEAD = 6  # Listed rows wait on memory, so later ones are asked for early.
 
 
@@ -130,9 +133,10 @@ class _Driver:
             return builder.let(f"add {scope.type(Kind.BITS)} {first}, <{lanes}>")
         number, operand = node.value, self.kernel.operands[node.value]
         if number in self.ahead:
-            builder.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-            later = self._at(self.ahead[number], number, column)
-            builder.do(f"call void @llvm.prefetch.p0(ptr {later}, i32 0, i32 3, i32 1)")
+            builder.prefetch(self._at(self.ahead[number], number, column))
+        elif scope.lanes == self.lanes[0]:
+            here = self._at(self.rows[number], number, column)
+            builder.prefetch(builder.offset(here, "i8", BYTES_AHEAD))
         if operand.reach is not Reach.SUMMED:
             return scope.load(self._at(self.rows[number], number, column), operand.dtype)
         total = Carried(scope.type(), scope.literal(-0.0))
@@ -179,6 +183,8 @@ class _Driver:
 
     def _row_leaf(self, node: Expression) -> str:
         if node.name == "load":
+            if node.value in self.ahead:
+                self.builder.prefetch(self.ahead[node.value])
             return self.row.load(self.rows[node.value], self.kernel.operands[node.value].dtype)
         start, total = "0", self.row.literal(0)
         for lanes in self.lanes:
