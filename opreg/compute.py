@@ -40,6 +40,8 @@ class Runner:
 
     in_place: Sequence[Sequence[int]] = ()
     description = "array function"
+    lasting = False
+    """Its steps look at what sparse operands store only when they run, so they can be kept."""
     warning = ""
     """Given at every call, where sparse input costs as much as dense."""
 
@@ -74,6 +76,8 @@ def array_compute(function: Callable[..., Any], *, on_storage: bool = False) -> 
 
 
 class _ArrayRunner(Runner):
+    lasting = True
+
     def __init__(
         self,
         call: Call,

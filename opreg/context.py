@@ -13,41 +13,49 @@ from opreg.errors import OpregTypeError, OpregValueError
 from opreg.gpus import cuda_device, load_cupy
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, init=False)
 class Context:
     """A device. Inside `with context:` it is the default for new arrays."""
 
     device_type: str
     device_id: int = 0
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.device_id, numbers.Integral):
-            raise OpregTypeError(f"a device's number is an integer, not {self.device_id!r:.80}")
-        object.__setattr__(self, "device_id", int(self.device_id))
-        if self.device_type not in ("cpu", "gpu") or self.device_id < 0:
-            raise OpregValueError(f"there is no device {self}; use cpu() or gpu(number)")
+    def __new__(cls, device_type: str, device_id: int = 0) -> "Context":
+        """Each device is one object, so that keys which hold it are quick to hash."""
+        if not isinstance(device_id, numbers.Integral):
+            raise OpregTypeError(f"a device's number is an integer, not {device_id!r:.80}")
+        if device_type not in ("cpu", "gpu") or device_id < 0:
+            raise OpregValueError(
+                f"there is no device {device_type}({device_id}); use cpu() or gpu(number)"
+            )
+        # MXNet numbers its CPUs, but they share one memory.
+        number, made = int(device_id) if device_type == "gpu" else 0, super().__new__(cls)
+        vars(made).update(device_type=device_type, device_id=number)
+        return _devices.setdefault((device_type, number), made)
 
     def __repr__(self) -> str:
         return f"{self.device_type}({self.device_id})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The host is told by identity, so a copy of it must be itself."""
-        return cpu if self.device_type == "cpu" else gpu, (self.device_id,)
+        return Context, (self.device_type, self.device_id)
 
     def __enter__(self) -> "Context":
-        _defaults.set((*_defaults.get(), as_context(self)))
+        _defaults.set((*_defaults.get(), self))
         return self
 
     def __exit__(self, *exception: object) -> None:
         _defaults.set(_defaults.get()[:-1])
 
 
+_devices: dict[tuple[str, int], Context] = {}
 CPU = Context("cpu")
+_NOTHING = contextlib.nullcontext()
+_HOST_TYPES = (np.ndarray, np.generic)
 _defaults = contextvars.ContextVar[tuple[Context, ...]]("default contexts", default=(CPU,))
 
 
 def cpu(device_id: int = 0) -> Context:
-    """The host. MXNet numbers its CPUs, but they share one memory, so all are cpu(0)."""
+    """The host. Every number gives cpu(0)."""
     return CPU
 
 
@@ -67,7 +75,7 @@ def as_context(ctx: object) -> Context:
         return current_context()
     if not isinstance(ctx, Context):
         raise OpregTypeError(f"ctx must be cpu() or gpu(number), not {ctx!r}")
-    return CPU if ctx.device_type == "cpu" else ctx
+    return ctx
 
 
 def array_module(ctx: Context) -> Any:
@@ -84,14 +92,14 @@ def sparse_module(ctx: Context) -> Any:
 def activated(ctx: Context) -> contextlib.AbstractContextManager[Any]:
     """Makes the array module allocate and compute on ctx."""
     if ctx is CPU:
-        return contextlib.nullcontext()
+        return _NOTHING
     device: contextlib.AbstractContextManager[Any] = cuda_device(ctx.device_id)
     return device
 
 
 def context_of(array: Any) -> Context:
     """Where a NumPy or CuPy array lives."""
-    return CPU if isinstance(array, np.ndarray | np.generic) else gpu(array.device.id)
+    return CPU if isinstance(array, _HOST_TYPES) else gpu(array.device.id)
 
 
 def moved(array: Any, ctx: Context) -> Any:

@@ -32,7 +32,7 @@ def named(name: str) -> DType:
 
 def as_dtype(value: Any) -> DType:
     """The supported dtype, in this machine's byte order, that value names."""
-    found = _supported(value) if isinstance(value, np.dtype | str | type) else None
+    found = _supported(value) if isinstance(value, (np.dtype, str, type)) else None
     if found is None:
         raise OpregTypeError(f"{value!r:.80} is not a supported dtype; use {', '.join(_NAMES)}")
     return found

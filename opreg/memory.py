@@ -1,11 +1,11 @@
 """Allocation of host and device memory, and where an array lies in it."""
 
+import ctypes
 import itertools
 import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from opreg.context import CPU, Context, activated, array_module
 from opreg.dtypes import DType
@@ -46,23 +46,24 @@ def allocate(shape: Shape, dtype: DType, ctx: Context, *, zeroed: bool = False) 
 
 def address_of(array: Any) -> int:
     """The address of the first element of a NumPy or CuPy array."""
-    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
+    if not isinstance(array, np.ndarray):
+        return int(array.data.ptr)
+    try:  # Several times quicker than NumPy's way, but only for plain, writable memory.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        return int(array.ctypes.data)
 
 
 def overlap(first: Any, second: Any) -> bool:
     """Whether two arrays on one device may share a byte."""
-    if not (first.size and second.size):
-        return False
+    if isinstance(first, np.ndarray):
+        # Columns of one table interleave without touching. NumPy can tell, given a little time.
+        return np.may_share_memory(first, second, _MAX_WORK)
     (start, stop), (other_start, other_stop) = _bounds(first), _bounds(second)
-    if start >= other_stop or other_start >= stop:
-        return False
-    # Columns of one table interleave without touching. NumPy can tell, given a little time.
-    return not isinstance(first, np.ndarray) or np.may_share_memory(first, second, _MAX_WORK)
+    return bool(first.size and second.size and start < other_stop and other_start < stop)
 
 
 def _bounds(array: Any) -> tuple[int, int]:
-    if isinstance(array, np.ndarray):
-        return byte_bounds(array)
     reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
     start = address_of(array) + sum(reach for reach in reaches if reach < 0)
     return start, start + sum(map(abs, reaches)) + array.itemsize

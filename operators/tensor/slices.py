@@ -30,7 +30,7 @@ def _table_shape(params: Params, ids: Shape, values: Shape, table: Shape) -> Sha
 class _Slicer(Runner):
     """Borrows the values, where an array function's result would be copied."""
 
-    description = "grouping by row"
+    description, lasting = "grouping by row", True
 
     def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
         def step() -> None:

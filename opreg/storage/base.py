@@ -1,5 +1,6 @@
 """What all storage has in common, and dense storage."""
 
+import functools
 import itertools
 import math
 import weakref
@@ -35,10 +36,21 @@ class Spec:
     def __repr__(self) -> str:
         return f"{self.stype} {self.dtype}{list(self.shape)} on {self.ctx}"
 
-    def but(self, **changes: Any) -> "Spec":
-        """The spec with another shape, dtype, stype or ctx."""
-        own = {"shape": self.shape, "dtype": self.dtype, "stype": self.stype, "ctx": self.ctx}
-        return spec_of(**{**own, **changes})
+    def but(
+        self,
+        *,
+        shape: Shape | None = None,
+        dtype: DType | None = None,
+        stype: str | None = None,
+        ctx: Context | None = None,
+    ) -> "Spec":
+        """The spec with some other fields."""
+        return spec_of(
+            self.shape if shape is None else shape,
+            self.dtype if dtype is None else dtype,
+            self.stype if stype is None else stype,
+            ctx or self.ctx,
+        )
 
 
 _specs: weakref.WeakValueDictionary[Any, Spec] = weakref.WeakValueDictionary()
@@ -46,14 +58,12 @@ _interning = forkable_lock()
 _serials = itertools.count()
 
 
+@functools.lru_cache(maxsize=1024)  # Keeps those of short-lived arrays, which cost more than them.
 def spec_of(shape: Shape, dtype: DType, stype: str, ctx: Context) -> Spec:
     """The one Spec with these fields."""
-    key = (shape, dtype, stype, ctx)
-    spec = _specs.get(key)
-    if spec is None:
-        with _interning:
-            spec = _specs.setdefault(key, Spec(tuple(map(int, shape)), dtype, stype, ctx))
-    return spec
+    spec = Spec(tuple(map(int, shape)), dtype, stype, ctx)
+    with _interning:
+        return _specs.setdefault((shape, dtype, stype, ctx), spec)
 
 
 class Storage:

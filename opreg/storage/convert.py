@@ -61,6 +61,8 @@ def assign(target: Storage, source: Storage, *, take_over: bool = False) -> None
                 target.array[rows] = values
             case Dense(), _:
                 target.array[...] = moved(source.to_dense(), ctx)
+            case RowSparse(), RowSparse() if take_over and source.spec is target.spec:
+                target.values, target.rows = source.values, source.rows
             case RowSparse(), RowSparse():
                 rows = Dense.adopt(moved(source.rows.array, ctx))
                 target.values, target.rows = Dense.adopt(own(source.values.array)), rows

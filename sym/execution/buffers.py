@@ -9,12 +9,12 @@ from sym.execution.instructions import Instruction, Listing, Value
 
 def assign_buffers(listing: Listing, *, reuse: bool) -> dict[Value, Storage]:
     """The storage of every value."""
-    last_use = _last_uses(listing) if reuse else {}
+    deaths = _dying(listing) if reuse else {}
     storages: dict[Value, Any] = {value: value.home for value in listing.results if value.home}
     free: dict[Any, list[Dense]] = collections.defaultdict(list)
     for each in listing.instructions:
         storages.update((value, value.home) for value in each.inputs if value.home)
-        dying = [v for v in dict.fromkeys([*each.inputs, *each.outputs]) if last_use.get(v) is each]
+        dying = deaths.get(each, [])
         for at, value in enumerate(each.outputs):
             spec, donors = value.spec, [] if at else _overwritable(each, dying)
             if value.home:
@@ -39,26 +39,30 @@ def _size_class(value: Value) -> tuple[Any, ...]:
 
 def _overwritable(each: Instruction, dying: list[Value]) -> list[Value]:
     """The inputs that the first output may take the place of."""
+    if any(value.spec.stype in RowSlices.STYPES for value in each.inputs):
+        return []  # They may have borrowed it.
     allowed = next(iter(each.plan.runner.in_place), ())
     safe = [each.inputs[at] for at in allowed]
     unsafe = [v for at, v in enumerate(each.inputs) if at not in allowed]
     return [v for v in safe if v in dying and v not in unsafe and v.spec is each.outputs[0].spec]
 
 
-def _last_uses(listing: Listing) -> dict[Value, Instruction]:
-    """For each value whose buffer can be reused, the instruction after which it can."""
+def _dying(listing: Listing) -> dict[Instruction, list[Value]]:
+    """For each instruction, the values whose buffers can be reused after it."""
     last: dict[Value, Instruction] = {}
     phases: dict[Value, int] = {}
+    borrowed: dict[Value, list[Value]] = {}  # Row slices go on reading what they were made of.
     kept = set(listing.results)
     for each in listing.instructions:
+        read = [*each.inputs, *(v for value in each.inputs for v in borrowed.get(value, ()))]
+        borrowed.update((v, read) for v in each.outputs if v.spec.stype in RowSlices.STYPES)
         phases.update(dict.fromkeys(each.outputs, each.phase))
-        last.update(dict.fromkeys([*each.inputs, *each.outputs], each))
-        # backward() may run twice on one forward pass, and row slices borrow their values.
-        kept.update(value for value in each.inputs if phases.get(value) != each.phase)
-        if any(value.spec.stype in RowSlices.STYPES for value in each.outputs):
-            kept.update(each.inputs)
-    return {
-        value: each
-        for value, each in last.items()
-        if value not in kept and not value.home and value.spec.stype == "default"
-    }
+        last.update(dict.fromkeys([*read, *each.outputs], each))
+        # backward() may run twice on one forward pass.
+        kept.update(value for value in read if phases.get(value) != each.phase)
+    kept.update(v for value in listing.results for v in borrowed.get(value, ()))
+    dying = collections.defaultdict(list)
+    for value, each in last.items():
+        if value not in kept and not value.home and value.spec.stype == "default":
+            dying[each].append(value)
+    return dying

@@ -46,7 +46,8 @@ class Program:
         inputs = [self._storages[value] for value in each.inputs]
         outputs = [self._storages[value] for value in each.outputs]
         prepare = functools.partial(each.plan.prepare, each.params, inputs, outputs, each.request)
-        if all(isinstance(storage, Dense | Outline) for storage in inputs + outputs):
+        dense = all(isinstance(storage, Dense | Outline) for storage in inputs + outputs)
+        if dense or (each.plan.runner.lasting and not each.plan.warning):
             try:
                 return prepare()
             except OpregError as error:

@@ -19,7 +19,9 @@ from opreg.kernel.llvm.drivers import Word
 from opreg.kernel.llvm.machine import compile_functions, fresh_symbol
 
 PER_THREAD = 1 << 15  # With fewer elements than this each, a helper costs more than it saves.
-PATIENCE = 1000  # How often an idle helper yields before it sleeps. Waking it costs a small kernel.
+PATIENCE = 8000
+"""How often an idle helper yields before it sleeps: for some milliseconds, which spans the Python
+between a step's kernels. Both falling asleep and waking take the GIL from the caller."""
 
 _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 
