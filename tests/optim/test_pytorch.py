@@ -12,6 +12,10 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 import nd
 import opreg
@@ -242,3 +246,16 @@ def test_the_example_learns_as_pytorch_does(monkeypatch, capsys, request):
     ours, theirs = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[-2:])
     assert ours == pytest.approx(theirs, abs=0.03)
     assert ours < 0.55  # Guessing gives 0.69.
+
+
+def test_global_hooks_and_the_profiler_see_a_step():
+    param, seen = torch.nn.Parameter(torch.ones(3)), []
+    param.grad, optimizer = torch.ones(3), optim.Adam([param])
+    optimizer.step()
+    for register in (register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
+        with register(lambda *_: seen.append(int(optimizer.state[param]["step"]))):
+            optimizer.step()
+    with torch.autograd.profiler.profile() as profile:
+        optimizer.step()
+    assert seen == [1, 3]
+    assert "Optimizer.step#Adam.step" in [event.name for event in profile.function_events]

@@ -1,6 +1,8 @@
 """The one subclass of torch.optim.Optimizer that serves every optimizer."""
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -84,6 +86,17 @@ class Optimizer(HasMethod, torch.optim.Optimizer):
                 raise OpregValueError(f"parameter {name!r} is listed twice in one group")
             seen.add(id(param))
 
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """PyTorch's wrapper costs as much as a small step, so it runs only when watched."""
+        wrapped = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: Optimizer, /, *args: Any, **keywords: Any) -> Any:
+            return (wrapped if _is_watched(self) else func)(self, *args, **keywords)
+
+        return step
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the parameters that have a gradient. Returns what closure does, called first."""
@@ -149,6 +162,21 @@ class Optimizer(HasMethod, torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(put_states, prepend=True),
         ):
             super().load_state_dict(state_dict)
+
+
+def _is_watched(optimizer: Any) -> bool:
+    """Whether a hook or a profiler would notice a step. PyTorch has no public way to ask."""
+    shared = sys.modules["torch.optim.optimizer"]
+    try:
+        return bool(
+            optimizer._optimizer_step_pre_hooks
+            or optimizer._optimizer_step_post_hooks
+            or shared._global_optimizer_pre_hooks
+            or shared._global_optimizer_post_hooks
+            or torch.autograd.profiler._is_profiler_enabled
+        )
+    except AttributeError:
+        return True
 
 
 def _count(value: Any) -> torch.Tensor:
