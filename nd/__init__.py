@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 from nd import autograd, contrib, linalg, op, random, sparse
 from nd.arranging import concatenate, moveaxis, split_v2
 from nd.creation import arange, array, empty, eye, full, linspace, ones, zeros
-from nd.files import load, save
 from nd.interop import from_dlpack, from_numpy, to_dlpack_for_read, to_dlpack_for_write, waitall
 from nd.invoke import function_of as _function_of
 from nd.ndarray import NDArray
@@ -35,7 +34,9 @@ from operators.syntax import (
 from opreg.reference import KeptNamespace as _KeptNamespace
 
 if TYPE_CHECKING:
+    from nd import files as files
     from nd import optim as optim
+    from nd.files import load, save
     from nd.op import *  # noqa: F403 - from its stub
 
 __all__ = [
@@ -92,4 +93,8 @@ __dir__ = _namespace.names
 
 
 def __getattr__(name: str) -> Any:
-    return _import_module("nd.optim") if name == "optim" else _namespace.find(name)
+    if name in ("files", "optim"):  # Neither is needed for a first update.
+        return _import_module(f"nd.{name}")
+    if name in ("load", "save"):
+        return getattr(_import_module("nd.files"), name)
+    return _namespace.find(name)

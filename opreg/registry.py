@@ -1,6 +1,7 @@
 """The table of operators, by name and alias."""
 
 import importlib
+import traceback
 from collections.abc import Callable
 
 from opreg.errors import OpregTypeError, OpregValueError, did_you_mean
@@ -8,7 +9,7 @@ from opreg.packages import import_own
 from opreg.record import Op
 from opreg.threads import forkable_lock
 
-PLUGINS = "opreg.operators"
+BUILT_INS, PLUGINS = "operators", "opreg.operators"
 RESERVED = frozenset({"out", "req", "ctx", "name", "attr"})
 """Keywords that the fronts take for every op."""
 
@@ -24,7 +25,8 @@ def register(op: Op, *, replace: bool = False) -> Op:
     if not isinstance(op, Op):
         raise OpregTypeError(f"register takes an Op, not {type(op).__name__}")
     _check_declaration(op)
-    _load_built_ins()
+    if not _declaring_built_ins():
+        _load_built_ins()  # Their names are taken.
     names = (op.name, *op.aliases)
     with _lock:
         taken = [name for name in names if name in _ops]
@@ -51,7 +53,7 @@ def _check_declaration(op: Op) -> None:
 def find_op(name: str) -> Op | None:
     """The op with this name or alias, if there is one."""
     if name not in _ops:
-        _load_built_ins()
+        _load_built_ins(until=name)
     if name not in _ops:
         _load_plugins()
     return _ops.get(name)
@@ -72,8 +74,19 @@ def list_ops(*, aliases: bool = False) -> list[str]:
     return sorted(name for name, op in _ops.items() if aliases or name == op.name)
 
 
-def _load_built_ins() -> None:
-    import_own("operators")
+def _load_built_ins(until: str | None = None) -> None:
+    """Declaring them all takes longer than compiling one, so a search stops at its op."""
+    if BUILT_INS not in _started:
+        for module in import_own(BUILT_INS).modules():
+            importlib.import_module(module)
+            if until in _ops:
+                return
+        _started.add(BUILT_INS)
+
+
+def _declaring_built_ins() -> bool:
+    callers = (frame.f_globals.get("__package__") or "" for frame, _ in traceback.walk_stack(None))
+    return any(package.startswith(f"{BUILT_INS}.") for package in callers)
 
 
 def _load_plugins() -> None:
