@@ -19,8 +19,8 @@ from opreg.kernel.llvm.drivers import Word
 from opreg.kernel.llvm.machine import compile_functions, fresh_symbol
 
 PER_THREAD = 1 << 15  # With fewer elements than this each, a helper costs more than it saves.
-PATIENCE = 8000
-"""How often an idle helper yields before it sleeps: for some milliseconds, which spans the Python
+PATIENCE = 2500
+"""How often an idle helper yields before it sleeps: about a millisecond, which spans the Python
 between a step's kernels. Both falling asleep and waking take the GIL from the caller."""
 
 _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
