@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from opreg import kernel, launcher, parsers
+from opreg import base, kernel, launcher, parsers
 from opreg.annotations import Array, Bound, Decay, Epsilon, Momentum, Rate, Rescale, StepCount
 from opreg.compute import array_compute, on_every_device
 from opreg.context import Context, cpu, current_context, gpu
@@ -88,6 +88,7 @@ __all__ = [
     "Tensor",
     "array_compute",
     "array_op",
+    "base",
     "clip",
     "cpu",
     "current_context",

@@ -7,7 +7,7 @@ import opreg
 from opreg.params import REQUIRED
 
 MODULES = {
-    "opreg": ["kernel", "parsers", "testing"],
+    "opreg": ["base", "kernel", "parsers", "testing"],
     "nd": [
         *("autograd", "files", "initializer", "io", "kvstore", "lr_scheduler", "metric"),
         *("optim", "optim.pytorch", "optimizer", "random", "sparse"),

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -100,6 +101,14 @@ def test_a_resumed_run_continues_bit_for_bit(name):
     assert np.array_equal(train(second, copy, GRADS[3:], "w"), train(first, weight, GRADS[3:], "w"))
     assert np.array_equal(second.states["w"][0].asnumpy(), first.states["w"][0].asnumpy())
     assert second.optimizer.num_update == 6
+
+
+def test_stored_states_open():
+    updater = updater_for("adam")
+    updater.set_states((Path(__file__).parent / "stored" / "updater.states").read_bytes())
+    mean, var = (state.asnumpy() for state in updater.states["w"])
+    assert np.allclose(mean, [[0.1, -0.2]]) and np.allclose(var, [[0.001, 0.004]])
+    assert (updater.optimizer.learning_rate, updater.optimizer.num_update) == (0.25, 1)
 
 
 def test_sparse_states_stay_sparse_when_saved():

@@ -14,6 +14,7 @@ import opreg
 import sym
 from opreg import Array, Input, Momentum, Op, Param, Rate, State, Tensor, parsers
 from opreg.testing import check_op
+from tests.trust.processes import output_of
 
 
 @pytest.mark.parametrize(
@@ -172,3 +173,12 @@ def test_bad_declarations_are_refused(rule, message):
     with pytest.raises(opreg.OpregError, match=message):
         opreg.update_op(rule)
     assert rule.__name__ not in opreg.list_ops()
+
+
+def test_a_built_in_name_is_taken_even_before_its_op_is_declared():
+    assert output_of("""
+        try:
+            opreg.update_op(name="Pooling")(lambda weight: weight)
+        except opreg.base.MXNetError as error:
+            print("exists" in str(error))
+    """) == ["True"]

@@ -198,3 +198,25 @@ def test_an_id_beyond_float32_is_exact_as_an_integer():
     table[2**24 + 1] = 7
     ids = nd.array([2**24 + 1], dtype="int32")
     assert nd.Embedding(ids, table, input_dim=len(table), output_dim=1).asscalar() == 7
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int32", "float32", "float64", "int16"])
+@pytest.mark.parametrize("rows", [1, 2047, 2048, 2049, 2**22 + 1, 2**45])
+def test_rows_are_sorted_and_merged_in_a_table_of_any_height(rows, dtype):
+    rng = np.random.default_rng(0)
+    highest = min(
+        rows - 1, {"int32": 2**31 - 1, "float32": 2**24, "int16": 2**15 - 1}.get(dtype, rows)
+    )
+    ids = rng.choice([0, highest, *rng.integers(0, highest + 1, 300)], 1000)
+    values = rng.integers(1, 9, 1000).astype("float32")
+    merged = nd.sparse.row_sparse_array((values, ids.astype(dtype)), shape=(rows,))
+    distinct, places = np.unique(ids, return_inverse=True)
+    assert_array_equal(merged.indices.asnumpy(), distinct)
+    assert_array_equal(merged.data.asnumpy(), np.bincount(places, values))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("bad", [-1, 4, 0.5, -0.5, 1e30, -1e30, 2.0**63, np.inf, np.nan])
+def test_an_id_that_is_no_row_is_refused(bad, dtype):
+    with pytest.raises(IndexError, match="Embedding: id"):
+        nd.Embedding(nd.array([3, bad, 0], dtype=dtype), nd.ones((4, 2)), input_dim=4, output_dim=2)
