@@ -50,6 +50,8 @@ class _Driver:
             bases = ", ".join(f"task.operand{number}" for number in self._at_level(Level.ELEMENT))
             even = f" && task.width % {self.layout.lanes} == 0" if kernel.by_rows else ""
             body.do(f"const bool wide = aligned({bases}){even};")
+            length = self.length
+            body.do(f"const Index packed = wide ? {length} - {length} % {self.layout.lanes} : 0;")
             if kernel.by_rows:
                 self._listed_rows()
             else:
@@ -101,15 +103,29 @@ class _Driver:
 
     @contextlib.contextmanager
     def _sweep(self, roots: list[Expression]) -> Iterator[list[Expression]]:
-        """A loop that has loaded what roots need at each turn. Yields the nodes behind them."""
+        """A loop that has loaded what roots need at each turn. Yields the nodes behind them.
+
+        The body is written out again for the tail: up to CUDA 13.0, NVRTC has no generic lambdas.
+        """
         body, nodes = self.body, ordered(roots, within=Level.ELEMENT)
-        call = f"team.sweep<{self.layout.lanes}>({self.length}, wide, [&](auto lanes, Index column)"
-        with body.block(call, "});"):
-            body.do("constexpr int N = decltype(lanes)::count;")
+        with self._columns("0", "packed", self.layout.lanes):
+            start = len(body.lines)
             for node in nodes:
                 if node.name == "load" and node.level is Level.ELEMENT:
                     self._load(node.value)
             yield nodes
+            statements = body.lines[start:]
+        with self._columns("packed", self.length, 1):
+            body.lines += statements
+
+    @contextlib.contextmanager
+    def _columns(self, start: str, stop: str, lanes: int) -> Iterator[None]:
+        """A loop over this thread's share of some columns, N at a time."""
+        first, stride = f"{start} + team.member * {lanes}", f"team.size * {lanes}"
+        self.body.do("#pragma unroll 1")
+        with self.body.block(f"for (Index column = {first}; column < {stop}; column += {stride})"):
+            self.body.do(f"constexpr int N = {lanes};")
+            yield
 
     def _each_lane(self) -> contextlib.AbstractContextManager[None]:
         self.body.do("#pragma unroll")

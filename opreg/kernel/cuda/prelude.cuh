@@ -90,44 +90,35 @@ template <class T, int N> struct Pack { T at[N]; };
 template <int N, class T> INLINE Pack<T, N> load(const T* place) {
   Pack<T, N> pack;
   if constexpr (N == 1) pack.at[0] = *place;
-  else
+  else {
 #pragma unroll
     for (int at = 0; at < N; at += 16 / sizeof(T)) {
       const Words words = load_words(place + at);
       memcpy(pack.at + at, &words, 16);
     }
+  }
   return pack;
 }
 template <int N, class T> INLINE void store(T* place, const Pack<T, N>& pack) {
   if constexpr (N == 1) *place = pack.at[0];
-  else
+  else {
 #pragma unroll
     for (int at = 0; at < N; at += 16 / sizeof(T)) {
       Words words;
       memcpy(&words, pack.at + at, 16);
       store_words(place + at, words);
     }
+  }
 }
 template <class... T> INLINE bool aligned(const T*... places) {
   return (0 | ... | (Index)places) % 16 == 0;
 }
 
-template <int N> struct Lanes { static constexpr int count = N; };
-
 // The threads that share one stretch of elements.
 struct Team {
   Index member, size;
 
-  // Calls body on this thread's share: N elements at a time if wide, and the rest singly.
-  template <int N, class Body> INLINE void sweep(Index length, bool wide, Body body) const {
-    const Index packed = wide ? length - length % N : 0;
-#pragma unroll 1
-    for (Index at = member * N; at < packed; at += size * N) body(Lanes<N>(), at);
-#pragma unroll 1
-    for (Index at = packed + member; at < length; at += size) body(Lanes<1>(), at);
-  }
-
-  // The rest is for a team within one warp, whose size is a power of two.
+  // These are for a team within one warp, whose size is a power of two.
   INLINE unsigned mask() const { return ~0u >> (32 - size) << (threadIdx.x % 32 - member); }
   INLINE void meet() const { __syncwarp(mask()); }
 
