@@ -12,8 +12,8 @@ import sym
 def test_distributions():
     mx.random.seed(1)
     uniform, normal = mx.random.uniform(-1, 3, 5000), nd.random.normal(2, 0.5, 5000)
-    assert scipy.stats.kstest(uniform.asnumpy(), "uniform", (-1, 4)).pvalue > 0.001
-    assert scipy.stats.kstest(normal.asnumpy(), "norm", (2, 0.5)).pvalue > 0.001
+    assert scipy.stats.kstest(uniform.asnumpy(), scipy.stats.uniform(-1, 4).cdf).pvalue > 0.001
+    assert scipy.stats.kstest(normal.asnumpy(), scipy.stats.norm(2, 0.5).cdf).pvalue > 0.001
     values, counts = np.unique(nd.random.randint(-2, 3, 5000).asnumpy(), return_counts=True)
     assert values.tolist() == [-2, -1, 0, 1, 2]
     assert scipy.stats.chisquare(counts).pvalue > 0.001

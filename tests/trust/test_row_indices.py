@@ -80,6 +80,7 @@ def test_ids_changed_after_binding_are_refused_and_the_executor_recovers(row):
     assert_array_equal(memory.array[:, 0], [0, -1, -1, 0])
 
 
+@pytest.mark.filterwarnings("ignore:Setting the shape")
 def test_an_array_cannot_be_resized_or_retyped_under_a_repeated_call():
     memory = np.ones(8, "float32")
     weight, grad = nd.from_numpy(memory), nd.ones(8)
