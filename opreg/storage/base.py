@@ -58,7 +58,7 @@ _interning = forkable_lock()
 _serials = itertools.count()
 
 
-@functools.lru_cache(maxsize=1024)  # Keeps those of short-lived arrays, which cost more than them.
+@functools.lru_cache(maxsize=1024)  # Making a spec costs more than a small array does.
 def spec_of(shape: Shape, dtype: DType, stype: str, ctx: Context) -> Spec:
     """The one Spec with these fields."""
     spec = Spec(tuple(map(int, shape)), dtype, stype, ctx)
