@@ -43,10 +43,10 @@ class Builder:
     def write(self, pointer: str, element: str, index: str | int, value: str) -> None:
         self.do(f"store {element} {value}, ptr {self.offset(pointer, element, index)}")
 
-    def prefetch(self, pointer: str) -> None:
-        """Asks for a cache line. The address need not be valid."""
+    def prefetch(self, pointer: str, *, keep: bool = True) -> None:
+        """Asks for a cache line. The address need not be valid. keep puts it in every cache."""
         self.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-        self.do(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 3, i32 1)")
+        self.do(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 {3 * keep}, i32 1)")
 
     def smaller(self, first: str, second: str) -> str:
         less = self.let(f"icmp slt i64 {first}, {second}")

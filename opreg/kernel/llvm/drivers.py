@@ -20,7 +20,7 @@ Word = enum.IntEnum(
 
 LINE = 64  # bytes that one turn of the widest loop covers: a cache line
 BYTES_AHEAD = 512  # The processor's own prefetcher stops at each page's end.
-ROWS_AHEAD = 6  # Listed rows wait on memory, so later ones are asked for early.
+ROWS_AHEAD = 4  # Listed rows wait on memory, so later ones are asked for early.
 
 
 def render(kernel: Kernel, symbol: str, converts_halves: bool) -> str:
@@ -51,6 +51,8 @@ class _Driver:
         self.rows, self.origin = list(self.bases), "0"
         self.ahead: dict[int, str] = {}
         self.group = ("0", "0")
+        self.scatters = any(number in self.indexes for number, _ in kernel.stores)
+        """An update is done with its rows, which would only push other things out of the cache."""
 
         self.element_stores = [
             s for s in kernel.stores if kernel.operands[s[0]].level is Level.ELEMENT
@@ -133,7 +135,7 @@ class _Driver:
             return builder.let(f"add {scope.type(Kind.BITS)} {first}, <{lanes}>")
         number, operand = node.value, self.kernel.operands[node.value]
         if number in self.ahead:
-            builder.prefetch(self._at(self.ahead[number], number, column))
+            builder.prefetch(self._at(self.ahead[number], number, column), keep=not self.scatters)
         elif scope.lanes == self.lanes[0]:
             here = self._at(self.rows[number], number, column)
             builder.prefetch(builder.offset(here, "i8", BYTES_AHEAD))
