@@ -188,3 +188,10 @@ def writes_an_input(weight: Tensor, *, lr: float):
 def test_what_cannot_be_traced_is_explained(rule, message):
     with pytest.raises(opreg.OpregError, match=message):
         declared(rule)(nd.ones(1), lr=1)
+
+
+def test_every_element_of_an_array_beyond_the_caches_is_updated_once():
+    grad = np.arange(2**23 + 21, dtype="float32")
+    weight = nd.zeros(grad.shape)
+    nd.sgd_update(weight, grad, lr=1, out=weight)
+    assert_array_equal(weight.asnumpy(), -grad)

@@ -19,6 +19,7 @@ Word = enum.IntEnum(
 )
 
 LINE = 64  # bytes that one turn of the widest loop covers: a cache line
+HUGE = 1 << 23  # elements of arrays that no cache holds
 BYTES_AHEAD = 512  # The processor's own prefetcher stops at each page's end.
 ROWS_AHEAD = 4  # Listed rows wait on memory, so later ones are asked for early.
 
@@ -29,7 +30,7 @@ def render(kernel: Kernel, symbol: str, converts_halves: bool) -> str:
     if kernel.by_rows:
         driver.listed_rows()
     else:
-        driver.elements("%start", "%stop", driver.element_stores)
+        driver.consecutive_elements()
     return driver.builder.function(f"void @{symbol}(ptr %task, i64 %start, i64 %stop)")
 
 
@@ -51,8 +52,9 @@ class _Driver:
         self.rows, self.origin = list(self.bases), "0"
         self.ahead: dict[int, str] = {}
         self.group = ("0", "0")
-        self.scatters = any(number in self.indexes for number, _ in kernel.stores)
+        self.caches_rows = not any(number in self.indexes for number, _ in kernel.stores)
         """An update is done with its rows, which would only push other things out of the cache."""
+        self.caches_elements = True
 
         self.element_stores = [
             s for s in kernel.stores if kernel.operands[s[0]].level is Level.ELEMENT
@@ -101,14 +103,26 @@ class _Driver:
             row = self.builder.let(f"mul i64 {row}, {self.width}")
         return self._at(self.bases[number], number, row)
 
-    def elements(self, start: str, stop: str, stores: Sequence[tuple[int, Expression]]) -> None:
-        """Computes and stores, widest vectors first. The tail runs the same arithmetic."""
-        for lanes in self.lanes:
+    def consecutive_elements(self) -> None:
+        """Huge arrays take a loop of their own, which streams them past the outer caches."""
+        builder = self.builder
+        huge = builder.let(f"icmp sge i64 {builder.read('%task', 'i64', Word.COUNT.value)}, {HUGE}")
+        streamed = builder.let(f"select i1 {huge}, i64 %stop, i64 %start")
+        self.caches_elements = False
+        start = self._elements("%start", streamed, self.lanes[:1])
+        self.caches_elements = True
+        self._elements(start, "%stop", self.lanes)
+
+    def _elements(self, start: str, stop: str, widths: Sequence[int]) -> str:
+        """Computes and stores with each number of lanes in turn. Gives the column reached."""
+        stores = self.element_stores
+        for lanes in widths:
             with self._sweep(lanes, start, stop, [node for _, node in stores]) as (scope, column):
                 for number, node in stores:
                     pointer = self._at(self.rows[number], number, column.value)
                     scope.store(pointer, self.kernel.operands[number].dtype, node)
             start = column.value
+        return start
 
     @contextlib.contextmanager
     def _sweep(
@@ -135,10 +149,10 @@ class _Driver:
             return builder.let(f"add {scope.type(Kind.BITS)} {first}, <{lanes}>")
         number, operand = node.value, self.kernel.operands[node.value]
         if number in self.ahead:
-            builder.prefetch(self._at(self.ahead[number], number, column), keep=not self.scatters)
+            builder.prefetch(self._at(self.ahead[number], number, column), keep=self.caches_rows)
         elif scope.lanes == self.lanes[0]:
             here = self._at(self.rows[number], number, column)
-            builder.prefetch(builder.offset(here, "i8", BYTES_AHEAD))
+            builder.prefetch(builder.offset(here, "i8", BYTES_AHEAD), keep=self.caches_elements)
         if operand.reach is not Reach.SUMMED:
             return scope.load(self._at(self.rows[number], number, column), operand.dtype)
         total = Carried(scope.type(), scope.literal(-0.0))
@@ -178,7 +192,7 @@ class _Driver:
 
     def _one_row(self) -> None:
         self.row.compute((n for n in self.kernel.nodes if n.level is Level.ROW), self._row_leaf)
-        self.elements("0", self.width, self.element_stores)
+        self._elements("0", self.width, self.lanes)
         for number, node in self.kernel.stores:
             if self.kernel.operands[number].level is Level.ROW:
                 self.row.store(self.rows[number], self.kernel.operands[number].dtype, node)
