@@ -75,6 +75,8 @@ class Float(_Bounded):
         return ("finite float" if self.finite else "float") + self._range()
 
     def __call__(self, value: Any) -> float:
+        if type(value) is float and self.low < value < self.high:  # A schedule's, at every step.
+            return value
         if isinstance(value, bool) or not (isinstance(value, str) or hasattr(value, "__float__")):
             raise OpregTypeError(f"expected {self}, got {value!r:.80}")
         try:
