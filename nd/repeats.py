@@ -30,6 +30,8 @@ class Repeat:
     scalars: Any
     step: Any
     written: list[Memory]
+    indexes: Sequence[Any]
+    """The launch reads these too, and no caller holds them."""
 
     def adapt(self, name: str, value: Any) -> bool:
         """Takes a new value for a keyword, if that changes only a run-time number."""
@@ -59,4 +61,5 @@ def repeat_of(
     written = [out._storage.memory]
     for at in plan.mutated:
         written.append(args[at]._storage.memory)
-    return step and Repeat(plan.call.op, serials, keywords, launch.scalars, step, written)
+    op = plan.call.op
+    return step and Repeat(op, serials, keywords, launch.scalars, step, written, launch.indexes)

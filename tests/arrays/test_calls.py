@@ -178,3 +178,14 @@ def test_threads_do_not_share_their_numbers():
     for thread in threads:
         thread.join()
     assert [set(weight.asnumpy()) for weight in weights] == [{0}, {-100}, {-200}, {-300}]
+
+
+def test_a_repeated_call_owns_the_index_by_which_it_broadcasts():
+    x, b = nd.zeros((32, 128, 64)), nd.array(np.arange(32 * 64).reshape(32, 1, 64))
+    x += b
+    for rows in range(2, 60):  # Other indexes push this one out of any cache,
+        nd.ones((3, rows, 8)) + nd.ones((3, 1, 8))
+    later = [np.zeros(32 * 128 + 8, "int64") for _ in range(100)]  # and these take its memory.
+    x += b
+    del later
+    assert (x.asnumpy() == 2 * b.asnumpy()).all()
