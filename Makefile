@@ -26,7 +26,7 @@ test-versions:
 	$(MAKE) test VENV=.venv/oldest PINS="$(OLDEST)"
 
 generated: $(VENV)/test
-	$(BIN)/python -m opreg.stubs
+	$(BIN)/python -m opreg.tools.stubs
 	$(BIN)/python -m opreg ops --markdown > docs/operators.md
 	$(BIN)/python -m tests.public_api > tests/public_api.txt
 

@@ -10,13 +10,13 @@ import numpy as np
 
 import nd
 import opreg
-from nd.invoke import function_of
-from opreg.context import array_module
-from opreg.dtypes import FLOAT16, FLOAT32
-from opreg.families.update_rule import UpdateRule
-from opreg.inference import SHAPE, TYPE, refine
+from nd.runtime.invoke import function_of
+from opreg.core.dtypes import FLOAT16, FLOAT32
+from opreg.core.inference import SHAPE, TYPE, refine
+from opreg.core.params import REQUIRED
+from opreg.device.context import array_module
 from opreg.kernel.expression import Level
-from opreg.params import REQUIRED
+from opreg.rules.update_rule import UpdateRule
 
 WIDTH, ROUNDS = 1024, 5
 TARGET = 0.9  # of the copy's bandwidth

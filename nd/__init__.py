@@ -4,11 +4,11 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
 from nd import autograd, contrib, linalg, op, random, sparse
-from nd.arranging import concatenate, moveaxis, split_v2
-from nd.creation import arange, array, empty, eye, full, linspace, ones, zeros
+from nd.arrays.arranging import concatenate, moveaxis, split_v2
+from nd.arrays.creation import arange, array, empty, eye, full, linspace, ones, zeros
 from nd.interop import from_dlpack, from_numpy, to_dlpack_for_read, to_dlpack_for_write, waitall
-from nd.invoke import function_of as _function_of
 from nd.ndarray import NDArray
+from nd.runtime.invoke import function_of as _function_of
 from nd.sparse import CSRNDArray, RowSparseNDArray
 from operators.syntax import (
     add,
@@ -31,7 +31,7 @@ from operators.syntax import (
     subtract,
     true_divide,
 )
-from opreg.reference import KeptNamespace as _KeptNamespace
+from opreg.tools.reference import KeptNamespace as _KeptNamespace
 
 if TYPE_CHECKING:
     from nd import files as files

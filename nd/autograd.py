@@ -6,17 +6,19 @@ import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from nd import op, tape
-from nd.conversion import overwrite
-from nd.custom_gradient import Function
-from nd.handle import Handle, storage_of, wrap
-from nd.tape import Taped, Variable, mode
-from opreg.context import activated
-from opreg.dtypes import is_float
-from opreg.errors import OpregRuntimeError, OpregTypeError, OpregValueError
-from opreg.gradient import backpropagate
-from opreg.graph import Entry, walk
-from opreg.staging import REQUESTS
+from nd import op
+from nd.arrays.conversion import overwrite
+from nd.arrays.handle import Handle, storage_of, wrap
+from nd.runtime import tape
+from nd.runtime.custom_gradient import Function
+from nd.runtime.tape import Taped, Variable, mode
+from opreg.core.dtypes import is_float
+from opreg.core.errors import OpregRuntimeError, OpregTypeError, OpregValueError
+from opreg.core.gradient import backpropagate
+from opreg.core.graph import Entry, walk
+from opreg.device.context import activated
+from opreg.device.memory import note_writes
+from opreg.runtime.staging import REQUESTS
 from opreg.storage import STYPES, Dense, Spec, accumulate, converted, zeros
 
 if TYPE_CHECKING:
@@ -247,7 +249,7 @@ def _deliver(node: Variable, array: Handle, gradient: Handle | None) -> None:
         overwrite(array.grad._storage, zeros(spec) if gradient is None else gradient._storage)
     elif gradient is not None:
         accumulate(array.grad._storage, gradient._storage)
-        array.grad._storage.memory.version += 1
+        note_writes([array.grad._storage.memory])
 
 
 def _release(nodes: Sequence[Taped]) -> None:

@@ -1,7 +1,7 @@
 """The ops that MXNet keeps under `nd.contrib`."""
 
-from nd.invoke import function_of as _function_of
-from opreg.reference import Namespace as _Namespace
+from nd.runtime.invoke import function_of as _function_of
+from opreg.tools.reference import Namespace as _Namespace
 
 _namespace = _Namespace(__name__, _function_of, ("_contrib_", "_"))
 __getattr__, __dir__ = _namespace.find, _namespace.names

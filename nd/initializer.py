@@ -11,10 +11,10 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from nd.ndarray import NDArray
-from opreg.context import CPU
-from opreg.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean
-from opreg.parsers import Choice, Float
-from opreg.randomness import generator
+from opreg.core.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean
+from opreg.core.parsers import Choice, Float
+from opreg.device.context import CPU
+from opreg.device.randomness import generator
 
 __all__ = [
     "Bilinear",

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nd.handle import Handle, storage_of, wrap
-from opreg.context import CPU, Context, activated, array_module, as_context, gpu, moved
-from opreg.dtypes import is_bfloat16, named
-from opreg.errors import OpregError, OpregTypeError, OpregValueError
-from opreg.gpus import num_gpus
-from opreg.inference import Shape
+from nd.arrays.handle import Handle, storage_of, wrap
+from opreg.core.dtypes import is_bfloat16, named
+from opreg.core.errors import OpregError, OpregTypeError, OpregValueError
+from opreg.core.inference import Shape
+from opreg.device.context import CPU, Context, activated, array_module, as_context, gpu, moved
+from opreg.device.gpus import num_gpus
+from opreg.device.memory import note_writes
 from opreg.storage import Csr, Dense, RowSparse, Storage
 
 if TYPE_CHECKING:
@@ -122,7 +123,7 @@ def to_dlpack_for_read(data: NDArray) -> Any:
 def to_dlpack_for_write(data: NDArray) -> Any:
     """The same, and autograd takes the array to be overwritten."""
     capsule = to_dlpack_for_read(data)
-    storage_of(data).memory.version += 1
+    note_writes([storage_of(data).memory])
     return capsule
 
 

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from nd.conversion import is_matrix, values_of
-from nd.creation import array, checked_shape
+from nd.arrays.conversion import is_matrix, values_of
+from nd.arrays.creation import array, checked_shape
 from nd.ndarray import NDArray
-from opreg.context import CPU, moved
-from opreg.dtypes import FLOAT32, FLOAT64, INT64, as_dtype
-from opreg.errors import OpregError, OpregTypeError, OpregValueError
-from opreg.inference import Shape
-from opreg.parsers import Choice, Int
-from opreg.randomness import generator
+from opreg.core.dtypes import FLOAT32, FLOAT64, INT64, as_dtype
+from opreg.core.errors import OpregError, OpregTypeError, OpregValueError
+from opreg.core.inference import Shape
+from opreg.core.parsers import Choice, Int
+from opreg.device.context import CPU, moved
+from opreg.device.randomness import generator
 
 __all__ = ["DataBatch", "DataDesc", "DataIter", "NDArrayIter"]
 

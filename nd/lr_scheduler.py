@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from opreg.errors import OpregValueError
-from opreg.parsers import Choice, Float, Int, Tuple, parsed
+from opreg.core.errors import OpregValueError
+from opreg.core.parsers import Choice, Float, Int, Tuple, parsed
 
 __all__ = [
     "CosineScheduler",

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opreg.errors import OpregKeyError, OpregTypeError, OpregValueError, did_you_mean
+from opreg.core.errors import OpregKeyError, OpregTypeError, OpregValueError, did_you_mean
 
 __all__ = ["MSE", "Accuracy", "CompositeEvalMetric", "EvalMetric", "create"]
 

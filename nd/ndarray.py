@@ -7,17 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nd import autograd, indexing, interop, tape
-from nd.conversion import overwrite
-from nd.handle import Handle, storage_of, wrap
-from nd.invoke import call
+from nd import autograd, interop
+from nd.arrays import indexing
+from nd.arrays.conversion import overwrite
+from nd.arrays.handle import Handle, storage_of, wrap
+from nd.runtime import tape
+from nd.runtime.invoke import call
 from operators.syntax import Arithmetic, add, divide, modulo, multiply, power, subtract
-from opreg.context import CPU, Context, activated, as_context, moved
-from opreg.dispatch import plan_for
-from opreg.dtypes import as_dtype
-from opreg.errors import OpregTypeError, OpregValueError
-from opreg.inference import Shape
-from opreg.registry import get_op
+from opreg.core.dtypes import as_dtype
+from opreg.core.errors import OpregTypeError, OpregValueError
+from opreg.core.inference import Shape
+from opreg.core.registry import get_op
+from opreg.device.context import CPU, Context, activated, as_context, moved
+from opreg.runtime.dispatch import plan_for
 from opreg.storage import Dense, converted
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-# Generated from the registry by `python -m opreg.stubs`. Do not edit.
+# Generated from the registry by `python -m opreg.tools.stubs`. Do not edit.
 # fmt: off
 # ruff: noqa
 from collections.abc import Sequence

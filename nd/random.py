@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from nd.creation import checked_shape
-from nd.handle import storage_of
-from nd.invoke import call
+from nd.arrays.creation import checked_shape
+from nd.arrays.handle import storage_of
 from nd.ndarray import NDArray
-from opreg import parsers
-from opreg.context import Context, as_context
-from opreg.errors import OpregValueError
-from opreg.randomness import reseed
+from nd.runtime.invoke import call
+from opreg.core import parsers
+from opreg.core.errors import OpregValueError
+from opreg.device.context import Context, as_context
+from opreg.device.randomness import reseed
 
 __all__ = [
     "exponential",

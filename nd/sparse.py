@@ -4,14 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from nd import creation, indexing, tape
-from nd.calls import is_foreign
-from nd.conversion import assign_exactly, chosen_dtype, copied, is_matrix, values_of
-from nd.handle import wrap
-from nd.invoke import call, function_of
+from nd.arrays import creation, indexing
+from nd.arrays.conversion import assign_exactly, chosen_dtype, copied, is_matrix, values_of
+from nd.arrays.handle import wrap
 from nd.ndarray import NDArray
+from nd.runtime import tape
+from nd.runtime.calls import is_foreign
+from nd.runtime.invoke import call, function_of
 from operators.syntax import add, divide, multiply, subtract
-from opreg.context import (
+from opreg.core.dtypes import FLOAT32, as_dtype, widened
+from opreg.core.errors import OpregIndexError, OpregTypeError, OpregValueError
+from opreg.core.inference import Shape
+from opreg.device.context import (
     CPU,
     Context,
     activated,
@@ -21,11 +25,8 @@ from opreg.context import (
     moved,
     sparse_module,
 )
-from opreg.dtypes import FLOAT32, as_dtype, widened
-from opreg.errors import OpregIndexError, OpregTypeError, OpregValueError
-from opreg.inference import Shape
-from opreg.reference import Namespace
 from opreg.storage import Csr, Dense, RowSparse, checked_indices, converted
+from opreg.tools.reference import Namespace
 
 __all__ = [
     "BaseSparseNDArray",

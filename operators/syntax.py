@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from opreg.errors import OpregTypeError
+from opreg.core.errors import OpregTypeError
 
 __all__ = [
     "Arithmetic",

@@ -2,28 +2,29 @@
 
 from typing import TYPE_CHECKING, Any
 
-from opreg import base, kernel, launcher, parsers
-from opreg.annotations import Array, Bound, Decay, Epsilon, Momentum, Rate, Rescale, StepCount
-from opreg.compute import array_compute, on_every_device
-from opreg.context import Context, cpu, current_context, gpu
-from opreg.errors import (
+from opreg import base, kernel, parsers
+from opreg.core.annotations import Array, Bound, Decay, Epsilon, Momentum, Rate, Rescale, StepCount
+from opreg.core.errors import (
     OpregAttributeError,
     OpregError,
     OpregWarning,
     StorageFallbackWarning,
     did_you_mean,
 )
-from opreg.families import array_op, elementwise_op, update_op
-from opreg.gpus import num_gpus
-from opreg.gradient import per_input
-from opreg.inference import output_shape
+from opreg.core.gradient import per_input
+from opreg.core.inference import output_shape
+from opreg.core.packages import check_not_shadowed, import_own
+from opreg.core.params import Param
+from opreg.core.record import Input, Op
+from opreg.core.registry import get_op, list_ops, register
+from opreg.device import launcher
+from opreg.device.context import Context, cpu, current_context, gpu
+from opreg.device.gpus import num_gpus
+from opreg.device.threads import get_num_threads, set_num_threads
 from opreg.kernel import clip
 from opreg.kernel.tracer import RowState, State, Tensor
-from opreg.packages import check_not_shadowed, import_own
-from opreg.params import Param
-from opreg.record import Input, Op
-from opreg.registry import get_op, list_ops, register
-from opreg.threads import get_num_threads, set_num_threads
+from opreg.rules import array_op, elementwise_op, update_op
+from opreg.runtime.compute import array_compute, on_every_device
 
 if TYPE_CHECKING:
     import nd as nd
@@ -44,6 +45,7 @@ if launcher.launched_rank() is not None:
 _FRONTS = {
     "nd": "nd",
     "ndarray": "nd",
+    "context": "opreg.device.context",
     "autograd": "nd.autograd",
     "random": "nd.random",
     "optimizer": "nd.optimizer",

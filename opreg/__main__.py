@@ -2,7 +2,7 @@
 
 import sys
 
-from opreg.cli import main
+from opreg.tools.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -1,5 +1,5 @@
 """Where code written for MXNet looks for its error."""
 
-from opreg.errors import OpregError as MXNetError
+from opreg.core.errors import OpregError as MXNetError
 
 __all__ = ["MXNetError"]

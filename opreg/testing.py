@@ -8,19 +8,19 @@ import numpy as np
 
 import nd
 import sym
-from nd.calls import Resolver
-from nd.invoke import function_of
 from nd.ndarray import NDArray, storage_of, wrap
-from opreg.dtypes import FLOAT64, is_float, spacing
-from opreg.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean
-from opreg.families.update_rule import GRADIENT, LAZY
-from opreg.inference import SHAPE, TYPE, Aspect, Conflict, describe, refine
+from nd.runtime.calls import Resolver
+from nd.runtime.invoke import function_of
+from opreg.core.dtypes import FLOAT64, is_float, spacing
+from opreg.core.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean
+from opreg.core.inference import SHAPE, TYPE, Aspect, Conflict, describe, refine
+from opreg.core.params import MODE
+from opreg.core.record import COUNT, Op
+from opreg.core.registry import get_op
+from opreg.device.randomness import seeded
 from opreg.kernel.backends import cpu_backend
 from opreg.kernel.tracer import RowState
-from opreg.params import MODE
-from opreg.randomness import seeded
-from opreg.record import COUNT, Op
-from opreg.registry import get_op
+from opreg.rules.update_rule import GRADIENT, LAZY
 from opreg.storage import Dense, empty
 from sym.symbol import compose
 

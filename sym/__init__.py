@@ -2,14 +2,14 @@
 
 from operators.syntax import hypot, maximum, minimum, power
 from sym import contrib, linalg, op, optim, random, sparse
-from sym.attributes import AttrScope
-from sym.creation import Group, Variable, arange, eye, full, linspace, load, ones, zeros
-from sym.creation import _after as _after
-from sym.executor import Executor
-from sym.gradient import grad
-from sym.net import Blob, Net
+from sym.execution.executor import Executor
+from sym.graph.attributes import AttrScope
+from sym.graph.creation import Group, Variable, arange, eye, full, linspace, load, ones, zeros
+from sym.graph.creation import _after as _after
+from sym.graph.gradient import grad
+from sym.nets.net import Blob, Net
+from sym.nets.workspace import Workspace
 from sym.symbol import Symbol, load_json
-from sym.workspace import Workspace
 
 var, pow = Variable, power
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import nd
 from nd import NDArray
-from opreg.errors import OpregTypeError, OpregValueError
-from opreg.files import PathLike, naming
-from opreg.parsers import Int
-from sym.creation import load
+from opreg.core.errors import OpregTypeError, OpregValueError
+from opreg.core.files import PathLike, naming
+from opreg.core.parsers import Int
+from sym.graph.creation import load
 from sym.symbol import Symbol
 
 __all__ = ["BatchEndParam", "load_checkpoint", "load_params", "save_checkpoint"]

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from opreg import parsers
+from opreg.core import parsers
 from sym import op
-from sym.functions import SymbolNamespace as _SymbolNamespace
+from sym.graph.functions import SymbolNamespace as _SymbolNamespace
 from sym.symbol import Symbol
 
 __all__ = ["exponential", "multinomial", "shuffle"]

@@ -6,22 +6,23 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from operators.syntax import Arithmetic
-from opreg.binding import bind
-from opreg.context import Context
-from opreg.dtypes import as_dtype
-from opreg.errors import OpregIndexError, OpregTypeError, OpregValueError, did_you_mean, warn
-from opreg.files import PathLike, replacing
-from opreg.graph import Entry, walk
-from opreg.inference import SHAPE, TYPE, Aspect
-from opreg.parsers import as_text
-from opreg.record import Op
-from opreg.registry import get_op
-from sym import attributes, serialization
-from sym.binding import bound_executor, simple_executor
-from sym.composition import call_node, substituted
-from sym.executor import Executor
-from sym.inference import Knowledge, check_names, key_of, listed, storage_types
-from sym.node import Output, runnable, split_variables, variables_of
+from opreg.core.binding import bind
+from opreg.core.dtypes import as_dtype
+from opreg.core.errors import OpregIndexError, OpregTypeError, OpregValueError, did_you_mean, warn
+from opreg.core.files import PathLike, replacing
+from opreg.core.graph import Entry, walk
+from opreg.core.inference import SHAPE, TYPE, Aspect
+from opreg.core.parsers import as_text
+from opreg.core.record import Op
+from opreg.core.registry import get_op
+from opreg.device.context import Context
+from sym import serialization
+from sym.execution.binding import bound_executor, simple_executor
+from sym.execution.executor import Executor
+from sym.graph import attributes
+from sym.graph.composition import call_node, substituted
+from sym.graph.inference import Knowledge, check_names, key_of, listed, storage_types
+from sym.graph.node import Output, runnable, split_variables, variables_of
 
 if TYPE_CHECKING:
     from nd import NDArray

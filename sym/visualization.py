@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opreg.dtypes import as_dtype
-from opreg.errors import OpregValueError
-from opreg.inference import TYPE
-from opreg.packages import import_extra
-from opreg.parsers import Float, Int, Tuple
-from opreg.text import printable
-from sym.attributes import is_users
-from sym.inference import Knowledge
-from sym.node import SymbolNode
-from sym.summary import Overview, sizes_text
+from opreg.core.dtypes import as_dtype
+from opreg.core.errors import OpregValueError
+from opreg.core.inference import TYPE
+from opreg.core.packages import import_extra
+from opreg.core.parsers import Float, Int, Tuple
+from opreg.core.text import printable
+from sym.graph.attributes import is_users
+from sym.graph.inference import Knowledge
+from sym.graph.node import SymbolNode
+from sym.graph.summary import Overview, sizes_text
 from sym.symbol import Symbol
 
 __all__ = ["plot_network", "print_summary"]

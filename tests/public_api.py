@@ -4,7 +4,7 @@ import importlib
 import inspect
 
 import opreg
-from opreg.params import REQUIRED
+from opreg.core.params import REQUIRED
 
 MODULES = {
     "opreg": ["base", "kernel", "parsers", "testing"],

@@ -4,13 +4,12 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from tests.paths import ROOT
 from tests.test_docs import snippets
 
-ROOT = Path(__file__).parent.parent
 PLUGIN = """
 from opreg import Tensor, update_op
 

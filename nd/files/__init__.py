@@ -9,8 +9,8 @@ from nd.files import formats
 from nd.files.contents import Contents, stored
 from nd.files.kinds import kind_of
 from nd.ndarray import NDArray, storage_of, wrap
-from opreg.errors import OpregTypeError, OpregValueError
-from opreg.files import PathLike, naming
+from opreg.core.errors import OpregTypeError, OpregValueError
+from opreg.core.files import PathLike, naming
 
 __all__ = ["convert", "kind_of", "load", "save"]
 

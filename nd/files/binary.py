@@ -9,11 +9,11 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from opreg.context import CPU
-from opreg.dtypes import DType
-from opreg.errors import OpregError, OpregValueError
-from opreg.inference import Shape
-from opreg.memory import allocate
+from opreg.core.dtypes import DType
+from opreg.core.errors import OpregError, OpregValueError
+from opreg.core.inference import Shape
+from opreg.device.context import CPU
+from opreg.device.memory import allocate
 from opreg.storage import spec_of
 
 _CHUNK = 1 << 20

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nd.files.binary import Block
-from opreg.context import CPU, moved
-from opreg.dtypes import INT64, as_dtype
-from opreg.errors import OpregValueError
-from opreg.inference import Shape
+from opreg.core.dtypes import INT64, as_dtype
+from opreg.core.errors import OpregValueError
+from opreg.core.inference import Shape
+from opreg.device.context import CPU, moved
 from opreg.storage import Csr, Dense, RowSparse, Spec, Storage, spec_of
 
 PARTS = {

@@ -10,8 +10,8 @@ from typing import Any
 from nd.files.binary import at
 from nd.files.contents import PARTS, Contents, Stored
 from nd.files.tables import Table, check_texts
-from opreg.errors import OpregValueError
-from opreg.text import parse_json
+from opreg.core.errors import OpregValueError
+from opreg.core.text import parse_json
 
 _KEY, _VERSION = "opreg.arrays", 1
 

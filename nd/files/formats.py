@@ -8,9 +8,9 @@ from nd.files.binary import at
 from nd.files.contents import Contents
 from nd.files.flat import flatten, unflatten
 from nd.files.kinds import kind_of
-from opreg.errors import OpregValueError
-from opreg.files import PathLike, naming
-from opreg.parsers import Choice
+from opreg.core.errors import OpregValueError
+from opreg.core.files import PathLike, naming
+from opreg.core.parsers import Choice
 from opreg.storage import Storage
 
 _FLAT = {"safetensors": safetensors, "npz": npz}

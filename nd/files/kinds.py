@@ -4,8 +4,8 @@ import json
 
 from nd.files.binary import Cursor
 from nd.files.params import MAGIC
-from opreg.errors import OpregValueError
-from opreg.files import PathLike, reading
+from opreg.core.errors import OpregValueError
+from opreg.core.files import PathLike, reading
 
 HEAD = 4096
 """How many of the first bytes are looked at."""

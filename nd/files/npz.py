@@ -15,12 +15,12 @@ from numpy.lib import format as npy
 
 from nd.files.binary import Block, Cursor, at, read_values, write_values
 from nd.files.tables import Table, check_texts
-from opreg.context import CPU
-from opreg.dtypes import as_dtype, is_bfloat16
-from opreg.errors import OpregError, OpregTypeError, OpregValueError
-from opreg.files import PathLike, reading, replacing
+from opreg.core.dtypes import as_dtype, is_bfloat16
+from opreg.core.errors import OpregError, OpregTypeError, OpregValueError
+from opreg.core.files import PathLike, reading, replacing
+from opreg.core.text import encoded, parse_json
+from opreg.device.context import CPU
 from opreg.storage import spec_of
-from opreg.text import encoded, parse_json
 
 _METADATA = "__metadata__.json"
 _MAX_METADATA = 100_000_000

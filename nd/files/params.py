@@ -8,11 +8,11 @@ from typing import IO
 
 from nd.files.binary import Cursor, at, write_values
 from nd.files.contents import PARTS, Contents, Stored
-from opreg.dtypes import DType, named
-from opreg.errors import OpregTypeError, OpregValueError, warn
-from opreg.files import PathLike, reading, replacing
-from opreg.inference import MAX_RANK, Shape
-from opreg.text import encoded
+from opreg.core.dtypes import DType, named
+from opreg.core.errors import OpregTypeError, OpregValueError, warn
+from opreg.core.files import PathLike, reading, replacing
+from opreg.core.inference import MAX_RANK, Shape
+from opreg.core.text import encoded
 
 MAGIC = struct.pack("<Q", 0x112)
 MAX_ARRAYS = 1_000_000

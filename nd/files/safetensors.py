@@ -16,10 +16,10 @@ import safetensors
 
 from nd.files.binary import Block, Cursor, at, write_values
 from nd.files.tables import Table, check_texts
-from opreg.dtypes import named
-from opreg.errors import OpregTypeError, OpregValueError
-from opreg.files import PathLike, reading, replacing
-from opreg.text import parse_json
+from opreg.core.dtypes import named
+from opreg.core.errors import OpregTypeError, OpregValueError
+from opreg.core.files import PathLike, reading, replacing
+from opreg.core.text import parse_json
 
 _METADATA = "__metadata__"
 _MAX_HEADER = 100_000_000  # The format's own limit.

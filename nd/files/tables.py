@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from nd.files.binary import Block, at
-from opreg.dtypes import DType
-from opreg.errors import OpregKeyError, OpregTypeError, did_you_mean
-from opreg.inference import Shape
-from opreg.text import encoded
+from opreg.core.dtypes import DType
+from opreg.core.errors import OpregKeyError, OpregTypeError, did_you_mean
+from opreg.core.inference import Shape
+from opreg.core.text import encoded
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from nd.kvstore.parallel import DataParallel
 from nd.kvstore.shards import Part, prepare_load, write_shard
 from nd.kvstore.tables import ShardedTable
 from nd.kvstore.world import World
-from opreg.errors import OpregOSError, OpregTypeError, OpregValueError, placed
-from opreg.files import PathLike, naming, reading, replacing
-from opreg.text import parse_json
+from opreg.core.errors import OpregOSError, OpregTypeError, OpregValueError, placed
+from opreg.core.files import PathLike, naming, reading, replacing
+from opreg.core.text import parse_json
 
 FORMAT, VERSION, MANIFEST = "opreg.sharded", 1, "checkpoint.json"
 _SHARDS = re.compile(r"shards-[0-9a-f]{12}")

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from nd.kvstore.world import LEAVING, World
-from opreg.context import CPU, activated, array_module, context_of, moved
-from opreg.errors import OpregError
-from opreg.launcher import end_job_on_failure
-from opreg.memory import allocate
-from opreg.packages import import_extra
-from opreg.parsers import Bool, parsed
+from opreg.core.errors import OpregError
+from opreg.core.packages import import_extra
+from opreg.core.parsers import Bool, parsed
+from opreg.device.context import CPU, activated, array_module, context_of, moved
+from opreg.device.launcher import end_job_on_failure
+from opreg.device.memory import allocate
 
 CHUNK = 1 << 28  # elements in one call, as many MPIs count in 32 bits
 CUDA_AWARE = "OPREG_CUDA_AWARE_MPI"

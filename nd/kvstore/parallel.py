@@ -12,10 +12,10 @@ from nd.ndarray import NDArray, storage_of, wrap
 from nd.optim import Optimizer, Signum
 from nd.optim.engine import label_of
 from nd.optim.members import STEP
-from opreg.context import activated
-from opreg.dtypes import widened
-from opreg.errors import OpregTypeError, OpregValueError
-from opreg.parsers import Choice, parsed
+from opreg.core.dtypes import widened
+from opreg.core.errors import OpregTypeError, OpregValueError
+from opreg.core.parsers import Choice, parsed
+from opreg.device.context import activated
 from opreg.storage import RowSparse, zeros
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from nd.kvstore.world import World
-from opreg.context import CPU, array_module, context_of, moved
+from opreg.device.context import CPU, array_module, context_of, moved
 from opreg.storage import RowSparse
 
 

@@ -21,12 +21,12 @@ from nd.kvstore.tables import BLOCK, ShardedTable
 from nd.ndarray import NDArray, storage_of
 from nd.optim import checkpoint, saved
 from nd.optim.members import STEP
-from opreg.context import CPU, activated, moved
-from opreg.dtypes import DType
-from opreg.errors import OpregValueError
-from opreg.files import naming
-from opreg.inference import Shape
-from opreg.memory import allocate
+from opreg.core.dtypes import DType
+from opreg.core.errors import OpregValueError
+from opreg.core.files import naming
+from opreg.core.inference import Shape
+from opreg.device.context import CPU, activated, moved
+from opreg.device.memory import allocate, note_writes
 
 Part: TypeAlias = ShardedTable | DataParallel
 Layout: TypeAlias = dict[str, tuple[Shape, DType]]
@@ -93,7 +93,7 @@ def prepare_load(folder: Path, number: int, writers: int, part: Part) -> Callabl
             storage = storage_of(target)
             with activated(storage.spec.ctx):
                 storage.buffer()[...] = moved(block.read(), storage.spec.ctx)
-            storage.memory.version += 1
+            note_writes([storage.memory])
         optimizer._restore(contents, checkpoint.shape_of, checkpoint.read_for)
 
     return load

@@ -12,7 +12,7 @@ from nd.kvstore.vote import check_voter, vote
 from nd.kvstore.world import World
 from nd.ndarray import NDArray, storage_of, wrap
 from nd.optimizer import Optimizer, Updater
-from opreg.errors import (
+from opreg.core.errors import (
     OpregKeyError,
     OpregRuntimeError,
     OpregTypeError,
@@ -20,9 +20,9 @@ from opreg.errors import (
     did_you_mean,
     warn,
 )
-from opreg.files import PathLike, reading, replacing
-from opreg.launcher import launched_rank
-from opreg.parsers import Choice, parsed
+from opreg.core.files import PathLike, reading, replacing
+from opreg.core.parsers import Choice, parsed
+from opreg.device.launcher import launched_rank
 from opreg.storage import Storage, accumulate, converted
 
 Key: TypeAlias = int | str

@@ -5,10 +5,10 @@ from typing import Any
 
 from nd.kvstore.rows import Route, from_all_owners, replace_rows
 from nd.kvstore.world import World
-from opreg.context import activated, moved
-from opreg.dtypes import DType, widened
-from opreg.errors import OpregTypeError, OpregValueError
-from opreg.memory import allocate
+from opreg.core.dtypes import DType, widened
+from opreg.core.errors import OpregTypeError, OpregValueError
+from opreg.device.context import activated, moved
+from opreg.device.memory import allocate, note_writes
 from opreg.storage import Dense, RowSparse, Spec, Storage
 
 BUCKET = 1 << 18  # Smaller arrays share a message of about so many elements, to spare latency.
@@ -38,7 +38,7 @@ def add_up(world: World, storages: Sequence[Storage], *, mean: bool = False) -> 
         if isinstance(storage, RowSparse):
             with activated(storage.spec.ctx):
                 _add_up_rows(world, storage, divisor)
-        storage.memory.version += 1
+        note_writes([storage.memory])
 
 
 def _buckets(storages: Sequence[Dense]) -> Iterator[tuple[DType, list[Dense]]]:
@@ -107,4 +107,4 @@ def broadcast(world: World, storage: Storage) -> None:
             world.broadcast(plain.array)
             if plain is not storage:
                 storage.array[...] = plain.array
-    storage.memory.version += 1
+    note_writes([storage.memory])

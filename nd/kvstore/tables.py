@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from nd.creation import array
+from nd.arrays.creation import array
 from nd.kvstore.parallel import check_optimizer, refuse_norms
 from nd.kvstore.rows import Route
 from nd.kvstore.store import KVStore, world_of
 from nd.kvstore.sums import check_alike, shares_for_owners
 from nd.ndarray import NDArray, storage_of, wrap
 from nd.optim import Optimizer
-from opreg.context import Context, activated, array_module, as_context, moved
-from opreg.dtypes import as_dtype
-from opreg.errors import OpregValueError
-from opreg.parsers import Int, Tuple, parsed
+from opreg.core.dtypes import as_dtype
+from opreg.core.errors import OpregValueError
+from opreg.core.parsers import Int, Tuple, parsed
+from opreg.device.context import Context, activated, array_module, as_context, moved
 from opreg.storage import Dense, RowSparse, checked_indices, spec_of, zeros
 
 BLOCK = 1 << 20  # elements that init is asked for at a time

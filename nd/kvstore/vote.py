@@ -11,9 +11,10 @@ import numpy as np
 
 from nd.kvstore.rows import Route, from_all_owners, replace_rows
 from nd.kvstore.world import World
-from opreg.context import activated, array_module, context_of, moved
-from opreg.dtypes import FLOAT32, DType, is_float
-from opreg.errors import OpregTypeError
+from opreg.core.dtypes import FLOAT32, DType, is_float
+from opreg.core.errors import OpregTypeError
+from opreg.device.context import activated, array_module, context_of, moved
+from opreg.device.memory import note_writes
 from opreg.storage import Dense, RowSparse, Storage
 
 _SIGNS = np.unpackbits(np.arange(256, dtype=np.uint8)).reshape(256, 8).astype(np.int8) * 2 - 1
@@ -34,7 +35,7 @@ def vote(world: World, storages: Sequence[Storage], rounds: Sequence[int]) -> No
         if isinstance(storage, RowSparse):
             with activated(storage.spec.ctx):
                 _vote_on_rows(world, storage, number)
-        storage.memory.version += 1
+        note_writes([storage.memory])
 
 
 def _packed(values: Any, turn: int) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opreg.errors import OpregError, OpregRuntimeError, OpregValueError
+from opreg.core.errors import OpregError, OpregRuntimeError, OpregValueError
 
 LEAVING = "exit"
 

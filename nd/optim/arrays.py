@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nd.handle import Handle, storage_of, wrap
+from nd.arrays.handle import Handle, storage_of, wrap
 from nd.optim.front import IRREGULAR, Survey
-from opreg.dtypes import INT64, DType
-from opreg.errors import OpregTypeError
-from opreg.inference import Shape
+from opreg.core.dtypes import INT64, DType
+from opreg.core.errors import OpregTypeError
+from opreg.core.inference import Shape
 from opreg.storage import Dense, Storage, zeros
 
 

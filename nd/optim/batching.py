@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from opreg.families.update_rule import GRADIENT
 from opreg.kernel.batches import Batch, SumOfSquares
 from opreg.kernel.program import Launch
+from opreg.rules.update_rule import GRADIENT
 from opreg.storage import Dense
 
 

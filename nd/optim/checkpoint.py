@@ -9,21 +9,21 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from nd.arrays.handle import wrap
 from nd.files import safetensors
 from nd.files.binary import Block
-from nd.handle import wrap
 from nd.ndarray import NDArray
 from nd.optim.members import STEP
 from nd.optim.method import Method
 from operators.schedules.policies import Schedule
-from opreg.context import CPU, moved
-from opreg.dtypes import is_float
-from opreg.errors import OpregTypeError, OpregValueError
-from opreg.files import PathLike
-from opreg.inference import Shape
-from opreg.parsers import Float, as_text, parsed
+from opreg.core.dtypes import is_float
+from opreg.core.errors import OpregTypeError, OpregValueError
+from opreg.core.files import PathLike
+from opreg.core.inference import Shape
+from opreg.core.parsers import Float, as_text, parsed
+from opreg.core.text import parse_json
+from opreg.device.context import CPU, moved
 from opreg.storage import Dense
-from opreg.text import parse_json
 
 FORMAT, VERSION = "opreg.optim", "1"
 

@@ -16,12 +16,12 @@ from nd.optim.members import Member, Setup
 from nd.optim.method import Method
 from nd.optim.states import NO_STATE, Snapshot, State, same_objects
 from opreg import Op
-from opreg.compute import Step
-from opreg.errors import OpregError, placed
-from opreg.families.update_rule import SEED
+from opreg.core.errors import OpregError, placed
+from opreg.core.params import Params
 from opreg.kernel.batches import SumOfSquares
 from opreg.kernel.program import Launch
-from opreg.params import Params
+from opreg.rules.update_rule import SEED
+from opreg.runtime.compute import Step
 from opreg.storage import Dense, RowSlices, Storage
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from opreg.dtypes import DType
-from opreg.inference import Shape
+from opreg.core.dtypes import DType
+from opreg.core.inference import Shape
 from opreg.storage import Dense, Storage
 
 IRREGULAR = ()

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 from nd.optim.front import Front
 from operators.recipes import Slot
 from opreg import Op
-from opreg.compute import Step
-from opreg.context import activated
-from opreg.dispatch import Plan, plan_for
-from opreg.dtypes import FLOAT64, DType, is_float, named, widened
-from opreg.errors import OpregTypeError, OpregValueError, placed
-from opreg.families.update import variant_of
-from opreg.inference import Shape
+from opreg.core.dtypes import FLOAT64, DType, is_float, named, widened
+from opreg.core.errors import OpregTypeError, OpregValueError, placed
+from opreg.core.inference import Shape
+from opreg.core.params import Params
+from opreg.core.parsers import Int, parsed
+from opreg.device.context import activated
 from opreg.kernel.batches import Vacancy
 from opreg.kernel.program import Launch
-from opreg.params import Params
-from opreg.parsers import Int, parsed
+from opreg.rules.update import variant_of
+from opreg.runtime.compute import Step
+from opreg.runtime.dispatch import Plan, plan_for
 from opreg.storage import Dense, RowSlices, RowSparse, Spec, Storage, assign
 
 STEP, MASTER = "step", "master_weight"

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 from operators.recipes import Recipe
-from opreg.dtypes import as_dtype
-from opreg.errors import OpregTypeError, OpregValueError, did_you_mean
-from opreg.families.schema import params_of
-from opreg.params import REQUIRED, Param
-from opreg.parsers import Float, Int, parsed
+from opreg.core.dtypes import as_dtype
+from opreg.core.errors import OpregTypeError, OpregValueError, did_you_mean
+from opreg.core.params import REQUIRED, Param
+from opreg.core.parsers import Float, Int, parsed
+from opreg.rules.schema import params_of
 
 
 def _state_dtype(value: Any) -> str | None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
-from nd.handle import storage_of, wrap
+from nd.arrays.handle import storage_of, wrap
 from nd.ndarray import NDArray
 from nd.optim import checkpoint, saved
 from nd.optim.arrays import Arrays
@@ -12,10 +12,11 @@ from nd.optim.members import STEP, check_weight
 from nd.optim.method import HasMethod, refuse_unknown
 from nd.optim.states import States
 from operators.schedules.policies import Schedule
-from opreg.errors import OpregTypeError, OpregValueError, placed
-from opreg.files import PathLike
-from opreg.inference import Shape
-from opreg.parsers import Float, Int, parsed
+from opreg.core.errors import OpregTypeError, OpregValueError, placed
+from opreg.core.files import PathLike
+from opreg.core.inference import Shape
+from opreg.core.parsers import Float, Int, parsed
+from opreg.device.memory import note_writes
 from opreg.storage import Storage, assign, converted, zeros
 
 _ARRAYS = Arrays()
@@ -83,7 +84,7 @@ class Optimizer(HasMethod):
                 elif param.grad is not None:
                     storage = storage_of(param.grad)
                     assign(storage, zeros(storage.spec))
-                    storage.memory.version += 1
+                    note_writes([storage.memory])
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the parameters that have a gradient. Returns what closure does, called first."""

@@ -10,9 +10,9 @@ from nd.optim.members import MASTER, STEP
 from nd.optim.method import Handling, HasMethod, Method
 from operators.recipes import Recipe
 from opreg import StepCount, Tensor, get_op
-from opreg.errors import OpregTypeError, OpregValueError, did_you_mean, placed
-from opreg.families.update_rule import SCALE, UpdateRule
-from opreg.parsers import Float, parsed
+from opreg.core.errors import OpregTypeError, OpregValueError, did_you_mean, placed
+from opreg.core.parsers import Float, parsed
+from opreg.rules.update_rule import SCALE, UpdateRule
 
 Base = TypeVar("Base", bound=HasMethod)
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from nd.optim.engine import label_of
 from nd.optim.members import STEP, check_state, count_of
 from nd.optim.method import Method
-from opreg.errors import OpregValueError, placed
-from opreg.inference import Shape
+from opreg.core.errors import OpregValueError, placed
+from opreg.core.inference import Shape
 
 _MEMBERS = ("params", "param_names")
 

@@ -4,9 +4,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from nd.ndarray import NDArray, storage_of
-from opreg.dtypes import FLOAT32, widened
-from opreg.errors import OpregRuntimeError, OpregTypeError, OpregValueError, did_you_mean, warn
-from opreg.parsers import Float, Int, Optional, parsed
+from opreg.core.dtypes import FLOAT32, widened
+from opreg.core.errors import OpregRuntimeError, OpregTypeError, OpregValueError, did_you_mean, warn
+from opreg.core.parsers import Float, Int, Optional, parsed
 
 Index = Hashable
 C = TypeVar("C", bound="type[Optimizer]")

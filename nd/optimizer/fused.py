@@ -5,14 +5,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from nd.invoke import function_of
 from nd.ndarray import NDArray, storage_of, wrap
 from nd.optimizer.base import Index, Optimizer
+from nd.runtime.invoke import function_of
 from operators.recipes import Recipe
-from opreg.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean
-from opreg.families import variant_of
-from opreg.parsers import Float, parsed
-from opreg.record import Op
+from opreg.core.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean
+from opreg.core.parsers import Float, parsed
+from opreg.core.record import Op
+from opreg.rules import variant_of
 from opreg.storage import zeros
 
 _COMMON = (*inspect.signature(Optimizer).parameters, "lazy_update")

@@ -8,11 +8,11 @@ import numpy as np
 import safetensors.numpy
 
 from nd.ndarray import NDArray, storage_of, wrap
-from opreg.context import CPU, moved
-from opreg.dtypes import as_dtype
-from opreg.errors import OpregTypeError, OpregValueError
+from opreg.core.dtypes import as_dtype
+from opreg.core.errors import OpregTypeError, OpregValueError
+from opreg.core.text import parse_json
+from opreg.device.context import CPU, moved
 from opreg.storage import Dense, RowSparse
-from opreg.text import parse_json
 
 VERSION = 1
 _LAYOUT = "layout"

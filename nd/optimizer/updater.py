@@ -5,7 +5,7 @@ from typing import Any
 from nd.ndarray import NDArray
 from nd.optimizer.base import Optimizer
 from nd.optimizer.saving import Saved, decode, encode, mapped
-from opreg.errors import OpregTypeError, OpregValueError
+from opreg.core.errors import OpregTypeError, OpregValueError
 
 _PLAIN = (bool, int, float, type(None))
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from operators.tensor import unary
 from operators.tensor.common import Element
 from opreg import Tensor, elementwise_op, kernel, per_input
-from opreg.gradient import Forward
-from opreg.inference import same_float_type
+from opreg.core.gradient import Forward
+from opreg.core.inference import same_float_type
 from opreg.kernel import where
 
 

@@ -17,17 +17,17 @@ from operators.layers.standardizing import (
 )
 from operators.layers.windows import CudnnOff
 from opreg import Array, Epsilon, Input, Momentum, Op, Param, Tensor, kernel, parsers, register
-from opreg.compute import Call, Runner, Step, array_compute, on_every_device
-from opreg.context import activated, array_module
-from opreg.dtypes import DType, widened
-from opreg.errors import OpregValueError
-from opreg.families.schema import schema_of
-from opreg.gradient import Forward
-from opreg.inference import Shapes, Types, common_shape, same_float_type
+from opreg.core.dtypes import DType, widened
+from opreg.core.errors import OpregValueError
+from opreg.core.gradient import Forward
+from opreg.core.inference import Shapes, Types, common_shape, same_float_type
+from opreg.core.params import Params
+from opreg.device.context import activated, array_module
 from opreg.kernel.backends import executable_for
 from opreg.kernel.expression import Level
 from opreg.kernel.program import Kernel, Launch, Operand, Reach, load, scalar
-from opreg.params import Params
+from opreg.rules.schema import schema_of
+from opreg.runtime.compute import Call, Runner, Step, array_compute, on_every_device
 from opreg.storage import Dense
 
 _OVER = (0, 2)

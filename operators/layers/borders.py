@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 
 from operators.layers.windows import NATURAL, widen, with_rank
 from opreg import Array, Input, array_op, get_op, output_shape, parsers, per_input
-from opreg.errors import OpregValueError
-from opreg.gradient import Forward
-from opreg.inference import PartialShape, Shape, Shapes, same_type_except
-from opreg.params import Params
+from opreg.core.errors import OpregValueError
+from opreg.core.gradient import Forward
+from opreg.core.inference import PartialShape, Shape, Shapes, same_type_except
+from opreg.core.params import Params
 from opreg.storage import Spec
 
 Grad = Annotated[Array, "The gradient of the output."]

@@ -25,11 +25,11 @@ from operators.layers.windows import (
     with_rank,
 )
 from opreg import Array, Context, Input, array_op, parsers
-from opreg.dtypes import widened
-from opreg.errors import OpregValueError
-from opreg.gradient import Forward, Gradient, per_input
-from opreg.inference import PartialShape, Shape, Shapes, same_float_type
-from opreg.params import Params
+from opreg.core.dtypes import widened
+from opreg.core.errors import OpregValueError
+from opreg.core.gradient import Forward, Gradient, per_input
+from opreg.core.inference import PartialShape, Shape, Shapes, same_float_type
+from opreg.core.params import Params
 
 Data = Annotated[Array, "A batch: (batch, channels, *sizes), with 1 to 3 sizes."]
 Bias = Annotated[Array, Input(when=lambda params: not params.no_bias), "One for each filter."]

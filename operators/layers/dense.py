@@ -7,11 +7,11 @@ from operators.tensor.common import Data
 from operators.tensor.matrices import multiply
 from operators.tensor.products import left_factor, product_gradient, right_factor
 from opreg import Input, Tensor, array_op, parsers, per_input
-from opreg.errors import OpregValueError
-from opreg.families.sweep import fill
-from opreg.gradient import Forward
-from opreg.inference import Shapes, same_float_type, size_of
-from opreg.params import Params
+from opreg.core.errors import OpregValueError
+from opreg.core.gradient import Forward
+from opreg.core.inference import Shapes, same_float_type, size_of
+from opreg.core.params import Params
+from opreg.rules.sweep import fill
 from opreg.storage import Dense, Storage
 
 

@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from operators.layers.standardizing import channel_axis
 from opreg import Array, Context, array_op, parsers
-from opreg.dtypes import widened
-from opreg.gradient import Forward
-from opreg.inference import PartialShape, Shapes, common_shape, same_float_type
-from opreg.params import Params
-from opreg.randomness import generator
+from opreg.core.dtypes import widened
+from opreg.core.gradient import Forward
+from opreg.core.inference import PartialShape, Shapes, common_shape, same_float_type
+from opreg.core.params import Params
+from opreg.device.randomness import generator
 
 
 def _mask_shape(shape: PartialShape, axes: tuple[int, ...]) -> PartialShape:

@@ -3,11 +3,11 @@
 from typing import Annotated, Any
 
 from opreg import Array, array_op, parsers, per_input
-from opreg.dtypes import FLOAT32, DType
-from opreg.gradient import Forward
-from opreg.inference import Shapes, Types, first_known
+from opreg.core.dtypes import FLOAT32, DType
+from opreg.core.gradient import Forward
+from opreg.core.inference import Shapes, Types, first_known
+from opreg.core.params import Params
 from opreg.kernel.rows import gather_rows
-from opreg.params import Params
 from opreg.storage import Dense, RowSparse, checked_indices
 
 

@@ -8,16 +8,16 @@ from typing import Annotated, Any, Literal, NamedTuple
 from operators.tensor.common import Head, Like, shape_of_input, wide, written
 from operators.tensor.matrices import Factor, multiply
 from opreg import Array, Input, Tensor, array_op, parsers, per_input
-from opreg.dtypes import FLOAT32, INT64, DType, widened
-from opreg.errors import OpregValueError
-from opreg.gradient import Forward
-from opreg.inference import Shapes, Types, common_shape, first_known, same_type_except
+from opreg.core.dtypes import FLOAT32, INT64, DType, widened
+from opreg.core.errors import OpregValueError
+from opreg.core.gradient import Forward
+from opreg.core.inference import Shapes, Types, common_shape, first_known, same_type_except
+from opreg.core.params import Params
 from opreg.kernel import row_sum
 from opreg.kernel.backends import executable_for
 from opreg.kernel.expression import Level
 from opreg.kernel.program import Kernel, Launch, Operand, Reach, load
 from opreg.kernel.rows import sum_rows
-from opreg.params import Params
 from opreg.storage import (
     SUMMED_SLICES,
     Csr,

@@ -7,14 +7,14 @@ from operators.tensor.broadcasting import spread_axes
 from operators.tensor.common import Data, Head, Like, shape_of_input
 from operators.tensor.sums import add_up
 from opreg import Context, Input, Tensor, array_op, kernel, per_input
-from opreg.dtypes import widened
-from opreg.errors import OpregValueError
-from opreg.families.sweep import fill
-from opreg.gradient import Forward
-from opreg.inference import Shape, Shapes, common_shape, is_known, same_float_type
+from opreg.core.dtypes import widened
+from opreg.core.errors import OpregValueError
+from opreg.core.gradient import Forward
+from opreg.core.inference import Shape, Shapes, common_shape, is_known, same_float_type
+from opreg.core.params import Params
+from opreg.device.randomness import generator
 from opreg.kernel import where
-from opreg.params import Params
-from opreg.randomness import generator
+from opreg.rules.sweep import fill
 from opreg.storage import Dense
 
 # The fixed point of Klambauer et al. (2017).

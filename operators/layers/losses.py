@@ -14,10 +14,9 @@ from operators.tensor.common import (
     written,
 )
 from opreg import Array, Tensor, array_op, elementwise_op, kernel, parsers, per_input
-from opreg.errors import OpregValueError
-from opreg.families.sweep import fill
-from opreg.gradient import Forward
-from opreg.inference import (
+from opreg.core.errors import OpregValueError
+from opreg.core.gradient import Forward
+from opreg.core.inference import (
     InferShape,
     PartialShape,
     Shapes,
@@ -29,7 +28,8 @@ from opreg.inference import (
     same_type_except,
     size_of,
 )
-from opreg.params import Params
+from opreg.core.params import Params
+from opreg.rules.sweep import fill
 from opreg.storage import Dense, checked_indices
 
 GradScale = Annotated[float, "Multiplies the gradient."]

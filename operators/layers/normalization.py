@@ -14,10 +14,10 @@ from operators.layers.standardizing import (
 )
 from operators.layers.windows import widen
 from opreg import Array, Epsilon, array_op, get_op, parsers
-from opreg.errors import OpregValueError
-from opreg.gradient import Forward
-from opreg.inference import PartialShape, Shapes, common_shape, describe, same_float_type
-from opreg.params import Params
+from opreg.core.errors import OpregValueError
+from opreg.core.gradient import Forward
+from opreg.core.inference import PartialShape, Shapes, common_shape, describe, same_float_type
+from opreg.core.params import Params
 
 Data = Annotated[Array, "A batch: (batch, channels, ...)."]
 

@@ -19,11 +19,11 @@ from operators.layers.windows import (
     with_rank,
 )
 from opreg import Array, Param, array_op
-from opreg.errors import OpregValueError
-from opreg.families.schema import schema_of
-from opreg.gradient import Forward
-from opreg.inference import PartialShape, Shape, Shapes, describe, same_float_type
-from opreg.params import Params
+from opreg.core.errors import OpregValueError
+from opreg.core.gradient import Forward
+from opreg.core.inference import PartialShape, Shape, Shapes, describe, same_float_type
+from opreg.core.params import Params
+from opreg.rules.schema import schema_of
 
 Data = Annotated[Array, "A batch: (batch, channels, *sizes), with 1 to 3 sizes."]
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from operators.layers.windows import POSITIVE, widen, with_rank
 from opreg import Array, Context, Input, array_op, output_shape, parsers, per_input
-from opreg.context import sparse_module
-from opreg.errors import OpregValueError
-from opreg.gradient import Forward
-from opreg.inference import PartialShape, Shape, Shapes, same_type_except
-from opreg.params import Params
+from opreg.core.errors import OpregValueError
+from opreg.core.gradient import Forward
+from opreg.core.inference import PartialShape, Shape, Shapes, same_type_except
+from opreg.core.params import Params
+from opreg.device.context import sparse_module
 from opreg.storage import Spec
 
 Images = Annotated[Array, "A batch: (batch, channels, height, width)."]

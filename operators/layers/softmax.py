@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 
 from operators.tensor.common import Axis, Data, axis_in, resized, wide, written
 from opreg import Array, Input, array_op, per_input
-from opreg.dtypes import DType
-from opreg.errors import OpregValueError
-from opreg.gradient import Forward
-from opreg.inference import Shapes, Types, common_shape, same_type_except
-from opreg.params import Params
+from opreg.core.dtypes import DType
+from opreg.core.errors import OpregValueError
+from opreg.core.gradient import Forward
+from opreg.core.inference import Shapes, Types, common_shape, same_type_except
+from opreg.core.params import Params
 
 
 def _shifted(xp: Any, scores: Array, axis: int) -> Array:

@@ -10,10 +10,10 @@ from typing import Annotated, Any
 
 from operators.layers.windows import widen
 from opreg import Array, array_op, parsers
-from opreg.dtypes import widened
-from opreg.errors import OpregValueError
-from opreg.inference import PartialShape, Shapes, Types, describe
-from opreg.params import Params
+from opreg.core.dtypes import widened
+from opreg.core.errors import OpregValueError
+from opreg.core.inference import PartialShape, Shapes, Types, describe
+from opreg.core.params import Params
 
 Gamma = Annotated[Array, "The scale of each channel."]
 Beta = Annotated[Array, "The shift of each channel."]

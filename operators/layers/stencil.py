@@ -15,12 +15,12 @@ from typing import Any
 
 from operators.layers.patches import GPU_BLOCK, Sweeps
 from opreg import Array, Tensor
-from opreg.context import CPU, Context, array_module
-from opreg.dtypes import DType
+from opreg.core.dtypes import DType
+from opreg.device.context import CPU, Context, array_module
+from opreg.device.memory import allocate
 from opreg.kernel.backends import executable_for
 from opreg.kernel.expression import Level
 from opreg.kernel.program import Kernel, Launch, Operand, load
-from opreg.memory import allocate
 from opreg.storage import Dense
 
 MAX_TAPS = 49  # Each place in the window is two operands of the kernel.

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 from operators.layers.convolution import Geometry, Workspace, filtered
 from operators.layers.windows import widen, with_rank
 from opreg import Array, Context, Input, array_op, parsers
-from opreg.errors import OpregValueError
-from opreg.gradient import Forward
-from opreg.inference import Shapes, same_float_type
-from opreg.params import Params
-from opreg.record import MAX_ARITY
+from opreg.core.errors import OpregValueError
+from opreg.core.gradient import Forward
+from opreg.core.inference import Shapes, same_float_type
+from opreg.core.params import Params
+from opreg.core.record import MAX_ARITY
 from opreg.storage import Spec
 
 Mode = Annotated[Literal["concat", "sum"], "How the enlarged inputs of 'nearest' are joined."]

@@ -3,10 +3,10 @@
 from typing import Annotated, Literal, NamedTuple, TypeVar
 
 from opreg import Array, parsers
-from opreg.dtypes import widened
-from opreg.errors import OpregValueError
-from opreg.inference import PartialShape, describe
-from opreg.params import Params
+from opreg.core.dtypes import widened
+from opreg.core.errors import OpregValueError
+from opreg.core.inference import PartialShape, describe
+from opreg.core.params import Params
 
 T = TypeVar("T")
 

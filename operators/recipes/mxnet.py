@@ -12,7 +12,7 @@ from operators.updates import adaptive, leaders, signs
 from operators.updates.formulas import bias_correction, filled_share
 from operators.updates.lamb import lamb_update
 from operators.updates.sgd import nag_mom_update, sgd_mom_update, sgd_update
-from opreg.errors import OpregValueError
+from opreg.core.errors import OpregValueError
 
 
 def _steady(rule: Any, **options: Any) -> Recipe:

@@ -11,8 +11,8 @@ from operators.updates.formulas import bias_correction, filled_share
 from operators.updates.sgd import sgd_update
 from operators.updates.signs import lion_update, signsgd_update, signum_update
 from opreg import Decay, Epsilon, Momentum
-from opreg.errors import OpregValueError
-from opreg.parsers import Float, Tuple
+from opreg.core.errors import OpregValueError
+from opreg.core.parsers import Float, Tuple
 
 
 def _betas(value: Any) -> tuple[float, ...]:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from opreg import Op, RowState, Tensor
-from opreg.errors import OpregValueError
-from opreg.inference import Shape
+from opreg.core.errors import OpregValueError
+from opreg.core.inference import Shape
 
 
 class Slot(NamedTuple):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, dataclass_transform
 
-from opreg.errors import OpregValueError
-from opreg.parsers import Float, Int
+from opreg.core.errors import OpregValueError
+from opreg.core.parsers import Float, Int
 
 
 class _Positive(Float):

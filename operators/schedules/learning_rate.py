@@ -9,12 +9,12 @@ import numpy as np
 from operators.schedules.policies import ARGUMENTS, LENGTHS, NUMBERED, PIECE, POLICY, Schedule
 from operators.schedules.rates import one_element
 from opreg import Input, Op, Param, on_every_device, parsers, register
-from opreg.compute import Call, Runner, Step
-from opreg.context import activated
-from opreg.dtypes import FLOAT32, INT64
-from opreg.errors import OpregError, OpregValueError
-from opreg.inference import Shapes, common_shape
-from opreg.params import REQUIRED, Params
+from opreg.core.dtypes import FLOAT32, INT64
+from opreg.core.errors import OpregError, OpregValueError
+from opreg.core.inference import Shapes, common_shape
+from opreg.core.params import REQUIRED, Params
+from opreg.device.context import activated
+from opreg.runtime.compute import Call, Runner, Step
 
 _LARGEST = float(np.finfo(FLOAT32).max)
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from operators.schedules import curves
-from opreg import parsers
-from opreg.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean
-from opreg.families.schema import schema_of
-from opreg.params import REQUIRED, Param
+from opreg.core import parsers
+from opreg.core.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean
+from opreg.core.params import REQUIRED, Param
+from opreg.rules.schema import schema_of
 
 CURVES: dict[str, type[curves.Curve]] = {
     "fixed": curves.Fixed,

@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 from operators.updates.formulas import bias_correction
 from opreg import Array, Input, Momentum, array_op, parsers
-from opreg.dtypes import FLOAT32, INT64, widened
-from opreg.errors import OpregValueError
-from opreg.inference import InferShape, InferType, Shapes, Types, common_shape, first_known
-from opreg.params import Params
+from opreg.core.dtypes import FLOAT32, INT64, widened
+from opreg.core.errors import OpregValueError
+from opreg.core.inference import InferShape, InferType, Shapes, Types, common_shape, first_known
+from opreg.core.params import Params
 
 Iteration = Annotated[Array, Input(on_cpu=True), "The int64 iteration counter, on the CPU."]
 RateArray = Annotated[Array, "The rate, as one float32."]

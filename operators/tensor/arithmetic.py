@@ -13,10 +13,10 @@ from typing import Annotated, Any
 from operators.syntax import Arithmetic
 from operators.tensor.common import Element, stays_sparse
 from opreg import Tensor, elementwise_op, kernel, per_input
-from opreg.gradient import Forward, Gradient
-from opreg.inference import InferStorage, InferType, dense_only, same_float_type, same_type
+from opreg.core.gradient import Forward, Gradient
+from opreg.core.inference import InferStorage, InferType, dense_only, same_float_type, same_type
+from opreg.core.params import Params
 from opreg.kernel import where
-from opreg.params import Params
 
 Partial = Callable[[Any, Any], Any]
 """One operand's gradient, from (x, grad), where x has the attributes lhs, rhs and output."""

@@ -17,10 +17,10 @@ from operators.tensor.common import (
 from operators.tensor.creation import Size
 from operators.tensor.sums import add_up
 from opreg import Array, array_op, output_shape, per_input
-from opreg.errors import OpregValueError
-from opreg.gradient import Forward
-from opreg.inference import PartialShape, Shape, describe, same_type_except, size_of
-from opreg.params import Params
+from opreg.core.errors import OpregValueError
+from opreg.core.gradient import Forward
+from opreg.core.inference import PartialShape, Shape, describe, same_type_except, size_of
+from opreg.core.params import Params
 from opreg.storage import Dense
 
 

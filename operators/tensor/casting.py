@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 
 from operators.tensor.common import Data, Element, ResultType, fixed_type, stays_sparse, written
 from opreg import Array, Input, Tensor, array_op, elementwise_op, output_shape, per_input
-from opreg.errors import OpregValueError
-from opreg.gradient import Forward, zero_gradient
-from opreg.inference import Types, first_known, same_type_except
-from opreg.params import Params
+from opreg.core.errors import OpregValueError
+from opreg.core.gradient import Forward, zero_gradient
+from opreg.core.inference import Types, first_known, same_type_except
+from opreg.core.params import Params
 from opreg.storage import Dense, RowSparse, Spec, Storage, assign, checked_indices
 
 passed_on = per_input(lambda forward, grad: grad)

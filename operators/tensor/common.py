@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeAlias
 
 from opreg import Array, Input, Tensor
-from opreg.dtypes import DType, widened
-from opreg.errors import OpregValueError
-from opreg.inference import InferShape, InferType, Shapes, Types, common_shape
-from opreg.params import Params
+from opreg.core.dtypes import DType, widened
+from opreg.core.errors import OpregValueError
+from opreg.core.inference import InferShape, InferType, Shapes, Types, common_shape
+from opreg.core.params import Params
 from opreg.storage import Dense, RowSlices, Spec
 
 Data = Annotated[Array, "The input."]

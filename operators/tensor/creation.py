@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 from operators.tensor.common import Like, ResultType, fixed_type, stays_sparse, written
 from opreg import Array, Input, array_op, output_shape, parsers
-from opreg.dtypes import FLOAT32, INT64, is_float
-from opreg.errors import OpregValueError
-from opreg.gradient import zero_gradient
-from opreg.inference import Shape
-from opreg.params import Params
+from opreg.core.dtypes import FLOAT32, INT64, is_float
+from opreg.core.errors import OpregValueError
+from opreg.core.gradient import zero_gradient
+from opreg.core.inference import Shape
+from opreg.core.params import Params
 from opreg.storage import Spec, Storage, empty
 
 Size = Annotated[int, parsers.Int(0)]

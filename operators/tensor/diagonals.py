@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from operators.tensor.common import Axis, Data, Head, Like, axes_in, shape_of_input
 from opreg import Array, array_op, output_shape, per_input
-from opreg.inference import Shape, Shapes
-from opreg.params import Params
+from opreg.core.inference import Shape, Shapes
+from opreg.core.params import Params
 
 Offset = Annotated[int, "Which diagonal: 0 is the main one, and positive ones lie above it."]
 

@@ -19,11 +19,11 @@ from operators.tensor.common import (
 )
 from operators.tensor.creation import Size, Sizes
 from opreg import Array, array_op, output_shape, per_input
-from opreg.dtypes import FLOAT32, INT64
-from opreg.errors import OpregIndexError, OpregValueError
-from opreg.gradient import Forward, zero_gradient
-from opreg.inference import PartialShape, Shape, Shapes, common_shape, same_type_except
-from opreg.params import Params
+from opreg.core.dtypes import FLOAT32, INT64
+from opreg.core.errors import OpregIndexError, OpregValueError
+from opreg.core.gradient import Forward, zero_gradient
+from opreg.core.inference import PartialShape, Shape, Shapes, common_shape, same_type_except
+from opreg.core.params import Params
 from opreg.storage import checked_indices
 
 Indices = Annotated[Array, "The indices, in any dtype."]

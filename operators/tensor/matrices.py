@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from operators.tensor.casting import stored_places
 from operators.tensor.common import wide, written
 from opreg import Array
-from opreg.dtypes import INT64, widened
+from opreg.core.dtypes import INT64, widened
 from opreg.storage import Csr, Dense, RowSparse, Storage, assign, group_rows
 
 

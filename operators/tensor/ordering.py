@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from opreg import Input, Op, on_every_device, per_input, register
-from opreg.compute import Runner, Step
-from opreg.params import Params
+from opreg.core.params import Params
+from opreg.runtime.compute import Runner, Step
 from opreg.storage import assign
 
 

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 from operators.tensor.common import Axis, Data, Head, Like, axis_in, resized
 from operators.tensor.reshaping import inserted
 from opreg import Array, array_op, parsers
-from opreg.errors import OpregValueError
-from opreg.gradient import Forward
-from opreg.inference import PartialShape, Shapes, common_shape, describe, size_of
-from opreg.params import Params
+from opreg.core.errors import OpregValueError
+from opreg.core.gradient import Forward
+from opreg.core.inference import PartialShape, Shapes, common_shape, describe, size_of
+from opreg.core.params import Params
 from opreg.storage import Csr
 
 Parts = Annotated[Array, "The arrays to join."]

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 from operators.tensor.common import Head, Like, shape_of_input, wide
 from operators.tensor.matrices import Factor, matmul, multiply
 from opreg import Array, array_op, output_shape, per_input
-from opreg.errors import OpregValueError
-from opreg.gradient import Forward
-from opreg.inference import Conflict, PartialShape, describe, merge_shapes, same_float_type
-from opreg.params import Params
+from opreg.core.errors import OpregValueError
+from opreg.core.gradient import Forward
+from opreg.core.inference import Conflict, PartialShape, describe, merge_shapes, same_float_type
+from opreg.core.params import Params
 from opreg.storage import Storage
 
 Left = Annotated[Array, "The left factor."]

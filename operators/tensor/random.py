@@ -6,11 +6,11 @@ import numpy as np
 
 from operators.tensor.common import Declaration
 from opreg import Array, Context, array_op, output_shape, parsers
-from opreg.dtypes import FLOAT32, INT64, DType, is_float, widened
-from opreg.errors import OpregTypeError, OpregValueError
-from opreg.inference import Shape
-from opreg.params import Params
-from opreg.randomness import generator
+from opreg.core.dtypes import FLOAT32, INT64, DType, is_float, widened
+from opreg.core.errors import OpregTypeError, OpregValueError
+from opreg.core.inference import Shape
+from opreg.core.params import Params
+from opreg.device.randomness import generator
 
 Real = Annotated[float, parsers.Float(finite=True)]
 Size = Annotated[Shape, parsers.Tuple(parsers.Int(0)), "The shape of the result."]

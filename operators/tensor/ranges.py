@@ -14,10 +14,10 @@ from operators.tensor.common import (
     written,
 )
 from opreg import Array, array_op, output_shape, per_input
-from opreg.errors import OpregValueError
-from opreg.gradient import Forward
-from opreg.inference import PartialShape, describe, same_type_except
-from opreg.params import Params
+from opreg.core.errors import OpregValueError
+from opreg.core.gradient import Forward
+from opreg.core.inference import PartialShape, describe, same_type_except
+from opreg.core.params import Params
 from opreg.storage import Csr
 
 Bounds = tuple[int | None, ...]

@@ -17,13 +17,13 @@ from operators.tensor.common import (
 )
 from operators.tensor.sums import SHORT, add_up, totals
 from opreg import Array, Tensor, array_op, get_op, output_shape, parsers, per_input
-from opreg.compute import Call
-from opreg.dtypes import FLOAT32, DType
-from opreg.errors import OpregValueError
-from opreg.families.sweep import Formula, fill
-from opreg.gradient import Forward, zero_gradient
-from opreg.inference import PartialShape, Shape, Shapes, Types, describe, same_float_type
-from opreg.params import Params
+from opreg.core.dtypes import FLOAT32, DType
+from opreg.core.errors import OpregValueError
+from opreg.core.gradient import Forward, zero_gradient
+from opreg.core.inference import PartialShape, Shape, Shapes, Types, describe, same_float_type
+from opreg.core.params import Params
+from opreg.rules.sweep import Formula, fill
+from opreg.runtime.compute import Call
 from opreg.storage import Dense, Storage
 
 Axes = Annotated[tuple[int, ...] | None, "The axes to reduce; by default all."]

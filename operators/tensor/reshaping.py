@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 from operators.tensor.common import Axis, Data, Declaration, Like, axes_in, axis_in, written
 from opreg import Array, array_op, output_shape, parsers, per_input
-from opreg.errors import OpregValueError
-from opreg.gradient import Forward
-from opreg.inference import PartialShape, Shapes, describe, is_known, same_type_except, size_of
-from opreg.params import Params
+from opreg.core.errors import OpregValueError
+from opreg.core.gradient import Forward
+from opreg.core.inference import PartialShape, Shapes, describe, is_known, same_type_except, size_of
+from opreg.core.params import Params
 
 KEEP, INFER, KEEP_REST, MERGE, SPLIT = 0, -1, -2, -3, -4
 

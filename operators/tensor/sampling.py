@@ -8,12 +8,19 @@ import numpy as np
 from operators.tensor.common import Data, Head, summed_at, wide
 from operators.tensor.random import INT32, Kind, Size
 from opreg import Array, Context, array_op, output_shape, per_input
-from opreg.dtypes import FLOAT64, INT64, DType, is_float, spacing
-from opreg.errors import OpregTypeError, OpregValueError
-from opreg.gradient import Forward
-from opreg.inference import PartialShape, Shape, Shapes, Types, same_float_type, same_type_except
-from opreg.params import Params
-from opreg.randomness import generator
+from opreg.core.dtypes import FLOAT64, INT64, DType, is_float, spacing
+from opreg.core.errors import OpregTypeError, OpregValueError
+from opreg.core.gradient import Forward
+from opreg.core.inference import (
+    PartialShape,
+    Shape,
+    Shapes,
+    Types,
+    same_float_type,
+    same_type_except,
+)
+from opreg.core.params import Params
+from opreg.device.randomness import generator
 from opreg.storage import checked_indices
 
 Probabilities = Annotated[Array, "Along the last axis, the probability of each class."]

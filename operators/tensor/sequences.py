@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 from operators.tensor.common import Data, Head, Like, resized, shape_of_input, wide, written
 from opreg import Array, Input, array_op, parsers, per_input
-from opreg.errors import OpregIndexError, OpregValueError
-from opreg.gradient import Forward
-from opreg.inference import InferShape, Shapes, describe, same_shape, same_type_except
-from opreg.params import Params
+from opreg.core.errors import OpregIndexError, OpregValueError
+from opreg.core.gradient import Forward
+from opreg.core.inference import InferShape, Shapes, describe, same_shape, same_type_except
+from opreg.core.params import Params
 from opreg.storage import checked_indices
 
 Lengths = Annotated[

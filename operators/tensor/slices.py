@@ -14,10 +14,10 @@ from opreg import (
     parsers,
     register,
 )
-from opreg.compute import Runner, Step
-from opreg.errors import OpregError, OpregValueError
-from opreg.inference import Shape, same_type_except
-from opreg.params import Params
+from opreg.core.errors import OpregError, OpregValueError
+from opreg.core.inference import Shape, same_type_except
+from opreg.core.params import Params
+from opreg.runtime.compute import Runner, Step
 from opreg.storage import ORDERED_SLICES, SUMMED_SLICES, RowSlices, Storage, assign
 
 

@@ -9,11 +9,11 @@ import numpy as np
 from operators.tensor.common import Data, Head, axis_in, fixed_type, resized, wide, written
 from operators.tensor.indexing import along
 from opreg import Array, array_op, output_shape, per_input
-from opreg.dtypes import FLOAT32, DType
-from opreg.errors import OpregValueError
-from opreg.gradient import Forward, zero_gradient
-from opreg.inference import PartialShape, Shapes, Types, same_type, size_of
-from opreg.params import Params
+from opreg.core.dtypes import FLOAT32, DType
+from opreg.core.errors import OpregValueError
+from opreg.core.gradient import Forward, zero_gradient
+from opreg.core.inference import PartialShape, Shapes, Types, same_type, size_of
+from opreg.core.params import Params
 
 SortAxis = Annotated[int | None, "The axis; None flattens the array."]
 Ascending = Annotated[bool, "Put the smallest first."]

@@ -8,8 +8,8 @@ import numpy as np
 
 from operators.tensor.common import Data, wide
 from opreg import Array, array_op, per_input
-from opreg.gradient import Gradient
-from opreg.inference import same_float_type
+from opreg.core.gradient import Gradient
+from opreg.core.inference import same_float_type
 
 
 def _special(name: str, doc: str, gradient: Gradient | None) -> None:

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 from operators.tensor.common import Data, axis_in, fixed_type, wide, written
 from operators.tensor.reductions import Axes, KeepDims, reduced, reduced_axes
 from opreg import Array, array_op, output_shape, per_input
-from opreg.dtypes import FLOAT32, FLOAT64, DType, widened
-from opreg.gradient import Forward, zero_gradient
-from opreg.inference import PartialShape, Types, same_float_type, same_type, size_of
-from opreg.params import Params
+from opreg.core.dtypes import FLOAT32, FLOAT64, DType, widened
+from opreg.core.gradient import Forward, zero_gradient
+from opreg.core.inference import PartialShape, Types, same_float_type, same_type, size_of
+from opreg.core.params import Params
 
 
 def _cumsum_shape(params: Params, a: PartialShape) -> PartialShape:

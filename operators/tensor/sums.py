@@ -8,7 +8,7 @@ from typing import Any
 
 from operators.tensor.common import summed_at, wide, written
 from opreg import Array, Tensor
-from opreg.dtypes import FLOAT64, INT64, DType, is_float, widened
+from opreg.core.dtypes import FLOAT64, INT64, DType, is_float, widened
 from opreg.kernel import row_sum
 from opreg.kernel.backends import executable_for
 from opreg.kernel.expression import Level

@@ -6,13 +6,13 @@ from typing import Annotated, Any
 
 from operators.tensor.common import Element, stays_sparse
 from opreg import Tensor, elementwise_op, kernel, per_input
-from opreg.compute import Step
-from opreg.errors import OpregValueError
-from opreg.families.elementwise import SparseElementwiseRunner
-from opreg.gradient import Forward
-from opreg.inference import dense_only, same_float_type, same_type
+from opreg.core.errors import OpregValueError
+from opreg.core.gradient import Forward
+from opreg.core.inference import dense_only, same_float_type, same_type
+from opreg.core.params import Params
 from opreg.kernel import where
-from opreg.params import Params
+from opreg.rules.elementwise import SparseElementwiseRunner
+from opreg.runtime.compute import Step
 
 Rule = Callable[[Tensor], Tensor]
 Slope = Callable[[Any, Any], Any]

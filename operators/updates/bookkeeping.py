@@ -6,10 +6,10 @@ from operators.schedules.rates import one_element
 from operators.updates.in_place import in_place_op
 from operators.updates.periodic import Counter
 from opreg import Array, Decay, Input, array_op, output_shape, parsers
-from opreg.dtypes import FLOAT64, INT64, DType, is_float, widened
-from opreg.errors import OpregTypeError, OpregValueError
-from opreg.inference import Shape, Shapes, Types, common_shape, first_known, same_type_except
-from opreg.params import Params
+from opreg.core.dtypes import FLOAT64, INT64, DType, is_float, widened
+from opreg.core.errors import OpregTypeError, OpregValueError
+from opreg.core.inference import Shape, Shapes, Types, common_shape, first_known, same_type_except
+from opreg.core.params import Params
 from opreg.storage import Dense, Spec, checked_indices
 from opreg.storage.indices import group_rows
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from operators.updates import adam, lamb, sgd  # noqa: F401 - sgd registers its ops
 from opreg import Op, State, Tensor, get_op, register
-from opreg.families import variant_of
-from opreg.families.multi import multi_of
 from opreg.kernel import where
+from opreg.rules import variant_of
+from opreg.rules.multi import multi_of
 
 _RATES = {"lr": "lrs", "wd": "wds"}
 

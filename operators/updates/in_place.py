@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opreg import Op, on_every_device, register
-from opreg.compute import Call, Runner, Step
-from opreg.context import activated, array_module
-from opreg.errors import OpregError
-from opreg.families.schema import schema_of
-from opreg.params import Params
+from opreg.core.errors import OpregError
+from opreg.core.params import Params
+from opreg.device.context import activated, array_module
+from opreg.rules.schema import schema_of
+from opreg.runtime.compute import Call, Runner, Step
 from opreg.storage import assign, converted
 
 F = TypeVar("F", bound=Callable[..., None])

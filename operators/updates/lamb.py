@@ -29,13 +29,13 @@ from opreg import (
     register,
     update_op,
 )
-from opreg.compute import Runner, Step
-from opreg.context import activated, array_module
-from opreg.dispatch import plan_for
-from opreg.dtypes import FLOAT32, widened
-from opreg.inference import Shapes, Types, first_known, same_shape
+from opreg.core.dtypes import FLOAT32, widened
+from opreg.core.inference import Shapes, Types, first_known, same_shape
+from opreg.core.params import FROM_INPUT, Params
+from opreg.device.context import activated, array_module
 from opreg.kernel import clip, maximum, minimum, where
-from opreg.params import FROM_INPUT, Params
+from opreg.runtime.compute import Runner, Step
+from opreg.runtime.dispatch import plan_for
 from opreg.storage import Dense, Storage, assign, converted
 
 _WEIGHT_NORM, _DIRECTION_NORM = "The norm of the weight.", "The norm of the direction."

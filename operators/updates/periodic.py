@@ -10,13 +10,13 @@ from operators.schedules.rates import one_element
 from operators.updates.formulas import moving_average
 from operators.updates.in_place import in_place_op
 from opreg import Input, Momentum, State, Tensor, parsers, update_op
-from opreg.dispatch import plan_for
-from opreg.dtypes import FLOAT64, INT64, widened
-from opreg.errors import OpregValueError
-from opreg.families.update import variant_of
-from opreg.inference import Shapes, Types, same_float_type, same_shape
+from opreg.core.dtypes import FLOAT64, INT64, widened
+from opreg.core.errors import OpregValueError
+from opreg.core.inference import Shapes, Types, same_float_type, same_shape
+from opreg.core.params import Params
 from opreg.kernel import where
-from opreg.params import Params
+from opreg.rules.update import variant_of
+from opreg.runtime.dispatch import plan_for
 from opreg.storage import Dense
 
 NEVER = 2**63 - 1

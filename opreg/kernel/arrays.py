@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from opreg.context import activated, array_module
-from opreg.dtypes import FLOAT64, DType
+from opreg.core.dtypes import FLOAT64, DType
+from opreg.device.context import activated, array_module
 from opreg.kernel.expression import Expression, Kind, Level
 from opreg.kernel.primitives import PRIMITIVES
 from opreg.kernel.program import Executable, Kernel, Launch, Reach

@@ -8,9 +8,9 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from opreg.context import CPU, Context
-from opreg.dtypes import is_float
-from opreg.errors import OpregValueError, warn
+from opreg.core.dtypes import is_float
+from opreg.core.errors import OpregValueError, warn
+from opreg.device.context import CPU, Context
 from opreg.kernel.program import Executable, Kernel, Launch
 
 # Each module offers compile_kernel(kernel). Some offer source_of(kernel), together(launches),

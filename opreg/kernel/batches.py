@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from opreg.context import activated
-from opreg.dtypes import FLOAT64, DType, widened
+from opreg.core.dtypes import FLOAT64, DType, widened
+from opreg.device.context import activated
 from opreg.kernel.backends import backend, executable_for, together
 from opreg.kernel.expression import Level
 from opreg.kernel.functions import row_sum

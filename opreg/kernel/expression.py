@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from opreg.threads import forkable_lock
+from opreg.core.forking import forkable_lock
 
 
 class Kind(enum.Enum):

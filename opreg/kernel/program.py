@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from opreg.dtypes import DType
+from opreg.core.dtypes import DType
 from opreg.kernel.expression import Expression, Level, expression, ordered
 from opreg.kernel.tracer import Tensor
 

@@ -1,6 +1,6 @@
 """Stochastic rounding to 16 bits. It is traced like a rule, so every back end rounds alike."""
 
-from opreg.dtypes import DType, is_bfloat16
+from opreg.core.dtypes import DType, is_bfloat16
 from opreg.kernel.expression import Kind, Level, expression
 from opreg.kernel.functions import floor, isfinite, isnan, maximum, where
 from opreg.kernel.tracer import Tensor, Value, apply

@@ -6,7 +6,7 @@ import array
 import functools
 from typing import TYPE_CHECKING
 
-from opreg.dtypes import DType, widened
+from opreg.core.dtypes import DType, widened
 from opreg.kernel.backends import executable_for
 from opreg.kernel.program import Kernel, Launch, Operand, Reach, load
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self, TypeAlias
 
 import numpy as np
 
-from opreg.errors import OpregTypeError
+from opreg.core.errors import OpregTypeError
 from opreg.kernel.expression import Expression, Kind, expression
 from opreg.kernel.primitives import PRIMITIVES
 

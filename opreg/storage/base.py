@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from opreg.context import Context, activated, context_of
-from opreg.dtypes import DType, as_dtype
-from opreg.errors import OpregValueError
-from opreg.inference import MAX_RANK, Shape
-from opreg.memory import Memory, address_of, allocate
-from opreg.threads import forkable_lock
+from opreg.core.dtypes import DType, as_dtype
+from opreg.core.errors import OpregValueError
+from opreg.core.forking import forkable_lock
+from opreg.core.inference import MAX_RANK, Shape
+from opreg.device.context import Context, activated, context_of
+from opreg.device.memory import Memory, address_of, allocate
 
 
 class Spec:

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from opreg.context import CPU
-from opreg.gpus import load_cupy
+from opreg.device.context import CPU
+from opreg.device.gpus import load_cupy
 from opreg.storage.base import Dense, Spec
 
 

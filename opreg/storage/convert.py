@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from opreg.context import activated, array_module, moved
-from opreg.errors import OpregValueError
-from opreg.memory import allocate
+from opreg.core.errors import OpregValueError
+from opreg.device.context import activated, array_module, moved
+from opreg.device.memory import allocate
 from opreg.storage.base import Dense, Spec, Storage
 from opreg.storage.csr import Csr
 from opreg.storage.rows import ORDERED_SLICES, SUMMED_SLICES, RowSlices, RowSparse

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from opreg.context import activated, array_module, context_of, sparse_module
-from opreg.dtypes import FLOAT32, FLOAT64, INT64, DType, as_dtype, is_float
-from opreg.errors import OpregValueError
-from opreg.inference import Shape
-from opreg.memory import Memory
+from opreg.core.dtypes import FLOAT32, FLOAT64, INT64, DType, as_dtype, is_float
+from opreg.core.errors import OpregValueError
+from opreg.core.inference import Shape
+from opreg.device.context import activated, array_module, context_of, sparse_module
+from opreg.device.memory import Memory
 from opreg.storage.base import Dense, Spec, Storage, spec_of
 from opreg.storage.indices import checked_indices
 from opreg.storage.rows import RowSparse

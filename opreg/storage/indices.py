@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opreg.context import array_module, context_of
-from opreg.dtypes import INT64, as_dtype, is_float, widened
-from opreg.errors import OpregIndexError
+from opreg.core.dtypes import INT64, as_dtype, is_float, widened
+from opreg.core.errors import OpregIndexError
+from opreg.device.context import array_module, context_of
 from opreg.kernel.backends import native_indices
 from opreg.storage.base import Dense
 

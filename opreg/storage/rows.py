@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from opreg.context import activated, array_module, context_of
-from opreg.dtypes import INT64
-from opreg.errors import OpregValueError
-from opreg.inference import Shape
+from opreg.core.dtypes import INT64
+from opreg.core.errors import OpregValueError
+from opreg.core.inference import Shape
+from opreg.device.context import activated, array_module, context_of
+from opreg.device.memory import Memory, allocate
 from opreg.kernel.rows import sum_rows
-from opreg.memory import Memory, allocate
 from opreg.storage.base import Dense, Spec, Storage
 from opreg.storage.indices import RowGroups, checked_indices, group_rows
 

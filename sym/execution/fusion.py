@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from operators.tensor.reductions import FORMULAS
-from opreg.compute import on_every_device
-from opreg.dispatch import Plan
-from opreg.dtypes import FLOAT32, FLOAT64
-from opreg.families.elementwise import ElementwiseRunner
-from opreg.families.sweep import Formula, splits_at
-from opreg.inference import Shape
+from opreg.core.dtypes import FLOAT32, FLOAT64
+from opreg.core.inference import Shape
+from opreg.core.params import Param, Params
+from opreg.core.parsers import Float
+from opreg.core.record import Input, Op
 from opreg.kernel.tracer import Tensor
-from opreg.params import Param, Params
-from opreg.parsers import Float
-from opreg.record import Input, Op
+from opreg.rules.elementwise import ElementwiseRunner
+from opreg.rules.sweep import Formula, splits_at
+from opreg.runtime.compute import on_every_device
+from opreg.runtime.dispatch import Plan
 from sym.execution.instructions import Instruction, Listing, Value, readers_of
 
 MAX_MEMBERS = 32  # Longer chains gain nothing more, and take longer to compile.

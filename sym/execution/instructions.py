@@ -4,10 +4,10 @@ import collections
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from opreg.context import Context
-from opreg.dispatch import Plan, plan_for
-from opreg.params import Params
-from opreg.record import Op
+from opreg.core.params import Params
+from opreg.core.record import Op
+from opreg.device.context import Context
+from opreg.runtime.dispatch import Plan, plan_for
 from opreg.storage import Spec, Storage
 
 FORWARD, BACKWARD = 0, 1

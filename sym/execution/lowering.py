@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from operators.tensor.ordering import AFTER, SNAPSHOT
-from opreg.context import Context
-from opreg.errors import OpregError, OpregValueError
-from opreg.graph import Entry, walk
-from opreg.params import MODE, Params
+from opreg.core.errors import OpregError, OpregValueError
+from opreg.core.graph import Entry, walk
+from opreg.core.params import MODE, Params
+from opreg.device.context import Context
 from opreg.storage import Outline, Storage
 from sym.execution.instructions import BACKWARD, Instruction, Value
-from sym.inference import failure, key_of
-from sym.node import NO_PARAMS, Output, SymbolNode, lives_in_variable
+from sym.graph.inference import failure, key_of
+from sym.graph.node import NO_PARAMS, Output, SymbolNode, lives_in_variable
 
 
 class Lowering:

@@ -9,7 +9,7 @@ import heapq
 from operators.tensor.ordering import AFTER, SNAPSHOT
 from opreg.storage import Storage
 from sym.execution.instructions import FORWARD, Instruction, Listing, Value
-from sym.node import NO_PARAMS
+from sym.graph.node import NO_PARAMS
 
 
 def order_writes(listing: Listing) -> None:

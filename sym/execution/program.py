@@ -4,10 +4,10 @@ import functools
 import time
 from collections.abc import Sequence
 
-from opreg.compute import Step
-from opreg.context import wait_for
-from opreg.errors import OpregError
-from opreg.memory import Memory
+from opreg.core.errors import OpregError
+from opreg.device.context import wait_for
+from opreg.device.memory import Memory
+from opreg.runtime.compute import Step
 from opreg.storage import Dense, Outline, Storage
 from sym.execution import simplifying
 from sym.execution.buffers import assign_buffers

@@ -3,8 +3,8 @@
 from typing import Any
 
 from operators.tensor.ordering import SNAPSHOT
-from opreg.dispatch import plan_for
-from opreg.families.update_rule import GRADIENT, UpdateRule
+from opreg.rules.update_rule import GRADIENT, UpdateRule
+from opreg.runtime.dispatch import plan_for
 from sym.execution.instructions import Instruction, Listing, Value, readers_of, replaced
 
 

@@ -8,12 +8,12 @@ import nd
 from nd import NDArray
 from nd.initializer import InitDesc, Uniform, create
 from nd.io import DataBatch, DataDesc
-from opreg.context import CPU, as_context
-from opreg.dtypes import as_dtype, is_float
-from opreg.errors import OpregError, OpregRuntimeError, OpregTypeError, OpregValueError, warn
-from opreg.inference import Shape
-from sym.executor import Executor
-from sym.inference import check_names, listed
+from opreg.core.dtypes import as_dtype, is_float
+from opreg.core.errors import OpregError, OpregRuntimeError, OpregTypeError, OpregValueError, warn
+from opreg.core.inference import Shape
+from opreg.device.context import CPU, as_context
+from sym.execution.executor import Executor
+from sym.graph.inference import check_names, listed
 from sym.model import Arrays
 from sym.symbol import Symbol
 

@@ -14,9 +14,9 @@ from nd import NDArray, metric
 from nd.io import DataBatch
 from nd.kvstore.store import KVStore, combine, take_from_rank_0, world_of
 from nd.optimizer import Optimizer, Updater
-from opreg.errors import OpregRuntimeError, OpregValueError, warn
-from opreg.files import PathLike, naming, reading, replacing
-from opreg.parsers import Int, Optional, parsed
+from opreg.core.errors import OpregRuntimeError, OpregValueError, warn
+from opreg.core.files import PathLike, naming, reading, replacing
+from opreg.core.parsers import Int, Optional, parsed
 from sym import model
 from sym.module.network import DEFAULT_INITIALIZER, Network, Params
 

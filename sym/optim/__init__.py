@@ -1,6 +1,6 @@
 """Caffe2's optimizers, which append their ops to two nets. See docs/caffe2.md."""
 
-from sym.net import GradientSlice
+from sym.nets.net import GradientSlice
 from sym.optim.adagrad import AdagradOptimizer
 from sym.optim.base import AuxOptimizerParams, Optimizer, ParameterInfo
 from sym.optim.classic import (

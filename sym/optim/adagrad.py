@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from operators.recipes import caffe2 as recipes
-from opreg.errors import OpregValueError, warn
-from sym.net import Blob, GradientSlice, Net, as_blob
+from opreg.core.errors import OpregValueError, warn
+from sym.nets.net import Blob, GradientSlice, Net, as_blob
 from sym.optim.base import ParameterInfo
 from sym.optim.builder import AlphaBuilder, require_slice
 from sym.optim.options import EMA_KEYS, SWA_KEYS, attributes_of, options_of

@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from opreg.context import CPU, current_context
-from opreg.errors import OpregError, OpregTypeError, OpregValueError, warn
-from opreg.parsers import Int, parsed
-from sym.net import Blob, GradientSlice, Net, OpCall, as_blob
+from opreg.core.errors import OpregError, OpregTypeError, OpregValueError, warn
+from opreg.core.parsers import Int, parsed
+from opreg.device.context import CPU, current_context
+from sym.nets.net import Blob, GradientSlice, Net, OpCall, as_blob
 from sym.optim.slices import merge
 
 ITERATION, LR_ITERATION = Blob("optimizer_iteration"), Blob("optimizer_iteration_lr")

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from operators.recipes import Recipe
-from opreg.errors import OpregValueError
-from opreg.families.update import variant_of
-from opreg.parsers import Float, parsed
-from opreg.record import Op
-from sym.net import Blob, GradientSlice, Net
+from opreg.core.errors import OpregValueError
+from opreg.core.parsers import Float, parsed
+from opreg.core.record import Op
+from opreg.rules.update import variant_of
+from sym.nets.net import Blob, GradientSlice, Net
 from sym.optim.base import Optimizer, ParameterInfo
 from sym.optim.slices import for_update
 

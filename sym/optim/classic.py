@@ -6,9 +6,9 @@ Each passes its unknown keywords to build_lr.
 from typing import Any
 
 from operators.recipes import caffe2 as recipes
-from opreg.context import current_context
-from opreg.errors import OpregValueError
-from sym.net import GradientSlice, Net
+from opreg.core.errors import OpregValueError
+from opreg.device.context import current_context
+from sym.nets.net import GradientSlice, Net
 from sym.optim.base import ParameterInfo
 from sym.optim.builder import AlphaBuilder, Builder, require_slice
 

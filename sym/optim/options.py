@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from operators.updates.periodic import NEVER
-from opreg.errors import OpregTypeError, did_you_mean
+from opreg.core.errors import OpregTypeError, did_you_mean
 
 SWA_KEYS = (
     "swa_avg_start_it",

@@ -8,11 +8,11 @@ import numpy as np
 import nd
 from nd.files import npz
 from nd.ndarray import NDArray
-from opreg.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean
-from opreg.files import PathLike
-from opreg.inference import Shape
-from opreg.registry import get_op
-from sym.net import Blob, Net
+from opreg.core.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean
+from opreg.core.files import PathLike
+from opreg.core.inference import Shape
+from opreg.core.registry import get_op
+from sym.nets.net import Blob, Net
 from sym.optim.options import options_of
 
 _FILE = ("mask_db_path", "mask_db_type", "mask_blob_name")

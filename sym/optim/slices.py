@@ -1,10 +1,10 @@
 """The ways to treat the repeated ids of a GradientSlice."""
 
 from nd.ndarray import NDArray, storage_of, wrap
-from opreg.context import activated, array_module
-from opreg.errors import OpregTypeError, OpregValueError
+from opreg.core.errors import OpregTypeError, OpregValueError
+from opreg.device.context import activated, array_module
 from opreg.storage import Dense, RowSparse, checked_indices
-from sym.net import Blob, GradientSlice, Net, Temporary, private_name
+from sym.nets.net import Blob, GradientSlice, Net, Temporary, private_name
 
 _ANY_ROW = 2**63 - 1
 

@@ -5,11 +5,11 @@ import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from opreg.errors import OpregError, OpregTypeError, OpregValueError
-from opreg.parsers import Int, as_text
-from opreg.text import parse_json
-from sym.attributes import SHORT_KEYS, is_users, stored_key
-from sym.node import VARIABLE
+from opreg.core.errors import OpregError, OpregTypeError, OpregValueError
+from opreg.core.parsers import Int, as_text
+from opreg.core.text import parse_json
+from sym.graph.attributes import SHORT_KEYS, is_users, stored_key
+from sym.graph.node import VARIABLE
 
 MAX_NODES = 2_000_000
 UNVERSIONED = 800

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from opreg.errors import OpregError, OpregValueError
-from opreg.graph import Entry
-from opreg.params import FROM_INPUT, Params
-from opreg.record import COUNT, Input, Op
-from opreg.registry import find_op
-from sym.attributes import is_users
-from sym.node import VARIABLE, Output, SymbolNode
+from opreg.core.errors import OpregError, OpregValueError
+from opreg.core.graph import Entry
+from opreg.core.params import FROM_INPUT, Params
+from opreg.core.record import COUNT, Input, Op
+from opreg.core.registry import find_op
+from sym.graph.attributes import is_users
+from sym.graph.node import VARIABLE, Output, SymbolNode
 from sym.serialization.document import (
     FED,
     FORMAT,

@@ -5,9 +5,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from opreg.graph import walk
-from opreg.params import FROM_INPUT
-from sym.node import Output, SymbolNode, variables_of
+from opreg.core.graph import walk
+from opreg.core.params import FROM_INPUT
+from sym.graph.node import Output, SymbolNode, variables_of
 from sym.serialization.document import FED, FORMAT, FORMAT_VERSION, OUT
 
 _MXNET_VERSION = 10901

@@ -10,10 +10,10 @@ import nd
 import opreg
 import sym
 from nd.files import formats, params
-from opreg.params import REQUIRED
-from opreg.parsers import as_text
-from sym.summary import summary
-from tests.files.making import STORED, call, graph, variable
+from opreg.core.params import REQUIRED
+from opreg.core.parsers import as_text
+from sym.graph.summary import summary
+from tests.nd.files.making import STORED, call, graph, variable
 from tests.samples import all_samples
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import opreg
-from opreg.binding import bind
-from opreg.dtypes import FLOAT32
-from opreg.families.update_rule import REACHES, UpdateRule
+from opreg.core.binding import bind
+from opreg.core.dtypes import FLOAT32
+from opreg.core.params import Params
 from opreg.kernel.program import Kernel
-from opreg.params import Params
+from opreg.rules.update_rule import REACHES, UpdateRule
 from tests.gpu.dtypes import FLOATS
 from tests.samples import all_samples
 

@@ -3,7 +3,7 @@
 import pytest
 
 import opreg
-from opreg.gpus import cuda_device
+from opreg.device.gpus import cuda_device
 
 pytest.importorskip("cupy", reason="the GPU tests need CuPy, from opreg's extra `test`")
 

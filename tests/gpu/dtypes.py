@@ -1,6 +1,6 @@
 """The float types, with bfloat16 loaded."""
 
-from opreg.dtypes import FLOAT_NAMES, named
+from opreg.core.dtypes import FLOAT_NAMES, named
 
 FLOATS = tuple(map(named, FLOAT_NAMES))
 BFLOAT16 = named("bfloat16")

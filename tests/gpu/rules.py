@@ -6,12 +6,12 @@ import numpy as np
 
 import opreg
 from opreg import Rate, RowState, State, Tensor
-from opreg.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64
-from opreg.families.update import _record, variant_of
+from opreg.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64
+from opreg.core.params import FROM_INPUT
 from opreg.kernel import row_mean, row_sum, sqrt
 from opreg.kernel.program import Reach
 from opreg.kernel.rows import copying_kernel
-from opreg.params import FROM_INPUT
+from opreg.rules.update import _record, variant_of
 from tests.gpu.cases import Case, cases_of
 from tests.gpu.dtypes import BFLOAT16
 

@@ -4,7 +4,7 @@ import numpy as np
 
 import nd
 import nd.optim
-from opreg.context import CPU
+from opreg.device.context import CPU
 from opreg.kernel.backends import cpu_backend
 
 STYPES = ("default", "row_sparse", "csr")

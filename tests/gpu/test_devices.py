@@ -7,7 +7,7 @@ import nd
 import nd.optim
 import opreg
 from nd.ndarray import storage_of
-from opreg.context import CPU, activated, array_module, sparse_module
+from opreg.device.context import CPU, activated, array_module, sparse_module
 from opreg.storage.borrowed import borrowed
 from tests.gpu.scenes import MATRIX, STYPES
 

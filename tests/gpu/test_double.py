@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opreg.context import activated, array_module, sparse_module
+from opreg.device.context import activated, array_module, sparse_module
 from tests.gpu.dtypes import BFLOAT16
 
 

@@ -4,7 +4,6 @@ import pickle
 import re
 import runpy
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,9 +14,10 @@ import nd.optim
 import opreg
 import sym
 from opreg import Array, Rate, RowState, Tensor
-from opreg.context import CPU
+from opreg.device.context import CPU
 from opreg.kernel import row_mean, sqrt, tanh
 from tests.gpu.scenes import MATRIX, STYPES, play, random
+from tests.paths import ROOT
 
 
 def creation():
@@ -163,7 +163,7 @@ def test_users_own_ops(gpu, own_ops):
 
 
 def test_the_demo(gpu, tmp_path, monkeypatch, capsys):
-    demo = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "word_vectors.py"))
+    demo = runpy.run_path(str(ROOT / "examples" / "word_vectors.py"))
     text, output = tmp_path / "text", tmp_path / "vectors"
     text.write_text(" ".join(f"a{n % 7} b{n % 7} c{n % 7} " * 5 for n in range(100)))
     arguments = ["demo", str(text), "--steps=6", "--size=8", f"--output={output}"]

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import opreg
-from opreg.context import CPU, activated, array_module, moved
-from opreg.dtypes import FLOAT16, FLOAT32, FLOAT64, widened
+from opreg.core.dtypes import FLOAT16, FLOAT32, FLOAT64, widened
+from opreg.device.context import CPU, activated, array_module, moved
 from opreg.kernel import arrays, cuda
 from opreg.kernel.backends import together
 from opreg.kernel.cuda import source_of, tasks

@@ -8,13 +8,13 @@ import pytest
 from cupy.cuda import nvrtc
 
 import opreg
-from opreg.cli import main
-from opreg.dtypes import FLOAT32
+from opreg.core.dtypes import FLOAT32
 from opreg.kernel.cuda import source_of
 from opreg.kernel.cuda.drivers import PRELUDE, symbol_of
 from opreg.kernel.cuda.launching import OPTIONS
 from opreg.kernel.cuda.tasks import TaskLayout
 from opreg.kernel.primitives import PRIMITIVES
+from opreg.tools.cli import main
 from tests.gpu.cases import batches, every_case, rotating_cases
 from tests.gpu.programs import program_of
 from tests.gpu.rules import driver_cases

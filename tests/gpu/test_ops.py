@@ -8,14 +8,14 @@ import pytest
 
 import nd
 import opreg
-from nd.invoke import function_of
 from nd.ndarray import storage_of
-from opreg.binding import bind
-from opreg.context import CPU, moved
-from opreg.dtypes import FLOAT16, FLOAT32, FLOAT64, is_float
-from opreg.families.update_rule import UpdateRule
+from nd.runtime.invoke import function_of
+from opreg.core.binding import bind
+from opreg.core.dtypes import FLOAT16, FLOAT32, FLOAT64, is_float
+from opreg.device.context import CPU, moved
 from opreg.kernel.backends import cpu_backend
 from opreg.kernel.cuda import source_of
+from opreg.rules.update_rule import UpdateRule
 from tests.gpu.cases import plain_cases
 from tests.gpu.dtypes import BFLOAT16
 from tests.samples import all_samples

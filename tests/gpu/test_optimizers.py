@@ -9,7 +9,7 @@ import nd
 import nd.kvstore
 import nd.optim
 import opreg
-from opreg.context import CPU
+from opreg.device.context import CPU
 from tests.gpu.scenes import MATRIX, STYPES, play, random
 
 

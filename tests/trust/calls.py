@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import nd
 import opreg
-from nd.calls import Resolver
+from nd.runtime.calls import Resolver
+from opreg.device.randomness import seeded
 from opreg.kernel.backends import cpu_backend
-from opreg.randomness import seeded
 from tests.samples import all_samples
 
 FLOATS = ["float32", "float64", "float16", ml_dtypes.bfloat16]

@@ -4,9 +4,9 @@ import os
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from tests.paths import ROOT
+
 PRELUDE = "import numpy as np, opreg, nd\nopreg.set_num_threads(4)\n"
 
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import nd
 import opreg
 import sym
-from opreg.errors import OpregIndexError
-from opreg.randomness import seeded
+from opreg.core.errors import OpregIndexError
+from opreg.device.randomness import seeded
 from tests.trust.buffers import UNWRITABLE, WRITABLE, Guarded
 from tests.trust.calls import (
     RESHAPING,

@@ -72,7 +72,7 @@ def test_threads_get_the_answers_that_they_would_alone():
 def test_a_child_works_whatever_other_threads_were_doing_at_the_fork():
     statuses = output_of("""
         import itertools, os, signal, sys, threading
-        import opreg.randomness
+        import opreg.device.randomness
 
         def work(number):
             nd.random.seed(number)

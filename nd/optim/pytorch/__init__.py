@@ -5,7 +5,7 @@ from typing import Any
 
 from nd.optim.rules import class_from_rule as _class_from_rule
 from operators.recipes import pytorch as _recipes
-from opreg.packages import import_extra as _import_extra
+from opreg.core.packages import import_extra as _import_extra
 
 # Before the modules that need PyTorch, so that its absence is explained.
 _torch = _import_extra("torch", "torch")

@@ -14,9 +14,9 @@ from nd.optim.members import STEP
 from nd.optim.method import HasMethod
 from nd.optim.pytorch import tensors
 from nd.optim.states import State, States
-from opreg import threads
-from opreg.errors import OpregValueError, did_you_mean, placed, warn
-from opreg.inference import Shape
+from opreg.core.errors import OpregValueError, did_you_mean, placed, warn
+from opreg.core.inference import Shape
+from opreg.device import threads
 
 _TENSORS = tensors.Tensors()
 _REFUSED = {

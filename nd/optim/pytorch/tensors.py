@@ -12,12 +12,12 @@ import torch
 
 from nd.optim.front import Survey
 from nd.optim.pytorch.layouts import Layouts
-from opreg.context import CPU, Context, activated, gpu
-from opreg.dtypes import FLOAT64, FLOAT_NAMES, INT64, DType, as_dtype
-from opreg.errors import OpregTypeError, OpregValueError, placed
-from opreg.gpus import load_cupy
-from opreg.inference import Shape
-from opreg.memory import allocate
+from opreg.core.dtypes import FLOAT64, FLOAT_NAMES, INT64, DType, as_dtype
+from opreg.core.errors import OpregTypeError, OpregValueError, placed
+from opreg.core.inference import Shape
+from opreg.device.context import CPU, Context, activated, gpu
+from opreg.device.gpus import load_cupy
+from opreg.device.memory import allocate
 from opreg.storage import Dense, RowSlices, RowSparse, Storage, spec_of
 from opreg.storage.borrowed import borrowed
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from opreg.dtypes import FLOAT32, FLOAT64, DType
+from opreg.core.dtypes import FLOAT32, FLOAT64, DType
 from opreg.kernel.expression import Expression, Kind, Level
 from opreg.kernel.primitives import PRIMITIVES
 from opreg.kernel.program import Kernel

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from opreg.context import Context, activated
-from opreg.gpus import load_cupy
+from opreg.device.context import Context, activated
+from opreg.device.gpus import load_cupy
 from opreg.kernel import arrays
 from opreg.kernel.cuda.drivers import source_of, symbol_of
 from opreg.kernel.cuda.tasks import THREADS, TaskLayout, with_address

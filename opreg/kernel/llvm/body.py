@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opreg.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, is_bfloat16, is_float
+from opreg.core.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, is_bfloat16, is_float
 from opreg.kernel.expression import Expression, Kind, Level, expression
 from opreg.kernel.llvm import expansions
 from opreg.kernel.llvm.builder import Builder

@@ -8,7 +8,7 @@ import contextlib
 import enum
 from collections.abc import Iterator, Sequence
 
-from opreg.dtypes import FLOAT64
+from opreg.core.dtypes import FLOAT64
 from opreg.kernel.expression import Expression, Kind, Level, ordered
 from opreg.kernel.llvm.body import Scope, element_type
 from opreg.kernel.llvm.builder import Builder, Carried

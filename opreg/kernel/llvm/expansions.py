@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from opreg.dtypes import DType, is_bfloat16
+from opreg.core.dtypes import DType, is_bfloat16
 from opreg.kernel.expression import Expression, ordered
 from opreg.kernel.functions import abs, isfinite, isnan, where
 from opreg.kernel.rounding import UPPER_HALF, from_bits, to_bits

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from opreg.dtypes import FLOAT32, FLOAT64, INT64, DType
+from opreg.core.dtypes import FLOAT32, FLOAT64, INT64, DType
+from opreg.device.memory import address_of
 from opreg.kernel.llvm.body import element_type
 from opreg.kernel.llvm.builder import Builder, Carried
 from opreg.kernel.llvm.machine import compile_functions, fresh_symbol
-from opreg.memory import address_of
 
 DIGIT = 11  # bits that one pass of the radix sort orders
 _CHECKED = (INT64, FLOAT32, np.dtype("int32"), FLOAT64)

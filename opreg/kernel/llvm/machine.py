@@ -7,7 +7,7 @@ from typing import Any
 
 from llvmlite import binding
 
-from opreg.errors import OpregValueError
+from opreg.core.errors import OpregValueError
 
 binding.initialize_native_target()
 binding.initialize_native_asmprinter()

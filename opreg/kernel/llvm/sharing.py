@@ -14,7 +14,8 @@ import functools
 import sys
 from typing import Any
 
-from opreg import threads
+from opreg.core.forking import after_fork
+from opreg.device import threads
 from opreg.kernel.llvm.drivers import Word
 from opreg.kernel.llvm.machine import compile_functions, fresh_symbol
 
@@ -180,4 +181,4 @@ def _loops() -> tuple[Any, Any]:
     return ctypes.CFUNCTYPE(None, ctypes.c_char_p, word, word)(lead), ctypes.CFUNCTYPE(None)(assist)
 
 
-threads.after_fork(_loops.cache_clear)  # The parent's board may show threads that a child lacks.
+after_fork(_loops.cache_clear)  # The parent's board may show threads that a child lacks.

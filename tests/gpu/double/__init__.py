@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from opreg import gpus
+from opreg.device import gpus
 from tests.gpu.double import modules
 
 

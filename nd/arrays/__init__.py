@@ -1,0 +1,1 @@
+"""What NDArray is built from: its handle, and making, converting and indexing arrays."""

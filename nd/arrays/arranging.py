@@ -1,0 +1,45 @@
+"""The functions that MXNet offers in NumPy's manner, on top of its ops."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from nd.arrays.handle import storage_of
+from nd.ndarray import NDArray
+from nd.runtime.invoke import call
+from operators.tensor.common import axes_in
+from opreg import parsers
+from opreg.core.errors import OpregValueError, placed
+
+_AXES = parsers.Tuple(parsers.Int())
+
+
+def concatenate(arrays: Sequence[NDArray], axis: int = 0) -> NDArray:
+    """Joins a list of arrays along an axis, by default the first."""
+    result: NDArray = call("Concat", *arrays, dim=axis)
+    return result
+
+
+def moveaxis(tensor: NDArray, source: Any, destination: Any) -> NDArray:
+    """A copy with one axis, or several, at other places. The rest keep their order."""
+    rank = len(storage_of(tensor).spec.shape)
+    with placed("moveaxis"):
+        old, new = (axes_in(_AXES(axes), rank) for axes in (source, destination))
+        if len(old) != len(new):
+            raise OpregValueError(f"{len(old)} axes cannot go to {len(new)} places")
+    moving, staying = dict(zip(new, old, strict=True)), (at for at in range(rank) if at not in old)
+    order = tuple(moving[at] if at in moving else next(staying) for at in range(rank))
+    result: NDArray = call("transpose", tensor, axes=order)
+    return result
+
+
+def split_v2(
+    ary: NDArray, indices_or_sections: Any, axis: int = 0, squeeze_axis: bool = False
+) -> Any:
+    """Splits into so many equal parts, or before each of some indices, as NumPy's split does."""
+    if not isinstance(indices_or_sections, list | tuple):
+        options = {"axis": axis, "squeeze_axis": squeeze_axis}
+        return call("SliceChannel", ary, num_outputs=indices_or_sections, **options)
+    bounds = itertools.pairwise([0, *indices_or_sections, None])
+    parts = [call("slice_axis", ary, axis=axis, begin=begin, end=end) for begin, end in bounds]
+    return [part.squeeze(axis=axis) for part in parts] if squeeze_axis else parts

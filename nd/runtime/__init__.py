@@ -1,0 +1,1 @@
+"""Calls ops on arrays, and records the calls for autograd."""

@@ -1,0 +1,1 @@
+"""The record of an op, the registry, parameters, inference and errors."""

@@ -1,0 +1,94 @@
+"""Sorts the arguments of a front's function into an op's inputs and parameters."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from opreg.core.errors import OpregTypeError, did_you_mean
+from opreg.core.params import FROM_INPUT, Params
+from opreg.core.parsers import Optional
+from opreg.core.record import COUNT, Input, Op
+
+
+class Bound(NamedTuple):
+    """One call, sorted."""
+
+    params: Params
+    given: dict[str, Any]
+    """The parameters as the caller spelt them."""
+    declared: list[Input]
+    inputs: list[Any]
+    """One for each of declared; None where the caller gave none."""
+
+
+def bind(
+    op: Op, args: Sequence[Any], keywords: Mapping[str, Any], is_array: Callable[[Any], bool]
+) -> Bound:
+    """As in MXNet, arrays come first, and any further positional arguments are parameters."""
+    variadic = op.list_inputs or any(item.variadic for item in op.inputs)
+    count = 0
+    while count < len(args) and (variadic or count < len(op.inputs)):
+        if args[count] is not None and not is_array(args[count]):
+            break
+        count += 1
+    arrays, rest = list(args[:count]), args[count:]
+    if rest and not variadic and count < len(op.inputs) and not op.inputs[count].when:
+        name, kind = op.inputs[count].name, type(rest[0]).__name__
+        raise OpregTypeError(f"{op.name}: {name} must be an array of this front, not {kind}")
+    if len(rest) > len(op.params):
+        raise OpregTypeError(f"{op.name}: too many positional arguments")
+
+    given = {param.name: value for param, value in zip(op.params, rest, strict=False)}
+    for name in given.keys() & keywords.keys():
+        raise OpregTypeError(f"{op.name}: {name} is given twice")
+    given, named = _split(op, {**given, **keywords}, is_array)
+    if op.count_inputs:
+        given = {**op.count_inputs(len(arrays) + len(named)), **given}
+    elif variadic:
+        given.setdefault(COUNT, len(arrays) + len(named))
+
+    params = op.parse(given)
+    declared = op.inputs_for(params)
+    while arrays and arrays[-1] is None:
+        arrays.pop()
+    names = [item.name for item in declared]
+    if len(arrays) > len(names):
+        raise OpregTypeError(
+            f"{op.name}: takes {len(names)} arrays ({', '.join(names)}), not {len(arrays)}"
+        )
+    arrays += [None] * (len(names) - len(arrays))
+    for name, array in named.items():
+        if name not in names:
+            raise OpregTypeError(
+                f"{op.name}: there is no input {name!r}{did_you_mean(name, names)}"
+            )
+        if arrays[names.index(name)] is not None:
+            raise OpregTypeError(f"{op.name}: {name} is given twice")
+        arrays[names.index(name)] = array
+    return Bound(params, given, declared, arrays)
+
+
+def _split(
+    op: Op, keywords: Mapping[str, Any], is_array: Callable[[Any], bool]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Separates values from arrays. None means "not given", unless it is a value of its own."""
+    given, arrays = {}, {}
+    for name, value in keywords.items():
+        param = op.params_by_name.get(name)
+        if is_array(value) and not (param and not param.accepts_array and _is_host_data(value)):
+            arrays[name] = value
+            if param:
+                given[name] = FROM_INPUT
+        elif any(item.name == name for item in op.inputs):
+            if value is not None:
+                kind = type(value).__name__
+                raise OpregTypeError(
+                    f"{op.name}: {name} must be an array of this front, not {kind}"
+                )
+        elif value is not None or not param or isinstance(param.parser, Optional):
+            given[name] = value
+    return given, arrays
+
+
+def _is_host_data(value: Any) -> bool:
+    """A NumPy array may spell a shape or a list of axes."""
+    return type(value).__module__ == "numpy"

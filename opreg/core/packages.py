@@ -1,0 +1,35 @@
+"""Imports opreg's own short-named packages, and optional ones, with errors that help."""
+
+import functools
+import importlib
+import importlib.util
+from pathlib import Path
+from types import ModuleType
+
+from opreg.core.errors import OpregImportError
+
+_ROOT = Path(__file__).resolve().parents[2]
+
+
+def import_own(name: str) -> ModuleType:
+    """Imports a module of nd, sym or operators, unless a user's module has taken that name."""
+    check_not_shadowed(name.partition(".")[0])
+    return importlib.import_module(name)
+
+
+@functools.cache
+def check_not_shadowed(package: str) -> None:
+    found = importlib.util.find_spec(package)
+    origin = found and (found.origin or next(iter(found.submodule_search_locations or ()), None))
+    if origin and Path(origin).resolve().parent != _ROOT / package:
+        raise OpregImportError(f"{origin} shadows opreg's package {package!r}; rename it")
+
+
+def import_extra(name: str, extra: str) -> ModuleType:
+    """Imports an optional dependency, or says which of opreg's extras brings it."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise OpregImportError(
+            f"this needs {name}: install opreg with its extra, as in pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,200 @@
+"""Parameter parsers. Each takes a Python value or MXNet's text for it; as_text() goes back."""
+
+import math
+import numbers
+import re
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from opreg.core.dtypes import DType, as_dtype
+from opreg.core.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean
+
+MAX_TEXT = 100_000
+_INTEGER = re.compile(r"([+-]?[0-9]{1,19})(?:L|\.0*)?")  # Python 2 wrote long integers as 3L.
+
+
+class Parser(Protocol):
+    """Checks and converts one value. Its str() describes what it accepts."""
+
+    def __call__(self, value: Any, /) -> Any: ...
+
+
+def parsed(name: str, parser: Parser, value: Any) -> Any:
+    """The value as the parser gives it. An error names the argument."""
+    try:
+        return parser(value)
+    except OpregError as error:
+        raise error.within(name) from None
+
+
+def as_text(value: Any) -> str:
+    """MXNet's spelling of a value, which parses back to exactly that value."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, np.dtype | type):
+        return as_dtype(value).name
+    if isinstance(value, list):
+        return f"[{', '.join(map(as_text, value))}]"
+    if isinstance(value, tuple):
+        return f"({', '.join(map(as_text, value))}{',' * (len(value) == 1)})"
+    return str(value)
+
+
+def _refusal(parser: object, value: Any, hint: str = "") -> OpregValueError:
+    return OpregValueError(f"expected {parser}, got {value!r:.80}{hint}")
+
+
+def _is_whole(value: Any) -> bool:
+    if isinstance(value, float | np.floating):
+        return float(value).is_integer()
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+@dataclass(frozen=True)
+class _Bounded:
+    low: float = -math.inf
+    high: float = math.inf
+
+    def _range(self) -> str:
+        if self.high < math.inf:
+            return f" in [{self.low:g}, {self.high:g}]"
+        return f" >= {self.low:g}" if self.low > -math.inf else ""
+
+
+@dataclass(frozen=True)
+class Float(_Bounded):
+    """A real number between two inclusive bounds. Only an unbounded one may be NaN."""
+
+    finite: bool = False
+
+    def __str__(self) -> str:
+        return ("finite float" if self.finite else "float") + self._range()
+
+    def __call__(self, value: Any) -> float:
+        if type(value) is float and self.low < value < self.high:  # A schedule's, at every step.
+            return value
+        if isinstance(value, bool) or not (isinstance(value, str) or hasattr(value, "__float__")):
+            raise OpregTypeError(f"expected {self}, got {value!r:.80}")
+        try:
+            number = float(value)
+        except (ValueError, TypeError, OverflowError):
+            raise _refusal(self, value) from None
+        inside = self.low <= number <= self.high or (math.isnan(number) and not self._range())
+        if not inside or (self.finite and not math.isfinite(number)):
+            raise _refusal(self, value)
+        return number
+
+
+@dataclass(frozen=True)
+class Int(_Bounded):
+    """A 64-bit integer between two inclusive bounds. A whole float will do."""
+
+    def __str__(self) -> str:
+        return "int" + self._range()
+
+    def __call__(self, value: Any) -> int:
+        if isinstance(value, str) and (match := _INTEGER.fullmatch(value.strip())):
+            number = int(match[1])
+        elif _is_whole(value):
+            number = int(value)
+        else:
+            raise _refusal(self, value)
+        if not (self.low <= number <= self.high and -(2**63) <= number < 2**63):
+            raise _refusal(self, value)
+        return number
+
+
+@dataclass(frozen=True)
+class Bool:
+    """True or False; also 1 or 0."""
+
+    def __str__(self) -> str:
+        return "bool"
+
+    def __call__(self, value: Any) -> bool:
+        if isinstance(value, str | int | np.bool_ | np.integer):
+            text = str(value).strip().lower()
+            if text in ("true", "1", "false", "0"):
+                return text in ("true", "1")
+        raise _refusal(self, value)
+
+
+@dataclass(frozen=True)
+class Text:
+    """Any string."""
+
+    def __str__(self) -> str:
+        return "str"
+
+    def __call__(self, value: Any) -> str:
+        if not isinstance(value, str):
+            raise _refusal(self, value)
+        return value
+
+
+class Choice:
+    """One of some strings."""
+
+    def __init__(self, *options: str) -> None:
+        self.options = options
+
+    def __str__(self) -> str:
+        return "one of " + ", ".join(map(repr, self.options))
+
+    def __call__(self, value: Any) -> str:
+        if not isinstance(value, str) or value not in self.options:
+            raise _refusal(self, value, did_you_mean(value, self.options))
+        return value
+
+
+@dataclass(frozen=True)
+class DataType:
+    """An element type, by name or as NumPy gives it."""
+
+    def __str__(self) -> str:
+        return "dtype"
+
+    def __call__(self, value: Any) -> DType:
+        return as_dtype(value)
+
+
+@dataclass(frozen=True)
+class Tuple:
+    """A flat tuple of items. A bare item is a tuple of one."""
+
+    item: Parser = Int()
+
+    def __str__(self) -> str:
+        return f"tuple of {self.item}"
+
+    def __call__(self, value: Any) -> tuple[Any, ...]:
+        if isinstance(value, np.ndarray):
+            value = value.tolist()
+        if isinstance(value, str):
+            items = self._split(value.strip())
+        else:
+            items = list(value) if isinstance(value, tuple | list | range) else [value]
+        return tuple(map(self.item, items))
+
+    def _split(self, text: str) -> list[Any]:
+        if len(text) > MAX_TEXT:
+            raise OpregValueError(f"a tuple's text may have {MAX_TEXT} characters, not {len(text)}")
+        if text[:1] + text[-1:] in ("()", "[]"):
+            text = text[1:-1].strip()
+        return text.removesuffix(",").split(",") if text else []
+
+
+@dataclass(frozen=True)
+class Optional:
+    """None, or what another parser takes."""
+
+    parser: Parser
+
+    def __str__(self) -> str:
+        return f"{self.parser} or None"
+
+    def __call__(self, value: Any) -> Any:
+        absent = value is None or (isinstance(value, str) and value.strip() == "None")
+        return None if absent else self.parser(value)

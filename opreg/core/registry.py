@@ -1,0 +1,98 @@
+"""The table of operators, by name and alias."""
+
+import importlib
+import traceback
+from collections.abc import Callable
+
+from opreg.core.errors import OpregTypeError, OpregValueError, did_you_mean
+from opreg.core.forking import forkable_lock
+from opreg.core.packages import import_own
+from opreg.core.record import Op
+
+BUILT_INS, PLUGINS = "operators", "opreg.operators"
+RESERVED = frozenset({"out", "req", "ctx", "name", "attr"})
+"""Keywords that the fronts take for every op."""
+
+_ops: dict[str, Op] = {}
+_lock = forkable_lock()
+_started: set[str] = set()
+watchers: list[Callable[[], None]] = []
+"""Each is called when an op has been registered."""
+
+
+def register(op: Op, *, replace: bool = False) -> Op:
+    """Adds op to the registry, and so to both fronts. A taken name needs replace=True."""
+    if not isinstance(op, Op):
+        raise OpregTypeError(f"register takes an Op, not {type(op).__name__}")
+    _check_declaration(op)
+    if not _declaring_built_ins():
+        _load_built_ins()  # Their names are taken.
+    names = (op.name, *op.aliases)
+    with _lock:
+        taken = [name for name in names if name in _ops]
+        if taken and not replace:
+            raise OpregValueError(f"an op named {taken[0]!r} exists; pass replace=True to swap it")
+        _ops.update(dict.fromkeys(names, op))
+        for watcher in watchers:
+            watcher()
+    return op
+
+
+def _check_declaration(op: Op) -> None:
+    keywords = [item.name for item in op.inputs] + [param.name for param in op.params]
+    for name in (op.name, *op.aliases, *keywords):
+        if not name.isidentifier():
+            raise OpregValueError(f"{op.name}: {name!r} is not a Python identifier")
+    for name in keywords:
+        if name in RESERVED or keywords.count(name) > 1:
+            raise OpregValueError(f"{op.name}: the name {name!r} is reserved or used twice")
+    if not op.compute:
+        raise OpregValueError(f"{op.name}: there is no compute function")
+
+
+def find_op(name: str) -> Op | None:
+    """The op with this name or alias, if there is one."""
+    if name not in _ops:
+        _load_built_ins(until=name)
+    if name not in _ops:
+        _load_plugins()
+    return _ops.get(name)
+
+
+def get_op(name: str) -> Op:
+    """The op with this name or alias."""
+    op = find_op(name)
+    if op is None:
+        raise OpregValueError(f"there is no op {name!r}{did_you_mean(name, _ops)}")
+    return op
+
+
+def list_ops(*, aliases: bool = False) -> list[str]:
+    """The names of all ops, sorted. Those that start with an underscore serve other ops."""
+    _load_built_ins()
+    _load_plugins()
+    return sorted(name for name, op in _ops.items() if aliases or name == op.name)
+
+
+def _load_built_ins(until: str | None = None) -> None:
+    """Declaring them all takes longer than compiling one, so a search stops at its op."""
+    if BUILT_INS not in _started:
+        for module in import_own(BUILT_INS).modules():
+            importlib.import_module(module)
+            if until in _ops:
+                return
+        _started.add(BUILT_INS)
+
+
+def _declaring_built_ins() -> bool:
+    callers = (frame.f_globals.get("__package__") or "" for frame, _ in traceback.walk_stack(None))
+    return any(package.startswith(f"{BUILT_INS}.") for package in callers)
+
+
+def _load_plugins() -> None:
+    """Scanning installed packages is slow, so it waits for a name that is not built in."""
+    with _lock:
+        if PLUGINS not in _started:
+            _started.add(PLUGINS)
+            for entry in importlib.import_module("importlib.metadata").entry_points(group=PLUGINS):
+                entry.load()

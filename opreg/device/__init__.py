@@ -1,0 +1,1 @@
+"""Devices, their memory, their random numbers, and the threads of the CPU."""

@@ -1,0 +1,86 @@
+"""Allocation of host and device memory, and where an array lies in it."""
+
+import ctypes
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from opreg.core.dtypes import DType
+from opreg.core.inference import Shape
+from opreg.device.context import CPU, Context, activated, array_module
+
+_LINE, _PAGE = 64, 4096
+_MAX_WORK: Any = 1000
+_offsets = itertools.cycle(range(0, 64 * 9 * _LINE, 9 * _LINE))
+
+
+class Memory:
+    """One allocation, shared by its views. Its version tells autograd of a write."""
+
+    __slots__ = ("version",)
+
+    def __init__(self) -> None:
+        self.version = 0
+
+
+def note_writes(memories: Iterable[Memory]) -> None:
+    """Tells autograd that these have been written. Every write is counted here."""
+    for memory in memories:
+        memory.version += 1
+
+
+def allocate(shape: Shape, dtype: DType, ctx: Context, *, zeroed: bool = False) -> Any:
+    """A C-contiguous NumPy or CuPy array.
+
+    Large host arrays start on a cache line, each at another offset within its page. Otherwise a
+    weight, its gradient and its states all compete for the same cache sets.
+    """
+    xp = array_module(ctx)
+    make = xp.zeros if zeroed else xp.empty
+    if ctx is not CPU:
+        with activated(ctx):
+            return make(shape, dtype)
+    size = math.prod(shape) * dtype.itemsize
+    if size < _PAGE:
+        return make(shape, dtype)
+    slack = _PAGE if size >= 16 * _PAGE else _LINE
+    raw = make(size + slack, np.uint8)
+    return np.ndarray(shape, dtype, raw, (next(_offsets) - address_of(raw)) % slack)
+
+
+def address_of(array: Any) -> int:
+    """The address of the first element of a NumPy or CuPy array."""
+    if not isinstance(array, np.ndarray):
+        return int(array.data.ptr)
+    try:  # Several times quicker than NumPy's way, but only for plain, writable memory.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        return int(array.ctypes.data)
+
+
+def overlap(first: Any, second: Any) -> bool:
+    """Whether two arrays on one device may share a byte."""
+    if isinstance(first, np.ndarray):
+        # Columns of one table interleave without touching. NumPy can tell, given a little time.
+        return np.may_share_memory(first, second, _MAX_WORK)
+    (start, stop), (other_start, other_stop) = _bounds(first), _bounds(second)
+    return bool(first.size and second.size and start < other_stop and other_start < stop)
+
+
+def _bounds(array: Any) -> tuple[int, int]:
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    start = address_of(array) + sum(reach for reach in reaches if reach < 0)
+    return start, start + sum(map(abs, reaches)) + array.itemsize
+
+
+def overlaps_itself(array: Any) -> bool:
+    """Whether two elements may share a byte, as they do after broadcasting."""
+    covered = array.itemsize
+    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and stride < covered:
+            return bool(array.size)
+        covered += (size - 1) * stride
+    return False

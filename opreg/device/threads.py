@@ -1,0 +1,75 @@
+"""The helper threads that share large CPU kernels with their caller."""
+
+import contextlib
+import contextvars
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterator
+
+from opreg.core.errors import OpregError
+from opreg.core.forking import after_fork
+from opreg.core.parsers import Int
+
+
+class _Pool:
+    def __init__(self) -> None:
+        affinity = getattr(os, "sched_getaffinity", None)
+        self.wanted: int = len(affinity(0)) if affinity else os.cpu_count() or 1
+        self.forget_threads()
+
+    def forget_threads(self) -> None:
+        """Threads do not survive a fork, so a child starts its own."""
+        self.started = 0
+        self.offers: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+
+    def grow(self, helpers: int) -> None:
+        while self.started < helpers:
+            try:
+                threading.Thread(
+                    target=_serve, args=(self.offers,), name="opreg", daemon=True
+                ).start()
+            except RuntimeError:  # At exit, or at the system's limit. Callers can work alone.
+                return
+            self.started += 1
+
+
+def _serve(offers: queue.SimpleQueue[Callable[[], object]]) -> None:
+    while True:
+        offers.get()()
+
+
+_pool = _Pool()
+_override = contextvars.ContextVar[int]("thread count", default=0)
+after_fork(_pool.forget_threads)
+
+
+def get_num_threads() -> int:
+    """How many threads a large kernel may use, the caller's included."""
+    return _override.get() or _pool.wanted
+
+
+@contextlib.contextmanager
+def num_threads(count: int) -> Iterator[None]:
+    """Sets the count inside a block, for the calling thread alone."""
+    token = _override.set(count)
+    try:
+        yield
+    finally:
+        _override.reset(token)
+
+
+def set_num_threads(count: int) -> None:
+    """Sets how many threads a large kernel may use. Results do not depend on it."""
+    try:
+        _pool.wanted = Int(1, 1024)(count)
+    except OpregError as error:
+        raise error.within("set_num_threads") from None
+
+
+def offer(helpers: int, function: Callable[[], object]) -> None:
+    """Asks so many helpers to call function. They may come late, or not at all."""
+    if _pool.started < helpers:
+        _pool.grow(helpers)
+    for _ in range(min(helpers, _pool.started) - _pool.offers.qsize()):
+        _pool.offers.put(function)

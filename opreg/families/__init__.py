@@ -1,7 +1,0 @@
-"""Family constructors: each fills in the whole record for one kind of op, from a function."""
-
-from opreg.families.arrays import array_op
-from opreg.families.elementwise import elementwise_op
-from opreg.families.update import update_op, variant_of
-
-__all__ = ["array_op", "elementwise_op", "update_op", "variant_of"]

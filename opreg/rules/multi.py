@@ -1,0 +1,130 @@
+"""Derives, from an update op, the op that updates many weights in one call."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from opreg.core.errors import OpregValueError
+from opreg.core.params import REQUIRED, Param, Params
+from opreg.core.parsers import Int, Tuple
+from opreg.core.record import Input, Op
+from opreg.kernel.backends import together
+from opreg.runtime.compute import Call, Runner, Step, on_every_device
+from opreg.runtime.dispatch import Plan, plan_for
+
+
+def multi_of(
+    op: Op,
+    name: str,
+    each: Mapping[str, str],
+    *,
+    count: str = "num_weights",
+    aliases: tuple[str, ...] = (),
+) -> Op:
+    """An unregistered op that takes op's inputs once for each weight, and has an output for each.
+
+    `each` names the tuples that take the place of the parameters that differ between weights,
+    as in {"lr": "lrs"}. `count` names the parameter that holds the number of weights.
+    """
+    groups = _Groups(op, each, count)
+    params = [
+        Param(each[param.name], Tuple(param.parser), REQUIRED, f"Each weight's {param.name}.")
+        if param.name in each
+        else param
+        for param in op.params
+    ]
+    params.append(Param(count, Int(1), doc="The number of weights, which the inputs imply."))
+    order = ", ".join(item.name for item in op.inputs)
+    return Op(
+        name=name,
+        doc=f"{op.name} on many weights at once. To update them in place, pass a list as out.",
+        aliases=aliases,
+        inputs=(Input("data", f"For each weight in turn: {order}."),),
+        params=tuple(params),
+        outputs=lambda params: [f"output{number}" for number in range(params[count])],
+        infer_shape=groups.each_by(op.infer_shape),
+        infer_type=groups.each_by(op.infer_type),
+        infer_storage=groups.infer_storage,
+        compute=on_every_device(groups.runner, groups.runner),
+        gradient=None,
+        check=groups.check,
+        count_inputs=lambda arrays: {count: max(1, arrays // groups.size)},
+        list_inputs=groups.list_inputs,
+    )
+
+
+class _Groups:
+    """Splits a call into one call of the single op for each weight."""
+
+    def __init__(self, op: Op, each: Mapping[str, str], count: str) -> None:
+        self.op, self.each, self.count, self.size = op, each, count, len(op.inputs)
+
+    def check(self, params: Params) -> None:
+        for name in self.each.values():
+            if len(params[name]) != params[self.count]:
+                raise OpregValueError(
+                    f"{name} has {len(params[name])} values for {params[self.count]} weights"
+                )
+
+    def list_inputs(self, params: Params) -> list[Input]:
+        return [
+            dataclasses.replace(item, name=f"{item.name}_{number}")
+            for number in range(params[self.count])
+            for item in self.op.inputs
+        ]
+
+    def params_of(self, params: Params, number: int) -> Params:
+        values = {
+            name: params[self.each[name]][number] if name in self.each else params[name]
+            for name in self.op.params_by_name
+        }
+        return Params(values, self.op.runtime_params)
+
+    def split(self, params: Params, inputs: Sequence[Any]) -> list[list[Any]]:
+        """Each weight's inputs. Parameters that came as arrays are last, and serve them all."""
+        end = params[self.count] * self.size
+        return [[*inputs[at : at + self.size], *inputs[end:]] for at in range(0, end, self.size)]
+
+    def each_by(self, infer: Callable[..., Any]) -> Callable[..., Any]:
+        """The rule for shapes or dtypes that applies the single op's to each weight."""
+
+        def infer_all(params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
+            found = [
+                infer(self.params_of(params, number), group, [outputs[number]])
+                for number, group in enumerate(self.split(params, inputs))
+            ]
+            own = [item for group, _ in found for item in group[: self.size]]
+            return [*own, *found[0][0][self.size :]], [output for _, (output,) in found]
+
+        return infer_all
+
+    def infer_storage(self, params: Params, stypes: Sequence[str]) -> list[str] | None:
+        found = [
+            self.op.infer_storage(self.params_of(params, number), group)
+            for number, group in enumerate(self.split(params, stypes))
+        ]
+        return [each[0] if each else "default" for each in found] if any(found) else None
+
+    def runner(self, call: Call) -> Runner:
+        return _MultiUpdate(call, self)
+
+
+class _MultiUpdate(Runner):
+    def __init__(self, call: Call, groups: _Groups) -> None:
+        super().__init__(call)
+        self.groups = groups
+        self.plans: list[Plan] = [
+            plan_for(groups.op, groups.params_of(call.params, number), specs, call.ctx)
+            for number, specs in enumerate(groups.split(call.params, call.inputs))
+        ]
+        self.in_place = [(number * groups.size,) for number in range(len(self.plans))]
+        self.description = f"{self.plans[0].runner.description}, {len(self.plans)} weights"
+        self.latest: tuple[Params | None, list[Params]] = None, []
+
+    def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
+        seen, singles = self.latest
+        if seen is not params:
+            singles = [self.groups.params_of(params, number) for number in range(len(outputs))]
+            self.latest = params, singles
+        parts = zip(self.plans, singles, self.groups.split(params, inputs), outputs, strict=True)
+        return together([plan.prepare(single, group, [out]) for plan, single, group, out in parts])

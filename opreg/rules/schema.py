@@ -1,0 +1,116 @@
+"""Reads an op's schema from a function's signature."""
+
+import inspect
+import types
+import typing
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+
+from opreg.core import parsers
+from opreg.core.errors import OpregError, OpregTypeError
+from opreg.core.params import REQUIRED, Param
+from opreg.core.record import COUNT, Input
+
+_PLAIN: dict[Any, parsers.Parser] = {
+    float: parsers.Float(),
+    int: parsers.Int(),
+    bool: parsers.Bool(),
+    str: parsers.Text(),
+    np.dtype: parsers.DataType(),
+}
+
+
+class Schema(NamedTuple):
+    """Positional arguments are inputs, and keyword-only ones parameters."""
+
+    inputs: tuple[Input, ...]
+    classes: tuple[Any, ...]
+    """What each input is annotated as."""
+    params: tuple[Param, ...]
+    doc: str
+
+
+def schema_of(function: Callable[..., Any], *, skip: int = 0, own: tuple[str, ...] = ()) -> Schema:
+    """Leaves out the first `skip` arguments and the keywords in `own`, which the family passes."""
+    hints = _hints(function)
+    inputs, classes, params = [], [], []
+    for argument in list(inspect.signature(function).parameters.values())[skip:]:
+        name, hint = argument.name, hints.get(argument.name)
+        if name in own or argument.kind is argument.VAR_KEYWORD:
+            continue
+        try:
+            if argument.kind is argument.KEYWORD_ONLY:
+                params.append(_param(argument, hint))
+                continue
+            base, doc, extras = _unwrap(hint)
+            if base in _PLAIN:
+                raise OpregTypeError("parameters are keyword-only: put a * before the first")
+        except OpregError as error:
+            raise error.within(f"{function.__name__}: {name}") from None
+        item = next((extra for extra in extras if isinstance(extra, Input)), Input())
+        variadic = argument.kind is argument.VAR_POSITIONAL
+        inputs.append(replace(item, name=name, doc=doc or item.doc, variadic=variadic))
+        classes.append(base)
+    if any(item.variadic for item in inputs) and all(param.name != COUNT for param in params):
+        params.append(Param(COUNT, parsers.Int(1), doc="The number of inputs."))
+    return Schema(tuple(inputs), tuple(classes), tuple(params), inspect.getdoc(function) or "")
+
+
+def params_of(function: Callable[..., Any]) -> tuple[Param, ...]:
+    """The schema of a function that takes no arrays: all of its arguments are parameters."""
+    hints, arguments = _hints(function), inspect.signature(function).parameters
+    return tuple(_param(argument, hints.get(name)) for name, argument in arguments.items())
+
+
+def _hints(function: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(function, include_extras=True)
+    except NameError as error:
+        raise OpregTypeError(f"{function.__name__}: in its annotations, {error}") from None
+
+
+def _unwrap(hint: Any) -> tuple[Any, str, list[Any]]:
+    """The bare type, its documentation and its other annotations. The last of each kind wins."""
+    if typing.get_origin(hint) is not Annotated:
+        return hint, "", []
+    base, *extras = typing.get_args(hint)
+    texts = [extra for extra in extras if isinstance(extra, str)]
+    return base, texts[-1] if texts else "", [e for e in extras[::-1] if not isinstance(e, str)]
+
+
+def _param(argument: inspect.Parameter, hint: Any) -> Param:
+    default = argument.default
+    parser, doc = _parser(type(default) if hint is None else hint)
+    default = REQUIRED if default is argument.empty else parser(default)
+    return Param(argument.name, parser, default, doc)
+
+
+def _parser(hint: Any) -> tuple[parsers.Parser, str]:
+    base, doc, extras = _unwrap(hint)
+    origin, arguments = typing.get_origin(base), typing.get_args(base)
+    if given := [extra for extra in extras if callable(extra)]:
+        return given[0], doc
+    if (
+        origin in (typing.Union, types.UnionType)
+        and len(arguments) == 2
+        and type(None) in arguments
+    ):
+        inner, inner_doc = _parser(next(each for each in arguments if each is not type(None)))
+        return parsers.Optional(inner), doc or inner_doc
+    if origin is Literal:
+        return parsers.Choice(*arguments), doc
+    if origin is tuple:
+        return parsers.Tuple(_parser(arguments[0])[0]), doc
+    if (origin or base) in _PLAIN:
+        return _PLAIN[origin or base], doc
+    raise OpregTypeError("annotate it as float, int, bool, str, a Literal, a tuple or the like")
+
+
+def is_number(param: Param) -> bool:
+    """Whether a traced rule gets the parameter at run time. Others specialise its kernel."""
+    parser = param.parser
+    inner = parser.parser if isinstance(parser, parsers.Optional) else parser
+    return isinstance(inner, parsers.Float | parsers.Int)

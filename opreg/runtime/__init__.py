@@ -1,0 +1,1 @@
+"""From an op and its operands to work that is checked and ready to run."""

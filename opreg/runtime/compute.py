@@ -1,0 +1,161 @@
+"""What a compute function is, and how to make one from a function on arrays."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from opreg.core.errors import OpregError, OpregValueError
+from opreg.core.params import MODE, Params
+from opreg.core.record import COUNT, Input, Op
+from opreg.device.context import Context, activated, array_module
+from opreg.device.memory import overlap
+from opreg.storage import Dense, Spec, Storage, assign, converted, empty
+
+Step: TypeAlias = Callable[[], None]
+"""Work that has been checked, and only needs doing."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """All that is known of a call before its values are."""
+
+    op: Op
+    params: Params
+    """Its run-time numbers are those of the first such call, so do not rely on them."""
+    declared: Sequence[Input]
+    inputs: Sequence[Spec]
+    outputs: Sequence[Spec]
+    ctx: Context
+
+
+class Runner:
+    """Computes calls of one kind.
+
+    Dense operands arrive contiguous and aligned. Nothing that is written overlaps anything else,
+    except that an output may be one of the inputs that `in_place` lists for it.
+    """
+
+    in_place: Sequence[Sequence[int]] = ()
+    description = "array function"
+    lasting = False
+    """Its steps look at what sparse operands store only when they run, so they can be kept."""
+    warning = ""
+    """Given at every call, where sparse input costs as much as dense."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+    def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
+        """The step that fills outputs. Preparing it changes no value."""
+        raise NotImplementedError
+
+    def produce(self, params: Params, inputs: Sequence[Storage]) -> Sequence[Storage]:
+        """Computes into fresh storage."""
+        outputs = [empty(spec) for spec in self.call.outputs]
+        self.prepare(params, inputs, outputs)()
+        return outputs
+
+
+Compute: TypeAlias = Callable[[Call], Runner]
+
+
+def array_compute(function: Callable[..., Any], *, on_storage: bool = False) -> Compute:
+    """A compute function from function(xp, *arrays, **params), where xp is NumPy or CuPy.
+
+    The function returns its output, or a tuple of them, and takes only the keywords it names.
+    It may name `out`, a buffer that it can fill and return, and `ctx`. An absent input is None,
+    a shape-only one a Spec. With on_storage, inputs come as Storage, and outputs may.
+    """
+    parameters = inspect.signature(function).parameters.values()
+    named = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    return lambda call: _ArrayRunner(call, function, named, takes_all, on_storage)
+
+
+class _ArrayRunner(Runner):
+    lasting = True
+
+    def __init__(
+        self,
+        call: Call,
+        function: Callable[..., Any],
+        named: set[str],
+        takes_all: bool,
+        on_storage: bool,
+    ) -> None:
+        super().__init__(call)
+        self.function, self.on_storage, self.fills = function, on_storage, "out" in named
+        self.extras = {"ctx": call.ctx} if "ctx" in named else {}
+        implied = (COUNT, MODE)
+        self.keywords = [
+            name for name in call.params if name in named or (takes_all and name not in implied)
+        ]
+        optional = enumerate(call.op.inputs)
+        self.absent = [at for at, item in optional if item.when and not item.when(call.params)]
+
+    def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
+        def step() -> None:
+            out = self._argument(outputs[0]) if self.fills else None
+            for output, result in zip(outputs, self._results(params, inputs, out), strict=True):
+                if result is not out:
+                    source = result if isinstance(result, Storage) else Dense(result)
+                    assign(output, source, take_over=not _borrowed(source.buffer(), inputs))
+
+        return step
+
+    def produce(self, params: Params, inputs: Sequence[Storage]) -> Sequence[Storage]:
+        if self.fills:
+            return super().produce(params, inputs)
+        outputs: list[Storage] = []
+        for spec, result in zip(self.call.outputs, self._results(params, inputs), strict=True):
+            found = result if isinstance(result, Storage) else Dense.adopt(result)
+            fresh = found.spec is spec and not _borrowed(found.buffer(), [*inputs, *outputs])
+            outputs.append(found if fresh else converted(found, spec))
+        return outputs
+
+    def _argument(self, storage: Storage) -> Any:
+        return storage if self.on_storage else storage.buffer()
+
+    def _results(self, params: Params, inputs: Sequence[Storage], out: Any = None) -> list[Any]:
+        call = self.call
+        arguments = [
+            storage.spec if item.shape_only else self._argument(storage)
+            for item, storage in zip(call.declared, inputs, strict=True)
+        ]
+        for position in self.absent:
+            arguments.insert(position, None)
+        keywords = {name: params[name] for name in self.keywords} | self.extras
+        if self.fills:
+            keywords["out"] = out
+        try:
+            with activated(call.ctx), np.errstate(all="ignore"):
+                returned = self.function(array_module(call.ctx), *arguments, **keywords)
+        except OpregError as error:
+            raise error.within(call.op.name) from None
+        results = returned if isinstance(returned, tuple | list) else [returned]
+        shapes = [(r.spec if isinstance(r, Storage) else r).shape for r in results]
+        inferred = [spec.shape for spec in call.outputs]
+        if shapes != inferred:
+            raise OpregValueError(f"{call.op.name}: computed {shapes}, but inferred {inferred}")
+        return [np.asarray(r) if isinstance(r, np.generic) else r for r in results]
+
+
+def _borrowed(array: Any, others: Sequence[Storage]) -> bool:
+    buffers = (other.buffer() for other in others)
+    return any(type(buffer) is type(array) and overlap(array, buffer) for buffer in buffers)
+
+
+def on_every_device(
+    dense: Compute, sparse: Compute | None = None
+) -> dict[tuple[str, str], Compute]:
+    """An op's table of compute functions, where the same code serves the CPU and the GPU."""
+    given = {"dense": dense, "sparse": sparse}
+    return {
+        (device, storage): compute
+        for device in ("cpu", "gpu")
+        for storage, compute in given.items()
+        if compute
+    }

@@ -1,0 +1,119 @@
+"""Gives compute functions the plain, separate operands that they expect, whatever came in.
+
+Strided, unaligned, byte-swapped, overlapping and unexpectedly sparse operands go through
+temporaries, as do the add and null requests. All other calls go direct.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from opreg.core.errors import OpregValueError
+from opreg.core.params import Params
+from opreg.device.memory import overlaps_itself
+from opreg.runtime.compute import Step
+from opreg.storage import Dense, Storage, accumulate, assign, empty, shares_memory
+
+if TYPE_CHECKING:
+    from opreg.runtime.dispatch import Plan
+
+REQUESTS = ("write", "add", "null")
+
+
+def is_direct(plan: Plan, inputs: Sequence[Storage], outputs: Sequence[Storage]) -> bool:
+    """A quick test that passes the usual call: every operand in plain memory of its own."""
+    if len(outputs) != len(plan.outputs) or plan.densified:
+        return False
+    owners = {storage.owner for storage in inputs}
+    expected = len(inputs)
+    for storage, spec in zip(outputs, plan.outputs):  # noqa: B905 - strict costs time
+        if storage.spec is not spec:
+            return False
+        owners.add(storage.owner)
+        expected += 1
+    for storage, safe in zip(outputs, plan.runner.in_place):  # noqa: B905
+        if safe and storage is inputs[safe[0]]:
+            expected -= 1
+    return len(owners) == expected and None not in owners
+
+
+def staged(
+    plan: Plan, params: Params, inputs: Sequence[Storage], outputs: Sequence[Storage], request: str
+) -> Step:
+    """The step for any call. Its result is that of reading every input before writing anything."""
+    declared = plan.call.declared
+    written = [(declared[at].name, inputs[at]) for at in plan.mutated]
+    _check_writable(written)
+    _check_writable([("out", storage) for storage in outputs])
+    states = [storage for _, storage in written]
+
+    sources = list(inputs)
+    for at, (item, storage) in enumerate(zip(declared, inputs, strict=True)):
+        clobbered = not item.mutated and any(shares_memory(storage, state) for state in states)
+        if not item.shape_only and (at in plan.densified or clobbered or not _is_plain(storage)):
+            sources[at] = empty(plan.call.inputs[at])
+
+    targets = list(outputs)
+    for index, (storage, spec) in enumerate(zip(outputs, plan.outputs, strict=True)):
+        safe = plan.runner.in_place[index] if index < len(plan.runner.in_place) else ()
+        clashing = [
+            at
+            for at, source in enumerate(sources)
+            if not declared[at].shape_only and shares_memory(storage, source)
+        ]
+        twins = [at for at in clashing if at in safe and _same_elements(storage, sources[at])]
+        usable = request == "write" and storage.spec is spec and _is_plain(storage)
+        if (
+            not usable
+            or clashing != twins
+            or any(shares_memory(storage, state) for state in states)
+        ):
+            targets[index] = empty(spec)
+        elif twins:
+            targets[index] = sources[twins[0]]
+
+    copied = [at for at, storage in enumerate(inputs) if sources[at] is not storage]
+    apart = [(o, t) for o, t in zip(outputs, targets, strict=True) if not _same_elements(o, t)]
+    if not copied and not apart:
+        return plan.runner.prepare(params, sources, targets)
+
+    def step() -> None:
+        for at in copied:
+            assign(sources[at], inputs[at])
+        plan.runner.prepare(params, sources, targets)()
+        for at in copied:
+            if declared[at].mutated:
+                assign(inputs[at], sources[at])
+        for output, target in apart:
+            if request == "write":
+                assign(output, target, take_over=True)
+            elif request == "add":
+                accumulate(output, target)
+
+    return step
+
+
+def _check_writable(written: Sequence[tuple[str, Storage]]) -> None:
+    for name, storage in written:
+        if isinstance(storage, Dense) and storage.owner is None:
+            if not getattr(storage.array.flags, "writeable", True):
+                raise OpregValueError(f"{name} is read-only")
+            if overlaps_itself(storage.array):
+                raise OpregValueError(f"{name} cannot be written: its elements overlap each other")
+    owners = {storage.owner for _, storage in written}
+    if None in owners or len(owners) < len(written):
+        for (name, storage), (other_name, other) in itertools.combinations(written, 2):
+            if shares_memory(storage, other):
+                raise OpregValueError(f"{name} and {other_name} overlap, and both are written")
+
+
+def _is_plain(storage: Storage) -> bool:
+    return not isinstance(storage, Dense) or storage.plain
+
+
+def _same_elements(first: Storage, second: Storage) -> bool:
+    if isinstance(first, Dense) and isinstance(second, Dense) and first.plain and second.plain:
+        return first.address == second.address and first.spec is second.spec
+    return first is second

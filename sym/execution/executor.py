@@ -1,0 +1,226 @@
+"""A graph bound to arrays."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from nd.arrays.conversion import assign_exactly
+from nd.ndarray import NDArray, storage_of, wrap
+from opreg.core.errors import OpregError, OpregRuntimeError, OpregValueError
+from opreg.core.graph import Entry
+from opreg.core.inference import SHAPE
+from opreg.core.params import MODE
+from opreg.device.context import Context
+from opreg.storage import Dense, Storage, empty, zeros
+from sym.execution.instructions import BACKWARD, FORWARD, Listing, Value
+from sym.execution.lowering import Lowering
+from sym.execution.program import Program
+from sym.graph.attributes import partial_shape
+from sym.graph.differentiation import gradients
+from sym.graph.inference import Knowledge, check_names, listed
+from sym.graph.node import Output, SymbolNode, runnable, split_variables
+
+
+class Executor:
+    """Runs one graph in fixed arrays. Symbol.bind and Symbol.simple_bind make it.
+
+    Write to the arrays in arg_dict and aux_dict, as in `arg_dict["x"][:] = value`; the executor
+    does not notice an entry being replaced. forward() reuses the arrays in `outputs`.
+    """
+
+    def __init__(
+        self,
+        heads: Sequence[Output],
+        ctx: Context,
+        arrays: Mapping[str, NDArray],
+        grads: Mapping[str, NDArray | None],
+        requests: Mapping[str, str],
+        optimize: bool,
+    ) -> None:
+        """requests names the wanted gradients. Those without an array in grads get a new one."""
+        self._heads, self._ctx, self._requests, self._optimize = heads, ctx, requests, optimize
+        self._nodes = runnable(heads)
+        arguments, states = split_variables(self._nodes)
+        self.arg_dict = {name: arrays[name] for name in arguments}
+        self.aux_dict = {name: arrays[name] for name in states}
+        self.grad_dict = {name: grads.get(name) for name in arguments}
+        self._arrays = {**self.arg_dict, **self.aux_dict}
+        self._has_modes = any(MODE in node.params for node in self._nodes)
+        self._programs: dict[bool, Program] = {}
+        self._last: Program | None = None
+        self._seconds: dict[str, float] | None = None
+
+        # Each output's gradient comes in through a variable whose name no user can have given.
+        self._seeds = [Entry(SymbolNode(f"\0head{at}", {})) for at in range(len(heads))]
+        self._seed_arrays: list[NDArray] = []
+        self._gradients: list[Output] = []
+        self._no_backward = "" if requests else "no argument wants a gradient"
+        if requests:
+            variables = {node.name: Entry(node) for node in self._nodes if node.is_variable}
+            try:
+                self._gradients = gradients(heads, self._seeds, [variables[n] for n in requests])
+            except OpregError as error:  # simple_bind asks by default, even of an update.
+                self._no_backward = str(error)
+        self.outputs = [wrap(storage) for storage in self._program(bool(requests)).outputs]
+        self._needs_seed = [
+            self._program(bool(requests)).reads(storage_of(s)) for s in self._seed_arrays
+        ]
+
+    def _program(self, is_train: bool) -> Program:
+        """Ops such as Dropout differ by mode. The second mode is planned when first used."""
+        is_train = is_train and self._has_modes
+        if is_train not in self._programs:
+            storages = {name: storage_of(array) for name, array in self._arrays.items()}
+            lowering = Lowering(storages, self._ctx, is_train)
+            results = lowering.add(self._heads, FORWARD)
+            if self._gradients:
+                self._add_backward(lowering, results)
+            shared = next((program.outputs for program in self._programs.values()), None)
+            listing = Listing(lowering.instructions, results)
+            self._programs[is_train] = Program(listing, shared, self._optimize)
+        return self._programs[is_train]
+
+    def _add_backward(self, lowering: Lowering, results: Sequence[Value]) -> None:
+        if not self._seed_arrays:
+            self._seed_arrays = [wrap(empty(value.spec.but(stype="default"))) for value in results]
+        for seed, storage in zip(self._seeds, map(storage_of, self._seed_arrays), strict=True):
+            lowering.values[seed.node.name] = Value(storage.spec, storage)
+        values = lowering.add(self._gradients, BACKWARD)
+        for (name, request), value in zip(self._requests.items(), values, strict=True):
+            array = self.grad_dict[name]
+            if array is None:
+                array = self.grad_dict[name] = wrap(zeros(value.spec))
+            lowering.deliver(name, value, storage_of(array), request)
+
+    @property
+    def arg_arrays(self) -> list[NDArray]:
+        return list(self.arg_dict.values())
+
+    @property
+    def grad_arrays(self) -> list[NDArray | None]:
+        return list(self.grad_dict.values())
+
+    @property
+    def aux_arrays(self) -> list[NDArray]:
+        return list(self.aux_dict.values())
+
+    @property
+    def output_dict(self) -> dict[str, NDArray]:
+        names = [node.output_name(position) for node, position in self._heads]
+        if len(set(names)) < len(names):
+            raise OpregValueError(f"some outputs share a name: {listed(names)}")
+        return dict(zip(names, self.outputs, strict=True))
+
+    def forward(self, is_train: bool = False, **feed: Any) -> list[NDArray]:
+        """Copies in the arrays given by name, runs the graph, and returns `outputs`."""
+        if not feed.keys() <= self._arrays.keys():
+            check_names(feed, self._arrays)
+        _copy_in([(name, self._arrays[name], source) for name, source in feed.items()])
+        self._last = None
+        program = self._program(bool(is_train))
+        program.run(FORWARD, self._seconds)
+        self._last = program
+        return self.outputs
+
+    def backward(self, out_grads: Any = None, is_train: bool = True) -> None:
+        """Fills grad_dict, in the mode of the last forward(). Only losses need no out_grads."""
+        if self._no_backward or not self._last:
+            raise OpregRuntimeError(f"backward: {self._no_backward or 'forward() must run first'}")
+        names = [node.output_name(position) for node, position in self._heads]
+        if isinstance(out_grads, Mapping):
+            out_grads = [out_grads.get(name) for name in names]
+        elif not isinstance(out_grads, list | tuple):
+            out_grads = [None] * len(names) if out_grads is None else [out_grads]
+        if len(out_grads) > len(names):
+            raise OpregValueError(f"backward: {len(out_grads)} gradients for {len(names)} outputs")
+        copies = []
+        for at, name in enumerate(names):
+            given = out_grads[at] if at < len(out_grads) else None
+            if given is not None:
+                copies.append((f"the gradient of {name}", self._seed_arrays[at], given))
+            elif self._needs_seed[at]:
+                raise OpregValueError(f"backward: {name} is not a loss, so give its gradient")
+        _copy_in(copies)
+        self._last.run(BACKWARD, self._seconds)
+
+    def copy_params_from(
+        self,
+        arg_params: Mapping[str, Any],
+        aux_params: Mapping[str, Any] | None = None,
+        allow_extra_params: bool = False,
+    ) -> None:
+        """Copies values into the bound arrays, by name: all of them or, on an error, none."""
+        given = {**arg_params, **(aux_params or {})}
+        if not allow_extra_params:
+            check_names(given, self._arrays)
+        _copy_in([(n, self._arrays[n], source) for n, source in given.items() if n in self._arrays])
+
+    def reshape(
+        self, partial_shaping: bool = False, allow_up_sizing: bool = False, **shapes: Any
+    ) -> "Executor":
+        """An executor for other input shapes, which shares every array that still fits.
+
+        partial_shaping lets arrays that are not named change shape too, and allow_up_sizing lets
+        arrays grow, which makes new ones.
+        """
+        given = {name: partial_shape(shape) for name, shape in shapes.items()}
+        known = Knowledge(SHAPE, self._nodes, given)
+        if unknown := known.unknown():
+            kept = {name: self._arrays[name].shape for name in unknown}
+            known = Knowledge(SHAPE, self._nodes, {**kept, **given})
+
+        def resized(name: str, array: NDArray) -> NDArray:
+            shape = known.values[name]
+            if shape != array.shape and not (partial_shaping or name in shapes):
+                raise OpregValueError(
+                    f"{name} would change from {array.shape} to {shape}: "
+                    "name it, or pass partial_shaping=True"
+                )
+            return (
+                array
+                if shape == array.shape
+                else wrap(_resized(name, array, shape, allow_up_sizing))
+            )
+
+        arrays = {name: resized(name, array) for name, array in self._arrays.items()}
+        grads = {name: resized(name, g) for name, g in self.grad_dict.items() if g is not None}
+        return Executor(self._heads, self._ctx, arrays, grads, self._requests, self._optimize)
+
+    def debug_str(self) -> str:
+        """The plan of the mode last run: each step's kernel, storage types, fallback and bytes."""
+        return (self._last or self._program(bool(self._requests))).describe()
+
+    @contextlib.contextmanager
+    def profile(self) -> Iterator[dict[str, float]]:
+        """Times each step run inside the block. Gives a dict of total seconds by node name."""
+        seconds = self._seconds = {}
+        try:
+            yield seconds
+        finally:
+            self._seconds = None
+
+
+def _copy_in(copies: Sequence[tuple[str, NDArray, Any]]) -> None:
+    """Converts all sources before it writes any, so a refusal changes nothing."""
+    ready = []
+    for name, target, source in copies:
+        spec = storage_of(target).spec
+        if not (isinstance(source, NDArray) and storage_of(source).spec is spec):
+            given, source = source, wrap(empty(spec))
+            try:
+                assign_exactly(source, given)
+            except OpregError as error:
+                raise error.within(name) from None
+        ready.append((target, source))
+    for target, source in ready:
+        assign_exactly(target, source)
+
+
+def _resized(name: str, array: NDArray, shape: tuple[int, ...], may_grow: bool) -> Storage:
+    old = storage_of(array)
+    spec = old.spec.but(shape=shape)
+    if spec.size > old.spec.size and not may_grow:
+        raise OpregValueError(f"{name} would grow to {shape}: pass allow_up_sizing=True")
+    if spec.size > old.spec.size or not (isinstance(old, Dense) and old.plain):
+        return zeros(spec)
+    return old.view(old.array.reshape(-1)[: spec.size].reshape(shape))

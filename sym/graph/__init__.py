@@ -1,0 +1,1 @@
+"""What Symbol is built from: nodes, their composition, inference and gradients."""

@@ -1,0 +1,35 @@
+"""sym.grad."""
+
+from collections.abc import Sequence
+from typing import overload
+
+from opreg.core.errors import OpregTypeError, OpregValueError
+from opreg.core.graph import Entry, walk
+from sym.graph.differentiation import gradients
+from sym.graph.inference import check_names, key_of
+from sym.symbol import Symbol, only_output
+
+
+@overload
+def grad(loss: Symbol, wrt: Symbol | str) -> Symbol: ...  # type: ignore[overload-overlap]
+@overload
+def grad(loss: Symbol, wrt: Sequence[Symbol | str]) -> list[Symbol]: ...
+def grad(loss: Symbol, wrt: Symbol | str | Sequence[Symbol | str]) -> Symbol | list[Symbol]:
+    """The gradient of the sum of loss's outputs, as a symbol for each of wrt.
+
+    wrt holds variables, their names, or inner values of the graph. One of them gives one symbol.
+    """
+    if not isinstance(loss, Symbol):
+        raise OpregTypeError(f"grad: loss must be a Symbol, not {type(loss).__name__}")
+    single = isinstance(wrt, str) or (isinstance(wrt, Symbol) and len(wrt) == 1)
+    items: list[Symbol | str] = [wrt] if single else list(wrt)  # type: ignore[list-item]
+    nodes = set(walk(loss._heads))
+    variables = {node.name: Entry(node) for node in nodes if node.is_variable}
+    keys = [item if isinstance(item, str) else key_of(only_output(item, "wrt")) for item in items]
+    check_names((key for key in keys if isinstance(key, str)), variables)
+    wanted = [variables[key] if isinstance(key, str) else key for key in keys]
+    for node, _ in wanted:
+        if node not in nodes:
+            raise OpregValueError(f"grad: the loss does not depend on {node.name!r}")
+    found = [Symbol([entry]) for entry in gradients(loss._heads, [None] * len(loss), wanted)]
+    return found[0] if single else found

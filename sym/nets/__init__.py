@@ -1,0 +1,1 @@
+"""Caffe2's nets, and the workspaces that run them."""

@@ -1,0 +1,93 @@
+"""The blobs that nets work on, and the running of nets."""
+
+import itertools
+import weakref
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+import numpy as np
+
+import nd
+from nd.arrays.conversion import assign_exactly
+from nd.ndarray import NDArray, storage_of
+from opreg.core.errors import OpregError, OpregKeyError, OpregTypeError, did_you_mean
+from opreg.device.context import as_context
+from sym.nets.lowering import BoundCalls
+from sym.nets.net import HostCall, Net, OpCall, as_blob
+
+__all__ = ["Workspace"]
+
+
+class Workspace(MutableMapping[str, NDArray]):
+    """Arrays by name. Nets read them, and write into them wherever the result fits."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __init__(self) -> None:
+        self._blobs: dict[str, NDArray] = {}
+        self._fed: set[str] = set()
+        self._parts = weakref.WeakKeyDictionary[Net, tuple[int, list[HostCall | BoundCalls]]]()
+
+    def __repr__(self) -> str:
+        return f"<Workspace of {len(self)} blobs>"
+
+    def __getitem__(self, name: str) -> NDArray:
+        if name not in self._blobs:
+            raise OpregKeyError(f"there is no blob {name!r}{did_you_mean(name, self._blobs)}")
+        return self._blobs[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        """Shares an NDArray. Copies a NumPy array: into the last such copy, if that fits it."""
+        name = str(as_blob(name))
+        if isinstance(value, NDArray):
+            self._blobs[name] = value
+            self._fed.discard(name)
+        elif not isinstance(value, np.ndarray):
+            raise OpregTypeError(f"{name} needs an NDArray or a NumPy array, not {value!r:.80}")
+        elif name in self._fed and _fits(self._blobs[name], value):
+            assign_exactly(self._blobs[name], value)
+        else:
+            self._blobs[name] = nd.array(value, dtype=value.dtype)
+            self._fed.add(name)
+
+    def __delitem__(self, name: str) -> None:
+        self[name]
+        del self._blobs[name]
+        self._fed.discard(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._blobs
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._blobs)
+
+    def __len__(self) -> int:
+        return len(self._blobs)
+
+    def run(self, net: Net) -> None:
+        """Runs a net once. It is bound anew only if it has grown, or a blob is another array."""
+        if not isinstance(net, Net):
+            raise OpregTypeError(f"run takes a sym.Net, not {type(net).__name__}")
+        length, parts = self._parts.get(net, (0, []))
+        if length != len(net._calls):
+            _, parts = self._parts[net] = len(net._calls), list(_parts_of(net))
+        try:
+            for part in parts:
+                if isinstance(part, HostCall):
+                    results = part.function(*map(self.__getitem__, part.inputs))
+                    self.update(zip(part.outputs, results, strict=True))
+                else:
+                    part.run(self._blobs)
+        except OpregError as error:
+            raise error.within(f"net {net.name}") from None
+
+
+def _fits(array: NDArray, value: Any) -> bool:
+    spec = storage_of(array).spec
+    return (spec.shape, spec.dtype, spec.ctx) == (value.shape, value.dtype, as_context(None))
+
+
+def _parts_of(net: Net) -> Iterator[HostCall | BoundCalls]:
+    for are_ops, group in itertools.groupby(net._calls, lambda call: isinstance(call, OpCall)):
+        calls: list[Any] = list(group)
+        yield from [BoundCalls(calls)] if are_ops else calls

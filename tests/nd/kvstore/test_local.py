@@ -1,0 +1,159 @@
+"""The store within one process, which needs no MPI, and what it refuses."""
+
+import json
+
+import numpy as np
+import pytest
+
+import opreg as mx
+from tests.nd.kvstore import checks, stored
+from tests.paths import ROOT
+
+nd = mx.nd
+STORED = ROOT / "tests" / "stored" / "sharded"
+
+
+@pytest.mark.parametrize("check", checks.CHECKS)
+def test_what_holds_on_many_ranks_holds_locally(check):
+    check(mx.kv.create("local"))
+
+
+def test_without_a_launcher_auto_is_local():
+    kv = mx.kv.create("auto")
+    assert (kv.type, kv.rank, kv.num_workers) == ("local", 0, 1)
+
+
+def test_a_repeated_key_is_summed_and_an_updater_sees_the_sum():
+    kv, out = mx.kv.create(), nd.zeros((2,))
+    kv.init(3, nd.ones((2,)))
+    kv._set_updater(lambda key, total, stored: (stored + key * total).copyto(stored))
+    kv.push([3, 3], [nd.ones((2,)), nd.array([[0, 5]])[0].tostype("row_sparse")])
+    kv.pull(3, out)
+    assert out.asnumpy().tolist() == [4, 19]
+
+
+def test_pull_says_when_it_skips_a_sparse_out():
+    kv, out = mx.kv.create(), nd.sparse.zeros("row_sparse", (2, 1))
+    kv.init(0, nd.ones((2, 1)))
+    with pytest.warns(mx.OpregWarning, match="row_sparse_pull"):
+        kv.pull(0, out)
+    kv.row_sparse_pull(0, [out], row_ids=[nd.array([1, 1])])
+    assert out.asnumpy().tolist() == [[0], [1]]
+
+
+def test_zeros_do_not_drift_under_the_vote():
+    weight = nd.zeros((3,))
+    optimizer = mx.kv.DataParallel(nd.optim.SignSGD([weight], lr=1), by="vote")
+    for _ in range(4):
+        weight.grad = nd.array([0, np.nan, 1])
+        optimizer.step()
+    assert weight.asnumpy().tolist() == [0, 0, -4]
+
+
+def test_a_module_follows_the_vote_of_its_store():
+    kv = mx.kv.create()
+    kv.set_gradient_compression({"type": "majority_vote"})
+    layer = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=1, no_bias=True, name="layer")
+    module = mx.mod.Module(mx.sym.LinearRegressionOutput(layer, name="softmax"))
+    batches = mx.io.NDArrayIter(np.array([[3.0, -7.0]], "float32"), np.array([[5.0]], "float32"))
+    options = {"optimizer_params": {"learning_rate": 1}, "initializer": "zeros", "num_epoch": 1}
+    module.fit(batches, eval_metric="mse", kvstore=kv, **options)
+    assert module.get_params()[0]["layer_weight"].asnumpy().tolist() == [[1, -1]]
+
+
+def test_the_stores_optimizer_resumes(tmp_path):
+    stores, out = [mx.kv.create(), mx.kv.create()], nd.zeros((1,))
+    for kv in stores:
+        kv.init("w", out)
+        kv.set_optimizer(mx.optimizer.SGD(learning_rate=1, momentum=0.5))
+    stores[0].push("w", nd.ones((1,)))
+    stores[0].save_optimizer_states(tmp_path / "states")
+    stores[1].load_optimizer_states(tmp_path / "states")
+    stores[1].pushpull("w", nd.ones((1,)), out)
+    assert out.asnumpy() == -1.5
+
+
+def sgd(params, **options):
+    return nd.optim.SGD(params, lr=1, momentum=0.9, **options)
+
+
+def table_of(kv, make=sgd, **options):
+    return mx.kv.ShardedTable(kv, (4, 2), make, **options)
+
+
+def clipped(params):
+    return sgd(params, max_grad_norm=1)
+
+
+@pytest.mark.parametrize(
+    ("message", "call"),
+    [
+        ("dist_sync", lambda kv: mx.kv.create("dist_async")),
+        ("only one first value", lambda kv: kv.init("weight", nd.ones((2,)))),
+        ("did you mean 'weight'", lambda kv: kv.pull("wieght", nd.ones((2,)))),
+        ("an int or a str", lambda kv: kv.init(1.5, nd.ones((2,)))),
+        ("2 keys", lambda kv: kv.init([1, 2], nd.ones((2,)))),
+        ("NDArray", lambda kv: kv.push("weight", [1, 2])),
+        ("dense or row_sparse", lambda kv: kv.init(1, nd.ones((2, 2)).tostype("csr"))),
+        ("row_sparse outs", lambda kv: kv.row_sparse_pull("weight", nd.ones((2,)), 0, nd.ones(1))),
+        ("majority_vote", lambda kv: kv.set_gradient_compression({"type": "2bit"})),
+        ("set_optimizer", lambda kv: kv.save_optimizer_states("unwritten")),
+        ("nd.optim", lambda kv: mx.kv.DataParallel(mx.optimizer.SGD(), kv)),
+        ("only signs", lambda kv: mx.kv.DataParallel(clipped([nd.ones(1)]), by="vote").step()),
+        ("own rows", lambda kv: table_of(kv, clipped).update(nd.ones(1), nd.ones((1, 2)))),
+        ("shape|dimension", lambda kv: mx.kv.ShardedTable(kv, (), sgd)),
+        ("no other", lambda kv: table_of(kv, lambda params: sgd([nd.ones(1)]))),
+        ("init gave", lambda kv: table_of(kv, init=lambda ids: ids * 1.0)),
+        ("lookup", lambda kv: table_of(kv).update(nd.ones(1), nd.ones((2, 2)))),
+        ("ShardedTables", lambda kv: mx.kv.save_checkpoint("unwritten", {"a": nd.ones(1)})),
+        ("JSON", lambda kv: mx.kv.save_checkpoint("unwritten", {"a": table_of(kv)}, object())),
+    ],
+)
+def test_bad_calls_are_refused(message, call, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    kv = mx.kv.create()
+    kv.init("weight", nd.ones((2,)))
+    with pytest.raises(mx.OpregError, match=message):
+        call(kv)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_stored_checkpoint_of_three_ranks_still_loads():
+    """`mpiexec -n 3 python stored.py FOLDER` wrote it."""
+    parts = stored.parts(mx.kv.create())
+    assert mx.kv.load_checkpoint(STORED, parts) == {"step": 1}
+    stored.step(parts)
+    # With a gradient of 1 twice and a momentum of 0.5, SGD has gone 1 + 1.5.
+    checks.close(parts["table"].shard, np.arange(10).reshape(5, 2) - 2.5)
+    checks.close(parts["dense"].param_groups[0]["params"][0], -2)
+
+
+def edit_manifest(folder, **fields):
+    path = folder / "checkpoint.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:-5])
+
+
+@pytest.mark.parametrize(
+    ("message", "damage"),
+    [
+        ("checkpoint.json", lambda folder: (folder / "checkpoint.json").unlink()),
+        ("version", lambda folder: edit_manifest(folder, version=2)),
+        ("lacks", lambda folder: edit_manifest(folder, shards="..")),
+        ("not among", lambda folder: edit_manifest(folder, parts=["other"])),
+        ("no share", lambda folder: edit_manifest(folder, ranks=2)),
+        ("truncated", lambda folder: cut(next(folder.glob("*/0.optimizer.0.*")))),
+    ],
+)
+def test_a_damaged_checkpoint_changes_nothing(message, damage, tmp_path):
+    saved, fresh = table_of(mx.kv.create()), table_of(mx.kv.create())
+    saved.update(nd.array([1]), nd.ones((1, 2)))
+    mx.kv.save_checkpoint(tmp_path, {"table": saved})
+    damage(tmp_path)
+    with pytest.raises(mx.OpregError, match=message):
+        mx.kv.load_checkpoint(tmp_path, {"table": fresh})
+    assert not fresh.shard.asnumpy().any()
+    assert not fresh.optimizer.state

@@ -1,0 +1,53 @@
+"""Real jobs under mpiexec, on this machine. Launching is slow, so each one checks much."""
+
+from pathlib import Path
+
+import pytest
+
+import opreg as mx
+from tests.nd.kvstore.launching import launch
+
+CHECKS, JOBS = (Path(__file__).with_name(name) for name in ("checks.py", "jobs.py"))
+
+
+def test_one_to_four_ranks_pass_the_checks_and_swap_checkpoints(tmp_path, monkeypatch):
+    older = []
+    for ranks in (3, 4, 2, 1):
+        # The setting chooses other collectives, which serve host arrays too.
+        monkeypatch.setenv("OPREG_CUDA_AWARE_MPI", str(ranks == 2))
+        status, output = launch(ranks, CHECKS, tmp_path / str(ranks), *older)
+        assert (status, f"{ranks} ranks passed" in output) == (0, True), output
+        older = [tmp_path / str(ranks)]
+
+
+@pytest.mark.parametrize(
+    ("job", "report"),
+    [
+        ("exception", "rank 1 failed"),
+        pytest.param("exception_before_mpi_starts", "rank 1 failed", marks=pytest.mark.slow),
+        ("early_exit", "rank 1 has left"),
+    ],
+)
+def test_a_rank_that_stops_ends_the_job_with_its_cause(job, report, tmp_path):
+    status, output = launch(2, JOBS, job, tmp_path)
+    assert status != 0
+    assert "the cause" in output
+    assert report in output
+
+
+def test_a_killed_rank_leaves_the_last_checkpoint(tmp_path):
+    status, output = launch(2, JOBS, "killed_while_saving", tmp_path)
+    assert (status != 0, "signal 9" in output) == (True, True), output
+    assert len(list(tmp_path.glob("shards-*"))) == 2, output
+    table = mx.kv.ShardedTable(mx.kv.create(), (5, 2), lambda params: mx.nd.optim.SGD(params))
+    assert mx.kv.load_checkpoint(tmp_path, {"table": table}) == 1
+    assert (table.shard.asnumpy() == -1).all()
+    mx.kv.save_checkpoint(tmp_path, {"table": table})
+    assert len(list(tmp_path.glob("shards-*"))) == 1
+
+
+@pytest.mark.slow
+def test_messages_over_2_gib(tmp_path):
+    """It needs about 10 GiB of memory."""
+    status, output = launch(2, JOBS, "over_2_gib", tmp_path)
+    assert (status, "passed" in output) == (0, True), output

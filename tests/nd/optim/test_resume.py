@@ -1,0 +1,267 @@
+"""State dicts and files bring a run back exactly, or are refused with nothing changed."""
+
+import copy
+import gc
+import json
+import os
+import tracemalloc
+
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+
+import nd
+from opreg import OpregError
+from tests.nd.optim.fronts import (
+    ARRAYS,
+    EVERY,
+    TORCH,
+    assert_close,
+    everything,
+    normal,
+    params_of,
+    start,
+    train,
+)
+from tests.paths import ROOT
+
+STORED = ROOT / "tests" / "stored" / "optimizer.safetensors"
+LEAN = {"stochastic_rounding": True, "state_dtype": "bfloat16", "seed": 7}
+RUNS = [
+    *((name, "float32", options) for name, options in EVERY.items()),
+    ("Adam", "float64", {"lr": 1 / 3, "max_grad_norm": 0.1}),
+    ("Adam", "float16", {}),
+    ("AdamW", "bfloat16", LEAN),
+    ("SGD", "bfloat16", LEAN),
+]
+
+
+def restarted(front, optimizer, name, dtype):
+    """An optimizer with default options, over copies of the weights."""
+    params = [front.param(front.read(param), dtype) for param in params_of(optimizer)]
+    return getattr(front.optim, name)(params)
+
+
+def named(front, names, kind="Adam", **options):
+    params = [(name, front.param(normal(ord(name), 3))) for name in names]
+    return getattr(front.optim, kind)(params, **options)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "optimizer.safetensors"
+
+
+@pytest.mark.parametrize(("name", "dtype", "options"), RUNS)
+def test_a_file_resumes_bit_for_bit(name, dtype, options, path):
+    schedule = nd.optim.Schedule("exp", gamma=0.9)
+    optimizer = start(ARRAYS, name, dtype=dtype, schedule=schedule, **options)
+    train(ARRAYS, optimizer, range(3))
+    optimizer.save(path)
+    resumed = restarted(ARRAYS, optimizer, name, dtype)
+    resumed.load(path)
+    for each in (optimizer, resumed):
+        train(ARRAYS, each, range(3, 6))
+    assert everything(ARRAYS, resumed)[:2] == everything(ARRAYS, optimizer)[:2]
+    assert resumed.param_groups[0]["lr"] == optimizer.param_groups[0]["lr"]
+
+
+@pytest.mark.parametrize(("name", "dtype", "options"), [RUNS[0], *RUNS[-4:]])
+def test_a_state_dict_resumes_bit_for_bit_as_an_unrounded_copy(front, name, dtype, options):
+    optimizer = start(front, name, dtype=dtype, **options)
+    train(front, optimizer, range(3))
+    resumed, before = restarted(front, optimizer, name, dtype), everything(front, optimizer)
+    resumed.load_state_dict(optimizer.state_dict())
+    assert everything(front, resumed) == before
+    train(front, resumed, range(3, 6))
+    assert everything(front, optimizer) == before
+    train(front, optimizer, range(3, 6))
+    assert everything(front, resumed) == everything(front, optimizer)
+
+
+def test_loading_goes_back_in_mid_run(front):
+    optimizer = start(front, "SGD", lr=0.1, momentum=0.9)
+    early = train(front, optimizer, range(2))
+    saved = copy.deepcopy(optimizer.state_dict())
+    late = train(front, optimizer, [2])
+    optimizer.load_state_dict(saved)
+    assert_close(train(front, optimizer, [2]) - late, late - early)
+
+
+def test_states_are_matched_by_name(front):
+    optimizer, swapped = named(front, "ab"), named(front, "ba")
+    train(front, optimizer, range(2))
+    swapped.load_state_dict(optimizer.state_dict())
+    assert everything(front, swapped)[1] == everything(front, optimizer)[1][::-1]
+
+
+def test_groups_in_a_file_are_matched_by_name(path):
+    def groups(rates):
+        return [{"params": [(name, nd.ones(3))], "lr": lr} for name, lr in rates.items()]
+
+    optimizer = nd.optim.Adam(groups({"a": 0.1, "b.c": 0.2}))
+    swapped = nd.optim.Adam(groups({"b.c": 1, "a": 1}))
+    train(ARRAYS, optimizer, range(2))
+    optimizer.save(path)
+    swapped.load(path)
+    assert everything(ARRAYS, swapped)[1] == everything(ARRAYS, optimizer)[1][::-1]
+    assert [group["lr"] for group in swapped.param_groups] == [0.2, 0.1]
+
+
+def other_shape(front):
+    return front.optim.Adam([("a", front.param([1.0] * 3)), ("b", front.param([1.0] * 4))], lr=1)
+
+
+def two_groups(front):
+    return front.optim.Adam([{"params": [(name, front.param([1.0] * 3))]} for name in "ab"])
+
+
+MISFITS = [
+    (other_shape, r"parameter 'b': exp_avg has shape \(4,\), but the parameter needs \(3,\)"),
+    (lambda front: named(front, "abc"), "parameter 'c' was saved, but is not in group 0"),
+    (lambda front: named(front, "a"), "parameter 'b' was not saved"),
+    (
+        lambda front: named(front, "ab", "RMSprop"),
+        "another kind of optimizer|'rmsprop', not 'adam'",
+    ),
+    (two_groups, "2 groups were saved, but there are 1"),
+]
+
+
+@pytest.mark.parametrize(("make", "message"), MISFITS)
+def test_a_misfit_is_refused_by_name_with_nothing_changed(front, make, message, path):
+    optimizer, other = named(front, "ab"), make(front)
+    train(front, optimizer, [0])
+    train(front, other, [1])
+    before = everything(front, optimizer)
+    with pytest.raises(OpregError, match=message):
+        optimizer.load_state_dict(other.state_dict())
+    if front is ARRAYS:
+        other.save(path)
+        with pytest.raises(OpregError, match=message):
+            optimizer.load(path)
+    assert everything(front, optimizer) == before
+
+
+def rewrite(path, edit):
+    with safetensors.safe_open(path, "numpy") as file:
+        arrays, metadata = safetensors.numpy.load(path.read_bytes()), file.metadata()
+    edit(arrays, metadata)
+    path.write_bytes(safetensors.numpy.save(arrays, metadata or None))
+
+
+def group_with(**fields):
+    def edit(arrays, metadata):
+        metadata["param_groups"] = json.dumps([json.loads(metadata["param_groups"])[0] | fields])
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda arrays, metadata: metadata.clear(), "not written by an optimizer"),
+        (lambda arrays, metadata: metadata.update(version="2"), "version '2'"),
+        (lambda arrays, metadata: metadata.update(steps="[1]"), "step count"),
+        (lambda arrays, metadata: metadata.update(steps="[1, -1]"), "parameter 'b': step"),
+        (lambda arrays, metadata: metadata.update(param_groups="[3]"), "a group lacks"),
+        (lambda arrays, metadata: arrays.pop("1.exp_avg"), "parameter 'b'.* lacks exp_avg"),
+        (lambda arrays, metadata: arrays.update({"9.x": np.ones(3)}), "'9.x' is no state"),
+        (lambda arrays, metadata: arrays.update({"0.exp_avg": np.arange(3)}), "must hold floats"),
+        (group_with(lr="fast"), "lr"),
+        (group_with(schedule={"policy": "nope"}), "policy"),
+        (group_with(schedule="step"), "schedule"),
+        (group_with(schedule={"policy": "fixed"}, schedule_step="x"), "schedule_step"),
+    ],
+)
+def test_a_damaged_file_is_refused_with_nothing_changed(edit, message, path):
+    optimizer = named(ARRAYS, "ab")
+    train(ARRAYS, optimizer, [0])
+    optimizer.save(path)
+    rewrite(path, edit)
+    train(ARRAYS, optimizer, [1])
+    before = everything(ARRAYS, optimizer)
+    with pytest.raises(OpregError, match=f"{path.name}: .*{message}"):
+        optimizer.load(path)
+    assert everything(ARRAYS, optimizer) == before
+
+
+@pytest.mark.parametrize(
+    "field",
+    ["betas", "state_dtype", "params", "param_names", "initial_lr", "schedule", "schedule_step"],
+)
+def test_whatever_a_file_says_is_refused_or_can_go_on(field, path):
+    awkward = [None, -1, 1e308, "x", [], [[]], ["b", "a"], ["a", "a"], {}, {"policy": [], "": 1}]
+    refused = 0
+    for value in awkward:
+        path.write_bytes(STORED.read_bytes())
+        rewrite(path, group_with(**{field: value}))
+        optimizer = named(ARRAYS, "ab", "AdamW")
+        before = everything(ARRAYS, optimizer)
+        try:
+            optimizer.load(path)
+        except OpregError:
+            refused += 1
+            assert everything(ARRAYS, optimizer) == before
+        train(ARRAYS, optimizer, [0])
+        optimizer.save(path)
+    assert refused
+
+
+def test_a_truncated_file_is_refused_with_nothing_changed(path):
+    optimizer = named(ARRAYS, "ab")
+    train(ARRAYS, optimizer, [0])
+    optimizer.save(path)
+    path.write_bytes(path.read_bytes()[:-5])
+    before = everything(ARRAYS, optimizer)
+    with pytest.raises(OpregError, match="truncated"):
+        optimizer.load(path)
+    assert everything(ARRAYS, optimizer) == before
+
+
+def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    optimizer = named(ARRAYS, "ab")
+    optimizer.save(path)
+    before = path.read_bytes()
+    train(ARRAYS, optimizer, [0])
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OpregError, match="No space left"):
+        optimizer.save(path)
+    assert list(path.parent.iterdir()) == [path]
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("action", ["save", "load"])
+def test_the_states_are_never_in_memory_twice(action, path):
+    weight = nd.ones((2048, 1024))
+    weight.grad, optimizer, size = nd.ones(weight.shape), nd.optim.Adam([weight]), 2 * 8 * 2**20
+    gc.disable()  # The old states must not wait for a collection.
+    tracemalloc.start()
+    try:
+        optimizer.step()
+        optimizer.save(path)
+        tracemalloc.reset_peak()
+        getattr(optimizer, action)(path)
+        optimizer.step()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert size < peak < 1.3 * size
+
+
+def test_the_stored_file_keeps_loading():
+    """It holds two steps of this optimizer, with the options and schedule that PyTorch's has."""
+    theirs = named(TORCH, "ab", "AdamW", lr=0.1, betas=(0.8, 0.9), weight_decay=0.2)
+    scheduler = TORCH.optim.lr_scheduler.ExponentialLR(theirs, 0.5)
+    for step in range(2):
+        train(TORCH, theirs, [step])
+        scheduler.step()
+    copies = [ARRAYS.param(TORCH.read(param)) for param in params_of(theirs)]
+    ours = nd.optim.AdamW(zip("ab", copies, strict=True))
+    ours.load(STORED)
+    assert_close(train(ARRAYS, ours, [2]), train(TORCH, theirs, [2]))

@@ -1,0 +1,250 @@
+"""mx.optimizer and mx.lr_scheduler."""
+
+import math
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+import opreg as mx
+from tests.paths import ROOT
+
+NAMES = sorted(mx.optimizer.Optimizer.opt_registry)
+GRADS = np.random.default_rng(0).standard_normal((6, 4, 3)).astype("float32")
+
+
+def train(updater, weight, grads, index=0):
+    for grad in grads:
+        updater(index, mx.nd.array(grad, dtype=weight.dtype), weight)
+    return weight.asnumpy()
+
+
+def updater_for(name, **options):
+    return mx.optimizer.get_updater(mx.optimizer.create(name, **options))
+
+
+@pytest.fixture
+def registry(monkeypatch):
+    base = mx.optimizer.Optimizer
+    monkeypatch.setattr(base, "opt_registry", dict(base.opt_registry))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "peer", "its_options"),
+    [
+        ("sgd", {"momentum": 0.9, "wd": 0.1}, "SGD", {"momentum": 0.9, "weight_decay": 0.1}),
+        ("nag", {"momentum": 0.9}, "SGD", {"momentum": 0.9, "nesterov": True}),
+        ("adam", {"epsilon": 0}, "Adam", {"eps": 0}),
+        ("adamw", {"epsilon": 0, "wd": 0.2}, "AdamW", {"eps": 0, "weight_decay": 0.2}),
+        ("adamax", {}, "Adamax", {"eps": 0}),
+        ("nadam", {}, "NAdam", {}),
+        ("adagrad", {"eps": 0}, "Adagrad", {"eps": 0}),
+        ("rmsprop", {"epsilon": 0}, "RMSprop", {"eps": 0, "alpha": 0.9}),
+    ],
+)
+def test_classes_agree_with_pytorch_where_the_formulas_do(name, options, peer, its_options):
+    theirs = torch.ones(4, 3)
+    optimizer = getattr(torch.optim, peer)([theirs], lr=0.1, **its_options)
+    for grad in GRADS:
+        theirs.grad = torch.tensor(grad)
+        optimizer.step()
+    updater = updater_for(name, learning_rate=0.1, **options)
+    for index in (0, 1):  # The second weight must not inherit the first one's step count.
+        ours = train(updater, mx.nd.ones((4, 3)), GRADS, index)
+        np.testing.assert_allclose(ours, theirs.numpy(), rtol=1e-5, atol=1e-6)
+
+
+def test_adams_epsilon_is_not_bias_corrected():
+    moved = train(updater_for("adam", learning_rate=1), mx.nd.zeros((1,)), [[1e-8]])
+    np.testing.assert_allclose(moved, [-0.030653], rtol=1e-4)
+
+
+def test_signum_without_momentum_still_decays():
+    updater = updater_for("signum", learning_rate=0.1, momentum=0, wd_lh=0.5)
+    np.testing.assert_allclose(train(updater, mx.nd.ones((1,)), [[3]]), [0.85])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_multi_precision_rounds_a_float32_run(name):
+    grads = GRADS.astype("float16")
+    wide = train(updater_for(name), mx.nd.ones((4, 3)), grads)
+    narrow = train(
+        updater_for(name, multi_precision=True), mx.nd.ones((4, 3), dtype="float16"), grads
+    )
+    assert np.array_equal(narrow, wide.astype("float16"))
+
+
+def test_16_bits_without_multi_precision_warn():
+    with pytest.warns(mx.OpregWarning, match="multi_precision"):
+        train(updater_for("sgd"), mx.nd.ones((1,), dtype="float16"), [[1]])
+
+
+@pytest.mark.parametrize("stype", ["default", "row_sparse"])
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "lamb"])
+def test_a_sparse_gradient_moves_only_its_rows(name, stype):
+    weight = mx.nd.ones((4, 3)).tostype(stype)
+    updater_for(name)(0, mx.nd.sparse.row_sparse_array((GRADS[0, 2:3], [2]), shape=(4, 3)), weight)
+    expected = np.ones((4, 3), "float32")
+    expected[2] = train(updater_for(name), mx.nd.ones((4, 3)), GRADS[:1])[2]
+    np.testing.assert_allclose(weight.asnumpy(), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_resumed_run_continues_bit_for_bit(name):
+    options = {"multi_precision": True}
+    first, second = updater_for(name, rescale_grad=0.5, **options), updater_for(name, **options)
+    weight = mx.nd.ones((4, 3), dtype="bfloat16")
+    train(first, weight, GRADS[:3], "w")
+    second.set_states(first.get_states(dump_optimizer=True))
+    copy = weight.copy()
+    assert np.array_equal(train(second, copy, GRADS[3:], "w"), train(first, weight, GRADS[3:], "w"))
+    assert np.array_equal(second.states["w"][0].asnumpy(), first.states["w"][0].asnumpy())
+    assert second.optimizer.num_update == 6
+
+
+def test_stored_states_open():
+    updater = updater_for("adam")
+    updater.set_states((ROOT / "tests" / "stored" / "updater.states").read_bytes())
+    mean, var = (state.asnumpy() for state in updater.states["w"])
+    assert np.allclose(mean, [[0.1, -0.2]]) and np.allclose(var, [[0.001, 0.004]])
+    assert (updater.optimizer.learning_rate, updater.optimizer.num_update) == (0.25, 1)
+
+
+def test_sparse_states_stay_sparse_when_saved():
+    first, second = updater_for("adagrad"), updater_for("adagrad")
+    grad = mx.nd.sparse.row_sparse_array((np.float32([[2]]), [7]), shape=(10**9, 1))
+    first(0, grad, mx.nd.sparse.zeros("row_sparse", grad.shape))
+    second.set_states(first.get_states())
+    assert second.states[0].indices.asnumpy().tolist() == [7]
+    assert second.states[0].data.asnumpy().tolist() == [[4]]
+
+
+def test_foreign_or_damaged_states_are_refused():
+    updater = updater_for("adam")
+    train(updater, mx.nd.ones((4, 3)), GRADS[:1])
+    for data in (
+        pickle.dumps({0: None}),
+        updater.get_states()[:-3],
+        updater_for("sgd").get_states(),
+    ):
+        with pytest.raises(mx.OpregError, match="states"):
+            updater.set_states(data)
+    assert updater.optimizer.num_update == len(updater.states) == 1
+
+
+def test_multipliers_come_from_names_symbols_and_calls():
+    net = mx.sym.Variable("a_weight", lr_mult=2) + mx.sym.Variable("b_bias", wd_mult=3)
+    names = dict(enumerate(["a_weight", "b_bias", "c_bias", "d_gamma"]))
+    updater = updater_for("sgd", learning_rate=0.1, wd=1, sym=net, param_idx2name=names)
+    updater.optimizer.set_lr_mult({3: 0.5})
+    moved = [train(updater, mx.nd.ones((1,)), [[1]], index)[0] for index in names]
+    np.testing.assert_allclose(moved, [0.6, 0.6, 0.9, 0.9], rtol=1e-6)
+
+
+def test_a_multiplier_that_matches_nothing_warns():
+    with pytest.warns(mx.OpregWarning, match="'fc_wieght'.*'fc_weight'"):
+        mx.optimizer.SGD(param_idx2name={0: "fc_weight"}).set_lr_mult({"fc_wieght": 2})
+    updater = updater_for("sgd")
+    updater.optimizer.set_wd_mult({"fc_weight": 2})
+    with pytest.warns(mx.OpregWarning, match="'fc_weight'.*param_idx2name"):
+        train(updater, mx.nd.ones((4, 3)), GRADS[:2])
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("adan", {}, "did you mean"),
+        ("sgd", {"momentun": 0.9}, "'momentun'; did you mean 'momentum'"),
+        ("sgd", {"momentum": 1.5}, "SGD: .*momentum"),
+        ("adam", {"beta1": 1}, "beta1 must be below 1"),
+        ("adam", {"beta2": 2}, "beta2"),
+        ("adam", {"learning_rate": "fast"}, "learning_rate"),
+        ("groupadagrad", {"wd": 0.1}, "no weight decay"),
+    ],
+)
+def test_bad_options_are_refused_at_once(name, options, message):
+    with pytest.raises(mx.OpregError, match=message):
+        mx.optimizer.create(name, **options)
+
+
+def test_a_refused_step_changes_nothing():
+    updater, weight = updater_for("adam"), mx.nd.ones((2,))
+    with pytest.raises(mx.OpregError, match="index 1"):
+        updater([0, 1], [mx.nd.ones((2,)), mx.nd.ones((3,))], [weight, mx.nd.ones((2,))])
+    with pytest.raises(mx.OpregError, match="float64"):
+        updater(0, mx.nd.ones((2,), dtype="float64"), weight)
+    assert updater.optimizer.num_update == 0
+    assert weight.asnumpy().tolist() == [1, 1]
+
+
+def test_a_class_written_for_mxnet_works(registry):
+    @mx.optimizer.register
+    class Averaged(mx.optimizer.Optimizer):
+        def create_state(self, index, weight):
+            return mx.nd.zeros(weight.shape, dtype=weight.dtype)
+
+        def update(self, index, weight, grad, state):
+            self._update_count(index)
+            state += grad
+            weight -= self._get_lr(index) * state / self._index_update_count[index]
+
+    updater = updater_for("averaged", learning_rate=0.25, multi_precision=True)
+    assert train(updater, mx.nd.ones((1,), dtype="float16"), [[1], [3]]) == 0.25
+
+
+def test_a_subclass_of_a_built_in_gets_its_update_called():
+    class Ascent(mx.optimizer.SGD):
+        def update(self, index, weight, grad, state):
+            super().update(index, weight, -grad, state)
+
+    updater = mx.optimizer.get_updater(Ascent(learning_rate=0.5, multi_precision=True))
+    assert train(updater, mx.nd.ones((1,), dtype="float16"), [[1]]) == 1.5
+
+
+def test_aggregate_num_batches_the_calls():
+    calls = []
+
+    class Batched(mx.optimizer.Optimizer):
+        aggregate_num = 2
+
+        def update(self, index, weight, grad, state):
+            calls.append(index)
+
+    mx.optimizer.get_updater(Batched())([0, 1, 2], *[[mx.nd.ones((1,))] * 3] * 2)
+    assert calls == [[0, 1], [2]]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "rates"),
+    [
+        ("Factor", {"step": 2, "factor": 0.5, "stop_factor_lr": 0.3}, [1, 1, 1, 0.5, 0.5, 0.3]),
+        ("MultiFactor", {"step": [1, 3], "factor": 0.5}, [1, 1, 0.5, 0.5, 0.25, 0.25]),
+        ("Poly", {"max_update": 4, "warmup_steps": 2}, [0, 0.5, 1, 0.25, 0, 0]),
+        ("Poly", {"max_update": 2, "warmup_steps": 2, "final_lr": 0.1}, [0, 0.5, 0.1, 0.1]),
+        ("Cosine", {"max_update": 4}, [(1 + math.cos(math.pi * t / 4)) / 2 for t in range(5)]),
+    ],
+)
+def test_schedules_give_their_rates_in_any_order(name, options, rates):
+    scheduler = getattr(mx.lr_scheduler, name + "Scheduler")(base_lr=1, **options)
+    assert [scheduler(t) for t in reversed(range(len(rates)))] == pytest.approx(rates[::-1])
+
+
+def test_bad_schedules_are_refused():
+    for name, make in [
+        ("step", lambda: mx.lr_scheduler.FactorScheduler(0)),
+        ("increasing", lambda: mx.lr_scheduler.MultiFactorScheduler([3, 3])),
+        ("max_update", lambda: mx.lr_scheduler.PolyScheduler(2, warmup_steps=3)),
+        ("warmup_mode", lambda: mx.lr_scheduler.CosineScheduler(2, warmup_mode="cubic")),
+    ]:
+        with pytest.raises(mx.OpregError, match=name):
+            make()
+
+
+def test_a_scheduler_owns_the_rate():
+    scheduler = mx.lr_scheduler.FactorScheduler(1, 0.5, base_lr=0.3)
+    with pytest.warns(mx.OpregWarning, match="base_lr=0.3"):
+        optimizer = mx.optimizer.SGD(learning_rate=1, lr_scheduler=scheduler)
+    assert train(mx.optimizer.get_updater(optimizer), mx.nd.zeros((1,)), [[1], [1]]) == -1.5
+    with pytest.raises(mx.OpregError, match="lr_scheduler"):
+        optimizer.set_learning_rate(0.1)
