@@ -57,9 +57,11 @@ def repeat_of(
     except AttributeError:
         return None
     launch.scalars = launch.scalars[:]  # Its own, for adapt() to write.
-    step = launch.executable.detached(launch)
+    step = launch.executable.backend != "numpy" and launch.executable.batch([launch], {}).run
     written = [out._storage.memory]
     for at in plan.mutated:
         written.append(args[at]._storage.memory)
     op = plan.call.op
-    return step and Repeat(op, serials, keywords, launch.scalars, step, written, launch.indexes)
+    return step and Repeat(  # type: ignore[return-value]
+        op, serials, keywords, launch.scalars, step, written, launch.indexes
+    )

@@ -1,5 +1,6 @@
 """The reference back end: evaluates a traced body with the array module."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from opreg.core.dtypes import FLOAT64, DType
 from opreg.device.context import activated, array_module
-from opreg.kernel.expression import Expression, Kind, Level
+from opreg.kernel.expression import ROW_REDUCTIONS, Expression, Kind, Level
 from opreg.kernel.primitives import PRIMITIVES
 from opreg.kernel.program import Executable, Kernel, Launch, Reach
 
@@ -58,55 +59,80 @@ class _Interpreted(Executable):
     backend = "numpy"
 
     def run(self, launch: Launch) -> None:
-        ctx = launch.operands[0].spec.ctx
-        xp, rows = array_module(ctx), max(1, BLOCK // max(1, launch.width))
+        ctx, arrays = launch.operands[0].spec.ctx, [each.array for each in launch.operands]
+        xp, whole = array_module(ctx), launch.count - bool(launch.lacking)
+        rows = max(1, BLOCK // max(1, launch.width)) * launch.depth
         with activated(ctx), np.errstate(all="ignore"):
-            for start in range(0, launch.count, rows):
-                for steps, turn in self._turns(
-                    xp, launch, slice(start, min(start + rows, launch.count))
-                ):
-                    _Block(xp, self.kernel, launch, steps, turn).run()
+            for start in range(0, whole, rows):
+                for steps, turn in self._turns(xp, launch, slice(start, min(start + rows, whole))):
+                    _Block(xp, launch, arrays, steps, turn).run()
+            if launch.lacking:
+                self._last_row(xp, launch, arrays)
 
     def _turns(self, xp: Any, launch: Launch, steps: slice) -> Iterator[tuple[Any, Any]]:
-        """Rows that apply in turn go in rounds: each group's first, then each one's second..."""
-        if not (self.kernel.in_turn and launch.groups):
+        """Rows that must go in order go in rounds: the first of each group or block, and so on."""
+        if self.kernel.in_blocks:
+            for start in range(steps.start, min(steps.start + launch.depth, steps.stop)):
+                yield xp.arange(start, steps.stop, launch.depth), None
+        elif self.kernel.in_turn and launch.groups:
+            starts, order = launch.groups.starts.array, launch.groups.order.array
+            active, turn = xp.arange(steps.start, steps.stop), 0
+            while len(active := active[starts[active] + turn < starts[active + 1]]):
+                yield active, order[starts[active] + turn]
+                turn += 1
+        else:
             yield steps, None
-            return
-        starts, order = launch.groups.starts.array, launch.groups.order.array
-        active, turn = xp.arange(steps.start, steps.stop), 0
-        while len(active := active[starts[active] + turn < starts[active + 1]]):
-            yield active, order[starts[active] + turn]
-            turn += 1
+
+    def _last_row(self, xp: Any, launch: Launch, arrays: list[Any]) -> None:
+        last = launch.count - 1
+        starts = {Level.UNIFORM: 0, Level.ROW: last, Level.ELEMENT: last * launch.width}
+        pairs = zip(arrays, self.kernel.operands, strict=True)
+        rests = [array.reshape(-1)[starts[operand.level] :] for array, operand in pairs]
+        short = dataclasses.replace(launch, width=launch.width - launch.lacking)
+        _Block(xp, short, rests, slice(0, 1), None).run()
 
 
 class _Block:
     """Some steps of a launch, with each operand seen as a matrix of rows."""
 
-    def __init__(self, xp: Any, kernel: Kernel, launch: Launch, steps: Any, turn: Any) -> None:
-        self.xp, self.kernel, self.launch, self.steps = xp, kernel, launch, steps
-        self.rows = [turn if each.reach is Reach.IN_TURN else steps for each in kernel.operands]
+    def __init__(self, xp: Any, launch: Launch, arrays: list[Any], steps: Any, turn: Any) -> None:
+        self.xp, self.launch, self.arrays, self.steps = xp, launch, arrays, steps
+        self.kernel = kernel = launch.executable.kernel
+        rows = {Reach.IN_TURN: turn, Reach.FIRST: slice(0, 1)}
+        if kernel.in_blocks:
+            rows[Reach.BLOCK] = steps // launch.depth
+        self.rows = [rows.get(each.reach, steps) for each in kernel.operands]
         for number, index in zip(kernel.indexed, launch.indexes, strict=True):
             self.rows[number] = index.array[steps]
 
     def run(self) -> None:
         kernel = self.kernel
         values = evaluate(self.xp, kernel.nodes, kernel.real, self.launch.scalars, self._leaf)
+        if kernel.when and not values[kernel.when]:
+            return
         # A result may be a view of an operand that an earlier store overwrites.
         results = [values[node].astype(kernel.real) for _, node in kernel.stores]
         for (number, _), result in zip(kernel.stores, results, strict=True):
             self._matrix(number)[self.rows[number]] = result
 
     def _matrix(self, number: int) -> Any:
-        array = self.launch.operands[number].array
+        array = self.arrays[number]
         width = self.launch.width if self.kernel.operands[number].level is Level.ELEMENT else 1
-        return array.reshape(array.size // width if width else len(array), width)
+        if not width:
+            return array.reshape(self.launch.count if array.ndim < 2 else len(array), 0)
+        return array.reshape(-1)[: array.size - array.size % width].reshape(-1, width)
 
     def _leaf(self, node: Expression, *arguments: Any) -> Any:
         xp, width = self.xp, self.launch.width
         if node.name == "row_width":
             return np.float64(width)
-        if node.name == "row_sum":
-            return (arguments[0] * xp.ones((1, width), self.kernel.real)).sum(axis=1, keepdims=True)
+        if node.name == "block_start":
+            return (self.steps % self.launch.depth == 0)[:, None]
+        if node.name in ROW_REDUCTIONS:
+            terms = arguments[0] * xp.ones((1, width), self.kernel.real)
+            if node.name == "row_sum":
+                return terms.sum(axis=1, keepdims=True)
+            return terms.max(axis=1, keepdims=True) if width else self.kernel.real.type(-np.inf)
         if node.name == "position":
             rows = self.rows[0]
             rows = xp.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows

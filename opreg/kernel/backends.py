@@ -5,16 +5,15 @@ import contextvars
 import functools
 import importlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from opreg.core.dtypes import is_float
 from opreg.core.errors import OpregValueError, warn
 from opreg.device.context import CPU, Context
-from opreg.kernel.program import Executable, Kernel, Launch
+from opreg.kernel.program import Executable, Kernel
 
-# Each module offers compile_kernel(kernel). Some offer source_of(kernel), together(launches),
-# relocating(launches, operand) and indices.
+# Each module offers compile_kernel(kernel). Some offer source_of(kernel) and indices.
 _MODULES = {
     "numpy": "opreg.kernel.arrays",
     "llvm": "opreg.kernel.llvm",
@@ -72,21 +71,3 @@ def _backend_name(ctx: Context) -> str:
 def _compiled(kernel: Kernel, name: str) -> Executable:
     executable: Executable = backend(name).compile_kernel(kernel)
     return executable
-
-
-def together(steps: Sequence[Callable[[], None]]) -> Callable[[], None]:
-    """One step for many independent ones. A back end runs all of its launches in one call."""
-    launches: dict[str, list[Launch]] = {}
-    merged: list[Callable[[], None]] = []
-    for step in steps:
-        if isinstance(step, Launch) and hasattr(backend(step.executable.backend), "together"):
-            launches.setdefault(step.executable.backend, []).append(step)
-        else:
-            merged.append(step)
-    merged += [backend(name).together(group) for name, group in launches.items()]
-
-    def run() -> None:
-        for step in merged:
-            step()
-
-    return run

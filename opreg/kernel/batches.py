@@ -14,10 +14,10 @@ import numpy as np
 
 from opreg.core.dtypes import FLOAT64, DType, widened
 from opreg.device.context import activated
-from opreg.kernel.backends import backend, executable_for, together
+from opreg.kernel.backends import executable_for
 from opreg.kernel.expression import Level
 from opreg.kernel.functions import row_sum
-from opreg.kernel.program import Kernel, Launch, Operand, load
+from opreg.kernel.program import Kernel, Launch, Operand, load, run_each
 from opreg.kernel.tracer import Tensor
 from opreg.storage import Dense, Spec
 from opreg.storage.borrowed import borrowed
@@ -39,16 +39,19 @@ class Batch:
 
     def __init__(self, launches: Sequence[Launch], operand: int) -> None:
         self._launches, self._operand = launches, operand
-        names = {launch.executable.backend for launch in launches}
-        relocating = len(names) == 1 and getattr(backend(names.pop()), "relocating", None)
-        self._relocated = relocating(launches, operand) if relocating else None
+        kinds = {launch.executable.batch for launch in launches}
+        slots = {launch.operands[operand]: at for at, launch in enumerate(launches)}
+        packs = len(kinds) == 1 and launches[0].executable.backend != "numpy"
+        self._packed = kinds.pop()(launches, slots) if packs else None
 
     def at(self, addresses: Any) -> Callable[[], None]:
         """The step for an int64 array of addresses. Keep the batch, and what lies there, alive."""
-        if self._relocated:
-            step: Callable[[], None] = self._relocated(addresses)
-            return step
-        return together(list(map(self._filled, self._launches, addresses.tolist())))
+        if self._packed:
+            self._packed.point(addresses)
+            return self._packed.run
+        return functools.partial(
+            run_each, list(map(self._filled, self._launches, addresses.tolist()))
+        )
 
     def _filled(self, launch: Launch, address: int) -> Launch:
         operands = list(launch.operands)

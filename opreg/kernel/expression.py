@@ -7,6 +7,9 @@ from typing import Any
 
 from opreg.core.forking import forkable_lock
 
+ROW_REDUCTIONS = ("row_sum", "row_max")
+ALONG_ROWS = (*ROW_REDUCTIONS, "row_width")
+
 
 class Kind(enum.Enum):
     """What a node holds."""
@@ -29,9 +32,10 @@ class Expression:
 
     `name` is a primitive, or one of the leaves and reductions that drivers supply:
 
-    constant   `value` itself            load      operand number `value`
-    scalar     run-time number `value`   position  the element's place in the first operand
-    row_width  elements in a row         row_sum   the sum of its argument along the row
+    constant   `value` itself            load         operand number `value`
+    scalar     run-time number `value`   position     the element's place in the first operand
+    row_width  elements in a row         block_start  whether the row is the first of its block
+    row_sum    its argument's sum along the row; row_max is alike
     """
 
     __slots__ = ("__weakref__", "arguments", "kind", "level", "name", "value")

@@ -5,12 +5,15 @@ from __future__ import annotations
 import array
 import enum
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from opreg.core.dtypes import DType
-from opreg.kernel.expression import Expression, Level, expression, ordered
+from opreg.kernel.expression import ALONG_ROWS, Expression, Level, expression, ordered
 from opreg.kernel.tracer import Tensor
 
 if TYPE_CHECKING:
@@ -24,6 +27,8 @@ class Reach(enum.Enum):
     INDEXED = "indexed"  # row index[i], with an index array for each such operand
     SUMMED = "summed"  # the sum of the rows in group i
     IN_TURN = "in turn"  # each row of group i, with the whole body run again for each
+    BLOCK = "block"  # row i // depth. The steps of a block run in order, so they can add up there.
+    FIRST = "first"  # row 0
 
 
 class Operand(NamedTuple):
@@ -52,10 +57,14 @@ class Kernel:
     """Pairs of an operand's number and its new value."""
     real: DType
     """What rows and elements are computed in."""
+    when: Expression | None = None
+    """A uniform truth, without which nothing is stored."""
+    ragged: bool = False
+    """Its last row may be short, as it is when a flat array is cut into rows to be summed."""
 
     @functools.cached_property
     def nodes(self) -> list[Expression]:
-        return ordered(value for _, value in self.stores)
+        return ordered([*(value for _, value in self.stores), *filter(None, [self.when])])
 
     @functools.cached_property
     def indexed(self) -> list[int]:
@@ -66,30 +75,15 @@ class Kernel:
     def by_rows(self) -> bool:
         """Whether it needs the row driver rather than the dense one."""
         shaped = any(o.reach is not Reach.DIRECT or o.level is Level.ROW for o in self.operands)
-        return shaped or any(node.name in ("row_sum", "row_width") for node in self.nodes)
+        return shaped or any(node.name in ALONG_ROWS for node in self.nodes)
+
+    @functools.cached_property
+    def in_blocks(self) -> bool:
+        return any(operand.reach is Reach.BLOCK for operand in self.operands)
 
     @functools.cached_property
     def in_turn(self) -> bool:
         return any(operand.reach is Reach.IN_TURN for operand in self.operands)
-
-
-class Executable:
-    """A kernel as one back end has compiled it."""
-
-    backend: str
-
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
-
-    def run(self, launch: Launch) -> None:
-        raise NotImplementedError
-
-    def detached(self, launch: Launch) -> Callable[[], None] | None:
-        """The launch as a step that holds addresses but no arrays, if this back end has that.
-
-        Whoever runs it must keep the arrays and the scalars alive.
-        """
-        return None
 
 
 @dataclass(slots=True)
@@ -106,6 +100,59 @@ class Launch:
     indexes: Sequence[Dense] = ()
     """For each indexed operand, `count` int64 rows. Those that are written do not repeat."""
     groups: RowGroups | None = None
+    depth: int = 1
+    """The rows in a block."""
+    lacking: int = 0
+    """For a ragged kernel, the elements by which the last row is short."""
 
     def __call__(self) -> None:
         self.executable.run(self)
+
+
+def run_each(steps: Sequence[Callable[[], None]]) -> None:
+    for step in steps:
+        step()
+
+
+class Batch:
+    """Launches that do not depend on each other, packed once by their back end to run as one.
+
+    It keeps them, and so their arrays, alive. The operands in `slots` may move: `point` gives
+    each the address that stands at its slot. This base class packs nothing.
+    """
+
+    def __init__(self, launches: Sequence[Launch], slots: Mapping[Dense, int]) -> None:
+        self.launches = launches
+        self.run: Callable[[], None] = functools.partial(run_each, launches)
+
+    def point(self, addresses: NDArray[np.int64]) -> None:
+        """Takes effect in `run`, which may be another function afterwards."""
+
+
+def moving_words(
+    launches: Sequence[Launch], slots: Mapping[Dense, int], firsts: Sequence[int]
+) -> NDArray[np.int64]:
+    """Two rows: where packed launches hold the operands that may move, and their slots.
+
+    firsts has the word at which each launch's first operand is.
+    """
+    pairs = [
+        (first + at, slots[operand])
+        for launch, first in zip(launches, firsts, strict=True)
+        for at, operand in enumerate(launch.operands)
+        if operand in slots
+    ]
+    return np.array(pairs, np.int64).reshape(-1, 2).T.copy()
+
+
+class Executable:
+    """A kernel as one back end has compiled it."""
+
+    backend: str
+    batch: type[Batch] = Batch
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+
+    def run(self, launch: Launch) -> None:
+        raise NotImplementedError

@@ -1,6 +1,7 @@
 """Derives, from an update op, the op that updates many weights in one call."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from opreg.core.errors import OpregValueError
 from opreg.core.params import REQUIRED, Param, Params
 from opreg.core.parsers import Int, Tuple
 from opreg.core.record import Input, Op
-from opreg.kernel.backends import together
+from opreg.kernel.program import run_each
 from opreg.runtime.compute import Call, Runner, Step, on_every_device
 from opreg.runtime.dispatch import Plan, plan_for
 
@@ -127,4 +128,6 @@ class _MultiUpdate(Runner):
             singles = [self.groups.params_of(params, number) for number in range(len(outputs))]
             self.latest = params, singles
         parts = zip(self.plans, singles, self.groups.split(params, inputs), outputs, strict=True)
-        return together([plan.prepare(single, group, [out]) for plan, single, group, out in parts])
+        return functools.partial(
+            run_each, [plan.prepare(single, group, [out]) for plan, single, group, out in parts]
+        )

@@ -135,7 +135,7 @@ def test_files(gpu, tmp_path):
 
 @pytest.fixture
 def own_ops(monkeypatch):
-    monkeypatch.setattr(opreg.registry, "_ops", dict(opreg.registry._ops))
+    monkeypatch.setattr(opreg.core.registry, "_ops", dict(opreg.core.registry._ops))
 
     @opreg.update_op(lazy_rows=True)
     def row_scaled(weight: Tensor, grad: Tensor, history: RowState, *, lr: Rate) -> Tensor:

@@ -10,7 +10,6 @@ import opreg
 from opreg.core.dtypes import FLOAT16, FLOAT32, FLOAT64, widened
 from opreg.device.context import CPU, activated, array_module, moved
 from opreg.kernel import arrays, cuda
-from opreg.kernel.backends import together
 from opreg.kernel.cuda import source_of, tasks
 from opreg.kernel.expression import Level
 from opreg.kernel.primitives import PRIMITIVES
@@ -154,6 +153,10 @@ def test_a_row_beyond_32_bits_is_reached(gpu):
     ours.launch()
     theirs.launch()
     assert_same(case, ours.results(), theirs.results())
+
+
+def together(launches):
+    return launches[0].executable.batch(launches, {}).run
 
 
 def many_runs(ctx):

@@ -6,6 +6,7 @@ same columns throughout and adds up repeated rows in their order, so nothing rac
 
 import contextlib
 import importlib.resources
+import math
 import re
 from collections.abc import Iterator
 
@@ -15,6 +16,7 @@ from opreg.kernel.expression import Expression, Level, ordered
 from opreg.kernel.program import Kernel, Reach
 
 PRELUDE = importlib.resources.files(__package__).joinpath("prelude.cuh").read_text("ascii")
+_ROWS = {Reach.DIRECT: "step", Reach.BLOCK: "block", Reach.FIRST: "0"}
 
 
 def source_of(kernel: Kernel, tasks: int = 1) -> str:
@@ -31,7 +33,6 @@ class _Driver:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.layout, self.body = kernel, TaskLayout(kernel), Body(kernel)
         self.real = COMPUTED[kernel.real]
-        self.length = "task.width" if kernel.by_rows else "task.count"
 
     def render(self, tasks: int) -> list[str]:
         kernel, body = self.kernel, self.body
@@ -46,18 +47,23 @@ class _Driver:
                 f"const Index thread = (blockIdx.x - task.first_block) * {THREADS} + threadIdx.x;"
             )
             body.compute(kernel.nodes, Level.UNIFORM, self._uniform_leaf)
+            if kernel.when:
+                body.do(f"if (!{body.get(kernel.when)}) return;")
             body.narrow_uniforms()
             bases = ", ".join(f"task.operand{number}" for number in self._at_level(Level.ELEMENT))
             even = f" && task.width % {self.layout.lanes} == 0" if kernel.by_rows else ""
             body.do(f"const bool wide = aligned({bases}){even};")
-            length = self.length
-            body.do(f"const Index packed = wide ? {length} - {length} % {self.layout.lanes} : 0;")
             if kernel.by_rows:
                 self._listed_rows()
             else:
                 body.do("const Team team = {thread, threads};")
+                self._measure("task.count")
                 self._elements()
         return body.lines
+
+    def _measure(self, length: str) -> None:
+        self.body.do(f"const Index length = {length};")
+        self.body.do(f"const Index packed = wide ? length - length % {self.layout.lanes} : 0;")
 
     def _at_level(self, level: Level) -> list[int]:
         return [at for at, operand in enumerate(self.kernel.operands) if operand.level is level]
@@ -115,7 +121,7 @@ class _Driver:
                     self._load(node.value)
             yield nodes
             statements = body.lines[start:]
-        with self._columns("packed", self.length, 1):
+        with self._columns("packed", "length", 1):
             body.lines += statements
 
     @contextlib.contextmanager
@@ -164,13 +170,14 @@ class _Driver:
         body, operands = self.body, self.kernel.operands
         body.do("const Index size = Index(1) << task.team_bits, teams = threads >> task.team_bits;")
         body.do("const Team team = {thread & (size - 1), size};")
-        steps = "for (Index step = thread >> task.team_bits; step < task.count; step += teams)"
-        with body.block(steps):
+        with self._each_step():
+            short = " - (step == task.count - 1 ? task.lacking : 0)" * self.kernel.ragged
+            self._measure("task.width" + short)
             for at, operand in enumerate(operands):
                 if operand.reach is Reach.INDEXED:
                     body.do(f"const Index row{at} = task.index{at}[step];")
-                elif operand.reach is Reach.DIRECT and operand.level:
-                    body.do(f"const Index row{at} = step;")
+                elif operand.reach in _ROWS and operand.level:
+                    body.do(f"const Index row{at} = {_ROWS[operand.reach]};")
             if self.layout.grouped:
                 body.do("const Index first = task.starts[step], last = task.starts[step + 1];")
             for at in self.kernel.indexed:
@@ -179,10 +186,26 @@ class _Driver:
             with self._each_member(in_turn) if in_turn else contextlib.nullcontext():
                 self._one_row()
 
+    @contextlib.contextmanager
+    def _each_step(self) -> Iterator[None]:
+        """A team takes a whole block of rows, where there are blocks."""
+        block, first = self.body.block, "thread >> task.team_bits"
+        if not self.kernel.in_blocks:
+            with block(f"for (Index step = {first}; step < task.count; step += teams)"):
+                yield
+            return
+        inside = "step < (block + 1) * task.depth && step < task.count"
+        with (
+            block(f"for (Index block = {first}; block * task.depth < task.count; block += teams)"),
+            block(f"for (Index step = block * task.depth; {inside}; ++step)"),
+        ):
+            yield
+
     def _one_row(self) -> None:
         body, stores = self.body, self._stores(Level.ROW)
         body.compute(self.kernel.nodes, Level.ROW, self._row_leaf)
-        self._elements()
+        if self._stores(Level.ELEMENT):
+            self._elements()
         if stores:
             # All must have read the old values before one writes, and see the new ones next turn.
             body.do("team.meet();")
@@ -194,9 +217,13 @@ class _Driver:
     def _row_leaf(self, node: Expression) -> str:
         if node.name == "load":
             return self._read(node.value, f"task.operand{node.value}[row{node.value}]")
+        if node.name == "block_start":
+            return "step == block * task.depth"
         body, part = self.body, f"{self.body.get(node)}_part"
-        body.do(f"{self.real} {part} = {literal(0, self.kernel.real)};")
+        sums = node.name == "row_sum"
+        body.do(f"{self.real} {part} = {literal(0 if sums else -math.inf, self.kernel.real)};")
         with self._sweep([*node.arguments]) as nodes, self._each_lane():
             body.compute(nodes, Level.ELEMENT, self._element_leaf)
-            body.do(f"{part} = {part} + {body.get(node.arguments[0])};")
-        return f"team.sum({part})"
+            term = body.get(node.arguments[0])
+            body.do(f"{part} = {part} + {term};" if sums else f"{part} = larger({part}, {term});")
+        return f"team.{'sum' if sums else 'largest'}({part})"

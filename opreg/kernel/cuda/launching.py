@@ -1,25 +1,82 @@
 """Queues launches on the current stream of their arrays' device. Nothing here waits."""
 
-import dataclasses
+from __future__ import annotations
+
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import typing
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from opreg.device.context import Context, activated
 from opreg.device.gpus import load_cupy
 from opreg.kernel import arrays
 from opreg.kernel.cuda.drivers import source_of, symbol_of
-from opreg.kernel.cuda.tasks import THREADS, TaskLayout, with_address
-from opreg.kernel.program import Executable, Kernel, Launch
+from opreg.kernel.cuda.tasks import FIRST_OPERAND, THREADS, TaskLayout
+from opreg.kernel.program import Batch, Executable, Kernel, Launch, moving_words, run_each
+
+if typing.TYPE_CHECKING:
+    from opreg.storage import Dense
 
 # A fused multiply-add would round once where NumPy rounds twice.
 OPTIONS = ("--std=c++17", "--fmad=false")
 
 
+class _Grid:
+    """Launches of one kernel on one device, as one launch on the device."""
+
+    def __init__(self, launches: Sequence[Launch], slots: Mapping[Dense, int]) -> None:
+        self.executable = typing.cast(Compiled, launches[0].executable)
+        layout, self.ctx = self.executable.layout, launches[0].operands[0].spec.ctx
+        self.capacity = 1 if len(launches) == 1 else layout.capacity
+        self.packed, self.blocks = bytearray(), 0
+        for launch in launches:
+            head, blocks = layout.head(launch, self.blocks)
+            self.packed += head.ljust(layout.size, b"\0")
+            self.blocks += blocks
+        ends = range(layout.size, len(self.packed) + 1, layout.size)
+        self.scalars = [
+            (slice(end - 8 * layout.scalars, end), memoryview(launch.scalars)[: layout.scalars])
+            for end, launch in zip(ends, launches, strict=True)
+        ]
+        self.packed += layout.unused * (self.capacity - len(launches))
+        firsts = [(end - layout.size) // 8 + FIRST_OPERAND for end in ends]
+        self.moving = moving_words(launches, slots, firsts) if slots else np.zeros((2, 0), np.int64)
+
+    def __call__(self) -> None:
+        raw, argument = self.executable.function(self.capacity)
+        for place, scalars in self.scalars:
+            self.packed[place] = scalars.tobytes()
+        with activated(self.ctx):
+            raw((self.blocks,), (THREADS,), (np.frombuffer(bytes(self.packed), argument),))
+
+
+class Grids(Batch):
+    """As few launches on the device as can hold the tasks."""
+
+    def __init__(self, launches: Sequence[Launch], slots: Mapping[Dense, int]) -> None:
+        alike: dict[tuple[Compiled, Context], list[Launch]] = {}
+        for launch in launches:
+            if launch.count:
+                executable = typing.cast(Compiled, launch.executable)
+                alike.setdefault((executable, launch.operands[0].spec.ctx), []).append(launch)
+        self._grids = [
+            _Grid(group[start : start + executable.layout.capacity], slots)
+            for (executable, _), group in alike.items()
+            for start in range(0, len(group), executable.layout.capacity)
+        ]
+        self.launches, self.run = launches, functools.partial(run_each, self._grids)
+
+    def point(self, addresses: NDArray[np.int64]) -> None:
+        for grid in self._grids:
+            places, slots = grid.moving
+            np.frombuffer(grid.packed, np.int64)[places] = addresses[slots]
+
+
 class Compiled(Executable):
-    backend = "cuda"
+    backend, batch = "cuda", Grids
 
     def __init__(self, layout: TaskLayout) -> None:
         super().__init__(layout.kernel)
@@ -33,86 +90,11 @@ class Compiled(Executable):
         return raw, np.dtype([("words", np.int64, (tasks * len(self.layout.fields),))])
 
     def run(self, launch: Launch) -> None:
-        _Batch.of(self, [launch])()
-
-    def detached(self, launch: Launch) -> Callable[[], None]:
-        return _Batch.of(self, [launch])
+        if launch.count:
+            _Grid([launch], {})()
 
 
 def compile_kernel(kernel: Kernel) -> Executable:
     """A kernel with more operands than a launch can name is left to the array module."""
     layout = TaskLayout(kernel)
     return Compiled(layout) if layout.capacity else arrays.compile_kernel(kernel)
-
-
-@dataclasses.dataclass(slots=True)
-class _Batch:
-    """Launches of one kernel on one device, packed as one. It keeps none of their arrays alive."""
-
-    executable: Compiled
-    ctx: Context
-    blocks: int
-    heads: Sequence[bytes]
-    scalars: Sequence[memoryview]
-
-    @classmethod
-    def of(cls, executable: Compiled, launches: Sequence[Launch]) -> "_Batch":
-        layout, heads, blocks = executable.layout, [], 0
-        for launch in launches:
-            head, own = layout.head(launch, blocks)
-            heads.append(head)
-            blocks += own
-        scalars = [memoryview(launch.scalars)[: layout.scalars] for launch in launches]
-        return cls(executable, launches[0].operands[0].spec.ctx, blocks, heads, scalars)
-
-    def relocated(self, operand: int, addresses: Sequence[int]) -> "_Batch":
-        pairs = zip(self.heads, addresses, strict=True)
-        heads = [with_address(head, operand, address) for head, address in pairs]
-        return dataclasses.replace(self, heads=heads)
-
-    def __call__(self) -> None:
-        if not self.blocks:
-            return
-        layout, count = self.executable.layout, len(self.heads)
-        slots = 1 if count == 1 else layout.capacity
-        raw, argument = self.executable.function(slots)
-        tasks = [head + scalars for head, scalars in zip(self.heads, self.scalars, strict=True)]
-        packed = b"".join([*tasks, layout.unused * (slots - count)])
-        with activated(self.ctx):
-            raw((self.blocks,), (THREADS,), (np.frombuffer(packed, argument),))
-
-
-def _batches(launches: Sequence[Any]) -> Iterator[tuple[list[int], _Batch]]:
-    """As few batches as hold the launches, each with the places of its own among them."""
-    alike: dict[tuple[Compiled, Context], list[int]] = {}
-    for at, launch in enumerate(launches):
-        if launch.count:
-            alike.setdefault((launch.executable, launch.operands[0].spec.ctx), []).append(at)
-    for (executable, _), group in alike.items():
-        for start in range(0, len(group), executable.layout.capacity):
-            places = group[start : start + executable.layout.capacity]
-            yield places, _Batch.of(executable, [launches[at] for at in places])
-
-
-def _run(batches: Sequence[_Batch], kept_alive: object = None) -> None:
-    for batch in batches:
-        batch()
-
-
-def together(launches: Sequence[Launch]) -> Callable[[], None]:
-    """Few launches for many that do not depend on each other."""
-    return functools.partial(_run, [batch for _, batch in _batches(launches)], tuple(launches))
-
-
-def relocating(launches: Sequence[Launch], operand: int) -> Callable[[Any], Callable[[], None]]:
-    """A function from the address of one operand of each launch to one step for them all.
-
-    The steps hold addresses: keep the launches alive.
-    """
-    batches = list(_batches(launches))
-
-    def relocated(addresses: Any) -> Callable[[], None]:
-        moved = [batch.relocated(operand, addresses[own].tolist()) for own, batch in batches]
-        return functools.partial(_run, moved)
-
-    return relocated

@@ -114,6 +114,9 @@ template <class... T> INLINE bool aligned(const T*... places) {
   return (0 | ... | (Index)places) % 16 == 0;
 }
 
+// NaN if either is.
+template <class Real> INLINE Real larger(Real a, Real b) { return a < b || b != b ? b : a; }
+
 // The threads that share one stretch of elements.
 struct Team {
   Index member, size;
@@ -126,6 +129,11 @@ struct Team {
   template <class Real> INLINE Real sum(Real part) const {
     for (int distance = size / 2; distance; distance /= 2)
       part = part + Real(__shfl_xor_sync(mask(), part, distance));
+    return part;
+  }
+  template <class Real> INLINE Real largest(Real part) const {
+    for (int distance = size / 2; distance; distance /= 2)
+      part = larger(part, Real(__shfl_xor_sync(mask(), part, distance)));
     return part;
   }
 };

@@ -3,13 +3,14 @@
 import struct
 
 from opreg.kernel.cuda.body import STORED
-from opreg.kernel.expression import Level
+from opreg.kernel.expression import ROW_REDUCTIONS, Level
 from opreg.kernel.program import Kernel, Launch, Reach
 
 WARP, THREADS, MAX_BLOCKS = 32, 256, 8192
 ACCESS = 16  # bytes in the widest load or store
 PARAMETER_BYTES = 4096  # what any driver lets a kernel take by value
 _FIRST_FIELDS = ("Index first_block", "Index blocks", "Index count")
+FIRST_OPERAND = len(_FIRST_FIELDS)
 _WORD = struct.Struct("q")
 
 
@@ -23,9 +24,9 @@ class TaskLayout:
         self.kernel = kernel
         operands = kernel.operands
         sizes = [each.dtype.itemsize for each in operands if each.level is Level.ELEMENT]
-        self.lanes = ACCESS // min(sizes)
+        self.lanes = ACCESS // min(sizes, default=ACCESS // 4)
         """Elements that a thread takes at a time."""
-        self.cooperates = any(node.name == "row_sum" for node in kernel.nodes) or any(
+        self.cooperates = any(node.name in ROW_REDUCTIONS for node in kernel.nodes) or any(
             operands[number].level is Level.ROW for number, _ in kernel.stores
         )
         """Whether the threads of a row exchange values, and so must share a warp."""
@@ -40,6 +41,7 @@ class TaskLayout:
         ]
         if kernel.by_rows:
             self.fields += ["Index width", "Index team_bits"]
+        self.fields += ["Index depth"] * kernel.in_blocks + ["Index lacking"] * kernel.ragged
         for at in kernel.indexed:
             self.fields += [f"const Index* index{at}", f"Index rows{at}"]
         if self.grouped:
@@ -59,8 +61,9 @@ class TaskLayout:
             packs = -(-launch.width // self.lanes)
             team = min(max(packs, 1), WARP if self.cooperates else THREADS * MAX_BLOCKS)
             team_bits = (team - 1).bit_length()
-            threads = launch.count << team_bits
+            threads = -(-launch.count // launch.depth) << team_bits
             words += [launch.width, team_bits]
+            words += [launch.depth] * self.kernel.in_blocks + [launch.lacking] * self.kernel.ragged
             for at, index in zip(self.kernel.indexed, launch.indexes, strict=True):
                 words += [index.address, self._rows(launch, at)]
             if self.grouped and launch.groups:
@@ -75,9 +78,3 @@ class TaskLayout:
         if self.kernel.operands[number].level is not Level.ELEMENT:
             return spec.size
         return spec.size // launch.width if launch.width else spec.shape[0]
-
-
-def with_address(head: bytes, operand: int, address: int) -> bytes:
-    """The head of a task, with one operand somewhere else."""
-    start = _WORD.size * (len(_FIRST_FIELDS) + operand)
-    return head[:start] + _WORD.pack(address) + head[start + _WORD.size :]

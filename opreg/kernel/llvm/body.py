@@ -120,8 +120,11 @@ class Scope:
     def store(self, pointer: str, dtype: DType, node: Expression) -> None:
         """Rounds a value to dtype, to nearest with ties to even, and writes it."""
         let, stored, value = self.builder.let, self.vector(element_type(dtype)), self.get(node)
+        single = self.vector("float")
+        if self.real == FLOAT64 and dtype != FLOAT64:
+            value = let(f"fptrunc {self.type()} {value} to {single}")
         if dtype == FLOAT16 and self.converts_halves:
-            value = let(f"fptrunc {self.type()} {value} to {self.vector('half')}")
+            value = let(f"fptrunc {single} {value} to {self.vector('half')}")
             stored = self.vector("half")
         elif dtype.itemsize == 2:
             bits = self._inline(expansions.narrowing(dtype, node), value, Kind.REAL)

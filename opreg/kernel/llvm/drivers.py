@@ -6,6 +6,7 @@ fields of `Word`, then each operand's address, then each index array's.
 
 import contextlib
 import enum
+import math
 from collections.abc import Iterator, Sequence
 
 from opreg.core.dtypes import FLOAT64
@@ -15,7 +16,7 @@ from opreg.kernel.llvm.builder import Builder, Carried
 from opreg.kernel.program import Kernel, Reach
 
 Word = enum.IntEnum(
-    "Word", "LENGTH FUNCTION COUNT GRAIN CHUNKS WIDTH SCALARS ORDER STARTS", start=0
+    "Word", "LENGTH FUNCTION COUNT GRAIN CHUNKS WIDTH DEPTH SIZE SCALARS ORDER STARTS", start=0
 )
 
 LINE = 64  # bytes that one turn of the widest loop covers: a cache line
@@ -38,7 +39,7 @@ class _Driver:
     def __init__(self, kernel: Kernel, converts_halves: bool) -> None:
         self.kernel, self.converts_halves = kernel, converts_halves
         self.builder = Builder()
-        self.width = self.builder.read("%task", "i64", Word.WIDTH.value)
+        self.width = self.length = self.builder.read("%task", "i64", Word.WIDTH.value)
         self.scalars, self.order, self.starts = map(
             self._pointer, (Word.SCALARS, Word.ORDER, Word.STARTS)
         )
@@ -51,7 +52,7 @@ class _Driver:
         # The present row: where each operand's starts, the rows to prefetch, and its group.
         self.rows, self.origin = list(self.bases), "0"
         self.ahead: dict[int, str] = {}
-        self.group = ("0", "0")
+        self.group, self.block_start = ("0", "0"), "true"
         self.caches_rows = not any(number in self.indexes for number, _ in kernel.stores)
         """An update is done with its rows, which would only push other things out of the cache."""
         self.caches_elements = True
@@ -63,6 +64,10 @@ class _Driver:
         self.uniform.compute(
             (n for n in kernel.nodes if n.level is Level.UNIFORM), self._uniform_leaf
         )
+        self.stop = "%stop"
+        if kernel.when:
+            go = self.builder.let(f"bitcast <1 x i1> {self.uniform.get(kernel.when)} to i1")
+            self.stop = self.builder.let(f"select i1 {go}, i64 %stop, i64 %start")
         widest = LINE // kernel.real.itemsize
         self.lanes = (widest, 4, 1) if kernel.by_rows else (widest, 1)
         self.hoisted = {lanes: self._hoist(lanes) for lanes in self.lanes}
@@ -107,11 +112,11 @@ class _Driver:
         """Huge arrays take a loop of their own, which streams them past the outer caches."""
         builder = self.builder
         huge = builder.let(f"icmp sge i64 {builder.read('%task', 'i64', Word.COUNT.value)}, {HUGE}")
-        streamed = builder.let(f"select i1 {huge}, i64 %stop, i64 %start")
+        streamed = builder.let(f"select i1 {huge}, i64 {self.stop}, i64 %start")
         self.caches_elements = False
         start = self._elements("%start", streamed, self.lanes[:1])
         self.caches_elements = True
-        self._elements(start, "%stop", self.lanes)
+        self._elements(start, self.stop, self.lanes)
 
     def _elements(self, start: str, stop: str, widths: Sequence[int]) -> str:
         """Computes and stores with each number of lanes in turn. Gives the column reached."""
@@ -165,14 +170,19 @@ class _Driver:
     def listed_rows(self) -> None:
         builder, operands = self.builder, self.kernel.operands
         last = builder.let("sub i64 %stop, 1")
-        with builder.loop("%start", "%stop", 1) as step:
+        with builder.loop("%start", self.stop, 1) as step:
             later = builder.smaller(builder.let(f"add i64 {step.value}, {ROWS_AHEAD}"), last)
             rows = dict.fromkeys(range(len(operands)), step.value)
             for number, index in self.indexes.items():
                 rows[number] = builder.read(index, "i64", step.value)
                 self.ahead[number] = self._row_start(number, builder.read(index, "i64", later))
+            rows |= self._shared_rows(step.value)
             self.rows = [self._row_start(number, row) for number, row in rows.items()]
             self.origin = builder.let(f"mul i64 {rows[0]}, {self.width}")
+            if self.kernel.ragged:
+                size = builder.read("%task", "i64", Word.SIZE.value)
+                left = builder.let(f"sub i64 {size}, {self.origin}")
+                self.length = builder.smaller(self.width, left)
             grouped = [
                 n for n, o in enumerate(operands) if o.reach in (Reach.SUMMED, Reach.IN_TURN)
             ]
@@ -190,9 +200,21 @@ class _Driver:
                     self.rows[number] = self._row_start(number, row)
                 self._one_row()
 
+    def _shared_rows(self, step: str) -> dict[int, str]:
+        """The rows of those operands that have one for many steps."""
+        builder, rows = self.builder, {Reach.FIRST: "0"}
+        if self.kernel.in_blocks:
+            depth = builder.read("%task", "i64", Word.DEPTH.value)
+            rows[Reach.BLOCK] = builder.let(f"udiv i64 {step}, {depth}")
+            place = builder.let(f"urem i64 {step}, {depth}")
+            self.block_start = builder.let(f"icmp eq i64 {place}, 0")
+        operands = enumerate(self.kernel.operands)
+        return {number: rows[each.reach] for number, each in operands if each.reach in rows}
+
     def _one_row(self) -> None:
         self.row.compute((n for n in self.kernel.nodes if n.level is Level.ROW), self._row_leaf)
-        self._elements("0", self.width, self.lanes)
+        if self.element_stores:
+            self._elements("0", self.length, self.lanes)
         for number, node in self.kernel.stores:
             if self.kernel.operands[number].level is Level.ROW:
                 self.row.store(self.rows[number], self.kernel.operands[number].dtype, node)
@@ -202,20 +224,29 @@ class _Driver:
             if node.value in self.ahead:
                 self.builder.prefetch(self.ahead[node.value])
             return self.row.load(self.rows[node.value], self.kernel.operands[node.value].dtype)
-        start, total = "0", self.row.literal(0)
+        if node.name == "block_start":
+            return self.builder.let(f"bitcast i1 {self.block_start} to <1 x i1>")
+        neutral = 0.0 if node.name == "row_sum" else -math.inf
+        start, total = "0", self.row.literal(neutral)
         for lanes in self.lanes:
-            part = Carried(self._scope(lanes).type(), "zeroinitializer")
-            with self._sweep(lanes, start, self.width, [*node.arguments], part) as (scope, column):
-                term = scope.get(node.arguments[0])
-                part.value = self.builder.let(f"fadd {part.type} {part.value}, {term}")
-            total = self.builder.let(
-                f"fadd {self.row.type()} {total}, {self._across(part.value, lanes)}"
-            )
+            part = Carried(self._scope(lanes).type(), self._scope(lanes).literal(neutral))
+            with self._sweep(lanes, start, self.length, [*node.arguments], part) as (scope, column):
+                part.value = self._joined(node, lanes, part.value, scope.get(node.arguments[0]))
+            total = self._joined(node, 1, total, self._across(node, part.value, lanes))
             start = column.value
         return total
 
-    def _across(self, value: str, lanes: int) -> str:
-        """The sum of a vector's lanes, by halving."""
+    def _joined(self, reduction: Expression, lanes: int, first: str, second: str) -> str:
+        let, vector = self.builder.let, f"<{lanes} x {element_type(self.kernel.real)}>"
+        if reduction.name == "row_sum":
+            return let(f"fadd {vector} {first}, {second}")
+        truths = f"<{lanes} x i1>"
+        larger = let(f"fcmp ogt {vector} {second}, {first}")
+        wins = let(f"or {truths} {larger}, {let(f'fcmp uno {vector} {second}, {second}')}")
+        return let(f"select {truths} {wins}, {vector} {second}, {vector} {first}")
+
+    def _across(self, reduction: Expression, value: str, lanes: int) -> str:
+        """Reduces a vector's lanes, by halving."""
         real, let = element_type(self.kernel.real), self.builder.let
         while lanes > 1:
             whole, lanes = f"<{lanes} x {real}>", lanes // 2
@@ -224,5 +255,5 @@ class _Driver:
                 let(f"shufflevector {whole} {value}, {whole} poison, <{lanes} x i32> <{mask}>")
                 for mask in masks
             )
-            value = let(f"fadd <{lanes} x {real}> {low}, {high}")
+            value = self._joined(reduction, lanes, low, high)
         return value

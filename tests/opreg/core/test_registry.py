@@ -13,6 +13,7 @@ import nd
 import opreg
 import sym
 from opreg import Array, Input, Momentum, Op, Param, Rate, State, Tensor, parsers
+from opreg.core.parsers import as_text
 from opreg.testing import check_op
 from tests.trust.processes import output_of
 
@@ -35,7 +36,7 @@ from tests.trust.processes import output_of
     ],
 )
 def test_parsers_read_mxnets_text(parser, text, value):
-    assert parser(text) == parser(value) == parser(parsers.as_text(value)) == value
+    assert parser(text) == parser(value) == parser(as_text(value)) == value
 
 
 @pytest.mark.parametrize(
@@ -63,9 +64,7 @@ def test_parsers_refuse(parser, value):
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.lists(st.floats(allow_nan=False) | st.floats(allow_nan=False, width=32).map(np.float32)))
 def test_floats_print_back_exactly(values):
-    assert parsers.Tuple(parsers.Float())(parsers.as_text(tuple(values))) == tuple(
-        map(float, values)
-    )
+    assert parsers.Tuple(parsers.Float())(as_text(tuple(values))) == tuple(map(float, values))
 
 
 def test_a_misspelt_op_gets_a_suggestion():
