@@ -1,8 +1,10 @@
 """An operator registry with two fronts, arrays and symbols. `import opreg as mx` reads as MXNet."""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 from opreg import base, kernel, parsers
+from opreg.core.aliases import Aliases
 from opreg.core.annotations import Array, Bound, Decay, Epsilon, Momentum, Rate, Rescale, StepCount
 from opreg.core.errors import (
     OpregAttributeError,
@@ -41,7 +43,8 @@ check_not_shadowed("nd")
 if launcher.launched_rank() is not None:
     launcher.end_job_on_failure(launcher.launched_rank())
 
-# The fronts, under MXNet's names. Each is imported when first asked for.
+# The fronts, under MXNet's names. Each is imported when first asked for, be it as an attribute
+# or by `import opreg.NAME`.
 _FRONTS = {
     "nd": "nd",
     "ndarray": "nd",
@@ -59,14 +62,16 @@ _FRONTS = {
     "initializer": "nd.initializer",
     "sym": "sym",
     "symbol": "sym",
-    "AttrScope": "sym:AttrScope",
     "name": "sym.name",
     "viz": "sym.visualization",
     "visualization": "sym.visualization",
     "model": "sym.model",
     "mod": "sym.module",
     "module": "sym.module",
+    "testing": "opreg.testing",
 }
+_MEMBERS = {"AttrScope": "sym"}
+sys.meta_path.insert(0, Aliases(__name__, _FRONTS))
 
 __all__ = [
     "Array",
@@ -112,14 +117,15 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    place = "opreg.testing" if name == "testing" else _FRONTS.get(name)
-    if place is None:
+    if name in _FRONTS:
+        found = import_own(_FRONTS[name])
+    elif name in _MEMBERS:
+        found = getattr(import_own(_MEMBERS[name]), name)
+    else:
         raise OpregAttributeError(f"opreg has no attribute {name!r}{did_you_mean(name, __dir__())}")
-    module, _, member = place.partition(":")
-    found = getattr(import_own(module), member) if member else import_own(module)
     globals()[name] = found
     return found
 
 
 def __dir__() -> list[str]:
-    return sorted([*__all__, *_FRONTS, "testing"])
+    return sorted([*__all__, *_FRONTS, *_MEMBERS])

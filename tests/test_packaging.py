@@ -84,3 +84,29 @@ def test_an_install_into_an_empty_venv_runs_the_first_steps(form, tmp_path):
     assert {"opreg", "operators", "nd", "sym"} <= marked
     assert (packages / "nd" / "op.pyi").exists()
     assert not (packages / "tests").exists()
+
+
+def test_every_module_that_opreg_offers_can_be_imported_as_the_same_object(tmp_path):
+    code = """if True:
+        import importlib, inspect, pkgutil
+        import opreg.optimizer
+        from opreg.ndarray.sparse import row_sparse_array
+        from opreg.torch_optim.lr_scheduler import StepLR
+        import nd, torch
+        assert row_sparse_array is nd.sparse.row_sparse_array
+        assert StepLR is torch.optim.lr_scheduler.StepLR
+        for name in dir(opreg):
+            if inspect.ismodule(module := getattr(opreg, name)):
+                assert importlib.import_module(f"opreg.{name}") is module
+                assert module.__spec__.name == module.__name__
+                for _, below, _ in pkgutil.iter_modules(getattr(module, "__path__", ())):
+                    real = importlib.import_module(f"{module.__name__}.{below}")
+                    assert importlib.import_module(f"opreg.{name}.{below}") is real
+        for name in ("opreg.nothing", "opreg.nd.nothing", "opreg.AttrScope"):
+            try:
+                importlib.import_module(name)
+            except ModuleNotFoundError as error:
+                print(error.name)
+    """
+    missing = run(sys.executable, "-c", code, cwd=tmp_path).split()
+    assert missing == ["opreg.nothing", "opreg.nd.nothing", "opreg.AttrScope"]

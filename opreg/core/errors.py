@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
-_PACKAGES = frozenset({"opreg", "operators", "nd", "sym"})
+OWN_PACKAGES = frozenset({"opreg", "operators", "nd", "sym"})
 
 
 class OpregError(Exception):
@@ -80,6 +80,6 @@ def warn(message: str, category: type[Warning] = OpregWarning) -> None:
     """Warn at the nearest line of the user's own code."""
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _PACKAGES:
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in OWN_PACKAGES:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)

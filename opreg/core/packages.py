@@ -6,14 +6,15 @@ import importlib.util
 from pathlib import Path
 from types import ModuleType
 
-from opreg.core.errors import OpregImportError
+from opreg.core.errors import OWN_PACKAGES, OpregImportError
 
 _ROOT = Path(__file__).resolve().parents[2]
 
 
 def import_own(name: str) -> ModuleType:
-    """Imports a module of nd, sym or operators, unless a user's module has taken that name."""
-    check_not_shadowed(name.partition(".")[0])
+    """Imports a module, unless it is one of ours and a user's module has taken its name."""
+    if (package := name.partition(".")[0]) in OWN_PACKAGES:
+        check_not_shadowed(package)
     return importlib.import_module(name)
 
 
