@@ -1,8 +1,9 @@
 """The table of operators, by name and alias."""
 
+import contextlib
+import contextvars
 import importlib
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from opreg.core.errors import OpregTypeError, OpregValueError, did_you_mean
 from opreg.core.forking import forkable_lock
@@ -16,6 +17,7 @@ RESERVED = frozenset({"out", "req", "ctx", "name", "attr"})
 _ops: dict[str, Op] = {}
 _lock = forkable_lock()
 _started: set[str] = set()
+_built_in = contextvars.ContextVar("declaring built-ins", default=False)
 watchers: list[Callable[[], None]] = []
 """Each is called when an op has been registered."""
 
@@ -25,7 +27,7 @@ def register(op: Op, *, replace: bool = False) -> Op:
     if not isinstance(op, Op):
         raise OpregTypeError(f"register takes an Op, not {type(op).__name__}")
     _check_declaration(op)
-    if not _declaring_built_ins():
+    if not _built_in.get():
         _load_built_ins()  # Their names are taken.
     names = (op.name, *op.aliases)
     with _lock:
@@ -84,9 +86,14 @@ def _load_built_ins(until: str | None = None) -> None:
         _started.add(BUILT_INS)
 
 
-def _declaring_built_ins() -> bool:
-    callers = (frame.f_globals.get("__package__") or "" for frame, _ in traceback.walk_stack(None))
-    return any(package.startswith(f"{BUILT_INS}.") for package in callers)
+@contextlib.contextmanager
+def declaring_built_ins() -> Iterator[None]:
+    """Inside the block, registering an op does not first load the built-in ones."""
+    token = _built_in.set(True)
+    try:
+        yield
+    finally:
+        _built_in.reset(token)
 
 
 def _load_plugins() -> None:
