@@ -1,9 +1,10 @@
 """Opens users' files with clear errors, and writes them whole or not at all."""
 
 import contextlib
+import functools
 import os
 import secrets
-import shutil
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
@@ -39,17 +40,35 @@ def reading(path: PathLike) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """A temporary file that takes the place of path, on disk, once the block has succeeded."""
+    """A temporary file that takes the place of path, on disk, once the block has succeeded.
+
+    A pipe or a device has no content to protect, and is written to directly.
+    """
     with naming(path):
+        old = os.stat(path) if os.path.exists(path) else None
+        if old and not stat.S_ISREG(old.st_mode):
+            with open(path, "wb") as file:
+                yield file
+            return
         target = Path(os.path.realpath(path))  # A link keeps pointing at the new content.
         temporary = target.with_name(f".{target.name[:50]}.{secrets.token_hex(6)}.tmp")
+        # Whoever opens a file keeps that access, so it is private until it has the target's group.
+        mode = old.st_mode & stat.S_IRWXU if old else 0o666
         try:
-            with open(temporary, "xb") as file:
+            with open(temporary, "xb", opener=functools.partial(os.open, mode=mode)) as file:
+                if old:
+                    _copy_access(old, temporary)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            if target.is_file():
-                shutil.copymode(target, temporary)
             os.replace(temporary, target)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def _copy_access(old: os.stat_result, path: Path) -> None:
+    """Only members may give a file to a group, and only root to another user."""
+    for owners in ((-1, old.st_gid), (old.st_uid, -1)) if hasattr(os, "chown") else ():
+        with contextlib.suppress(OSError):
+            os.chown(path, *owners)
+    os.chmod(path, stat.S_IMODE(old.st_mode))
