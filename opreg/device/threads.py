@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import os
 import queue
 import threading
 from collections.abc import Callable, Iterator
@@ -10,12 +9,12 @@ from collections.abc import Callable, Iterator
 from opreg.core.errors import OpregError
 from opreg.core.forking import after_fork
 from opreg.core.parsers import Int
+from opreg.device.cores import default_threads
 
 
 class _Pool:
     def __init__(self) -> None:
-        affinity = getattr(os, "sched_getaffinity", None)
-        self.wanted: int = len(affinity(0)) if affinity else os.cpu_count() or 1
+        self.wanted = default_threads()
         self.forget_threads()
 
     def forget_threads(self) -> None:
