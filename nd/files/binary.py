@@ -24,7 +24,8 @@ class Block(NamedTuple):
 
     shape: Shape
     dtype: DType
-    read: Callable[[], Any]
+    read: Callable[..., Any]
+    """Gives the values. A Cursor's blocks also take a range of consecutive rows."""
 
     @property
     def nbytes(self) -> int:
@@ -74,9 +75,10 @@ class Cursor:
         self.require(count, what)
         self.offset = self.file.seek(start + count)
 
-        def read() -> Any:
-            self.file.seek(start)
-            return read_values(self.file, shape, dtype)
+        def read(rows: range | None = None) -> Any:
+            self.file.seek(start + (rows.start * count // shape[0] if rows else 0))
+            part = shape if rows is None else (len(rows), *shape[1:])
+            return read_values(self.file, part, dtype)
 
         return Block(shape, dtype, read)
 

@@ -6,13 +6,11 @@ ranks hold alike counts as a single share, rank 0's.
 
 import functools
 import math
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-from safetensors import safe_open
 
 from nd.files import safetensors
 from nd.files.binary import Block
@@ -23,7 +21,6 @@ from nd.optim import checkpoint, saved
 from nd.optim.members import STEP
 from opreg.core.dtypes import DType
 from opreg.core.errors import OpregValueError
-from opreg.core.files import naming
 from opreg.core.inference import Shape
 from opreg.device.context import CPU, activated, moved
 from opreg.device.memory import allocate, note_writes
@@ -160,15 +157,14 @@ class _Reshared(_Whole):
         step = max(1, BLOCK // max(1, math.prod(rows.shape[1:])))
         for writer, path in self.paths.items() if rows.size else ():
             count = len(range(writer, self.total, self.writers))
-            for start in range(0, count, step):
-                stop = min(start + step, count)
-                # Opened anew, or the pages of the mapped file would pile up in this process.
-                with naming(path), safe_open(os.fspath(path), "numpy") as file:
-                    values = file.get_slice(name)[start:stop]
-                places, owners = np.divmod(
-                    np.arange(start, stop) * self.writers + writer, self.size
-                )
-                rows[places[owners == self.rank]] = values[owners == self.rank]
+            with safetensors.opened(path) as table:
+                for start in range(0, count, step):
+                    stop = min(start + step, count)
+                    values = table.blocks[name].read(range(start, stop))
+                    places, owners = np.divmod(
+                        np.arange(start, stop) * self.writers + writer, self.size
+                    )
+                    rows[places[owners == self.rank]] = values[owners == self.rank]
         return rows
 
 

@@ -1,12 +1,13 @@
 """An Updater's states as bytes: safetensors, with one entry of JSON that says what goes where."""
 
+import io
 import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.numpy
 
+from nd.files import safetensors
 from nd.ndarray import NDArray, storage_of, wrap
 from opreg.core.dtypes import as_dtype
 from opreg.core.errors import OpregTypeError, OpregValueError
@@ -43,7 +44,7 @@ def encode(saved: Saved) -> bytes:
 
     def put(dense: Any) -> list[Any]:
         name, array = str(len(buffers)), np.ascontiguousarray(moved(dense, CPU))
-        buffers[name] = array.reshape(-1).view(np.uint8)  # The library cannot load bfloat16.
+        buffers[name] = array.reshape(-1).view(np.uint8)
         return [name, array.dtype.name, dense.shape]
 
     def describe(array: NDArray) -> dict[str, Any]:
@@ -61,12 +62,14 @@ def encode(saved: Saved) -> bytes:
         "options": saved.options,
     }
     text = json.dumps(layout, default=int)  # An index may be one of NumPy's integers.
-    return safetensors.numpy.save({**buffers, _LAYOUT: np.frombuffer(text.encode(), np.uint8)})
+    file = io.BytesIO()
+    safetensors.dump(file, {**buffers, _LAYOUT: np.frombuffer(text.encode(), np.uint8)}, {})
+    return file.getvalue()
 
 
 def decode(data: bytes) -> Saved:
     def take(name: str, dtype: str, shape: list[int]) -> Any:
-        return buffers[name].view(as_dtype(dtype)).reshape(shape)
+        return table.read(name).view(as_dtype(dtype)).reshape(shape)
 
     def rebuild(entry: dict[str, Any]) -> NDArray:
         values = take(*entry["values"])
@@ -75,14 +78,14 @@ def decode(data: bytes) -> Saved:
         return wrap(Dense.copy_of(values))
 
     try:
-        buffers = safetensors.numpy.load(data)
-        layout = parse_json(buffers[_LAYOUT].tobytes())
+        table = safetensors.table_in(io.BytesIO(data))
+        layout = parse_json(table.read(_LAYOUT).tobytes())
         if layout["version"] != VERSION:
             raise OpregValueError(f"their version is {layout['version']}, not {VERSION}")
         states = {index: mapped(state, rebuild, dict) for index, state in layout["states"]}
         counts = {index: int(count) for index, count in layout["counts"]}
         return Saved(layout["kind"], states, counts, dict(layout["options"]))
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise OpregValueError(
             f"these are not states from get_states ({error}); MXNet's pickled ones are never read"
         ) from None

@@ -79,7 +79,8 @@ BAD = {
     f"'w': truncated .* {2**50} bytes": tensors(shape=[2**50]),
     "'w': dtype 'F8_E4M3' is not supported": tensors(b"\0", dtype="F8_E4M3"),
     "'w' lacks a dtype, a shape or offsets": tensors(shape=[1.5]),
-    "not a valid safetensors file": tensors(b"\0\0", data_offsets=[1, 2]),
+    "its offsets are": tensors(b"\0\0", data_offsets=[1, 2]),
+    "1 bytes follow the last array": tensors(b"\0\0"),
 }
 
 
