@@ -21,6 +21,7 @@ from sym.execution.binding import bound_executor, simple_executor
 from sym.execution.executor import Executor
 from sym.graph import attributes
 from sym.graph.composition import call_node, substituted
+from sym.graph.differentiation import gradients
 from sym.graph.inference import Knowledge, check_names, key_of, listed, storage_types
 from sym.graph.node import Output, runnable, split_variables, variables_of
 
@@ -42,6 +43,9 @@ class Symbol(Arithmetic):
 
     def _apply(self, op_name: str, *args: Any, **params: Any) -> Symbol:
         return compose(get_op(op_name), op_name, (self, *args), params)
+
+    def _gradients(self, seeds: Sequence[Output | None], wanted: Sequence[Output]) -> list[Output]:
+        return gradients(_Symbols(), self._heads, seeds, wanted)
 
     def __repr__(self) -> str:
         if self.name is not None:
@@ -195,7 +199,7 @@ class Symbol(Arithmetic):
         optimize: bool = True,
     ) -> Executor:
         """An executor that works in the given arrays. A dict of args may hold the states too."""
-        return bound_executor(self._heads, ctx, args, args_grad, grad_req, aux_states, optimize)
+        return bound_executor(self, ctx, args, args_grad, grad_req, aux_states, optimize)
 
     def simple_bind(
         self,
@@ -209,7 +213,7 @@ class Symbol(Arithmetic):
     ) -> Executor:
         """An executor with arrays of zeros, whose shapes are inferred from those given."""
         types, stypes = type_dict or {}, stype_dict or {}
-        return simple_executor(self._heads, ctx, grad_req, shapes, types, stypes, optimize)
+        return simple_executor(self, ctx, grad_req, shapes, types, stypes, optimize)
 
     def eval(self, ctx: Context | None = None, **arrays: NDArray) -> list[NDArray]:
         """Binds and runs once."""
@@ -224,6 +228,26 @@ class Symbol(Arithmetic):
         text = self.tojson()
         with replacing(fname) as file:
             file.write(text.encode())
+
+
+class _Ops:
+    def __getattr__(self, name: str) -> Callable[..., Symbol]:
+        return lambda *args, **keywords: compose(get_op(name), name, args, keywords)
+
+
+class _Symbols:
+    """What differentiation asks of this front."""
+
+    ops = _Ops()
+
+    def value(self, entry: Output) -> Symbol:
+        return Symbol([entry])
+
+    def total(self, parts: Sequence[Symbol]) -> Symbol:
+        return self.ops.add_n(*parts)
+
+    def zeros(self, entry: Output) -> Symbol:
+        return self.ops.zeros_like(self.value(entry))
 
 
 _SPELLINGS: dict[Aspect, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {

@@ -1,7 +1,9 @@
 """Checks, or makes, the arrays that an executor works in."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nd.ndarray import NDArray, storage_of, wrap
 from opreg.core.dtypes import FLOAT32, as_dtype
@@ -15,11 +17,14 @@ from opreg.storage import spec_of, zeros
 from sym.execution.executor import Executor
 from sym.graph.attributes import checked_stype, partial_shape
 from sym.graph.inference import Knowledge, check_names, listed, storage_types
-from sym.graph.node import Output, SymbolNode, runnable, split_variables
+from sym.graph.node import SymbolNode, runnable, split_variables
+
+if TYPE_CHECKING:
+    from sym.symbol import Symbol
 
 
 def bound_executor(
-    heads: Sequence[Output],
+    heads: Symbol,
     ctx: Context | None,
     args: Any,
     args_grad: Any,
@@ -27,7 +32,7 @@ def bound_executor(
     aux_states: Any,
     optimize: bool,
 ) -> Executor:
-    nodes, ctx = runnable(heads), as_context(ctx)
+    nodes, ctx = runnable(heads._heads), as_context(ctx)
     arguments, states = split_variables(nodes)
     # A dict may hold more than this graph needs, so that one can serve several graphs.
     given = {**_by_name("args", args, arguments), **_by_name("aux_states", aux_states, states)}
@@ -52,7 +57,7 @@ def bound_executor(
 
 
 def simple_executor(
-    heads: Sequence[Output],
+    heads: Symbol,
     ctx: Context | None,
     grad_req: Any,
     given_shapes: Mapping[str, Any],
@@ -60,7 +65,7 @@ def simple_executor(
     given_stypes: Mapping[str, str],
     optimize: bool,
 ) -> Executor:
-    nodes, ctx = runnable(heads), as_context(ctx)
+    nodes, ctx = runnable(heads._heads), as_context(ctx)
     shapes = Knowledge(SHAPE, nodes, {k: partial_shape(v) for k, v in given_shapes.items()})
     if unknown := shapes.unknown():
         raise OpregValueError(f"simple_bind: these shapes are still unknown: {listed(unknown)}")

@@ -1,8 +1,10 @@
 """A graph bound to arrays."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nd.arrays.conversion import assign_exactly
 from nd.ndarray import NDArray, storage_of, wrap
@@ -16,9 +18,11 @@ from sym.execution.instructions import BACKWARD, FORWARD, Listing, Value
 from sym.execution.lowering import Lowering
 from sym.execution.program import Program
 from sym.graph.attributes import partial_shape
-from sym.graph.differentiation import gradients
 from sym.graph.inference import Knowledge, check_names, listed
 from sym.graph.node import Output, SymbolNode, runnable, split_variables
+
+if TYPE_CHECKING:
+    from sym.symbol import Symbol
 
 
 class Executor:
@@ -30,7 +34,7 @@ class Executor:
 
     def __init__(
         self,
-        heads: Sequence[Output],
+        heads: Symbol,
         ctx: Context,
         arrays: Mapping[str, NDArray],
         grads: Mapping[str, NDArray | None],
@@ -38,8 +42,9 @@ class Executor:
         optimize: bool,
     ) -> None:
         """requests names the wanted gradients. Those without an array in grads get a new one."""
-        self._heads, self._ctx, self._requests, self._optimize = heads, ctx, requests, optimize
-        self._nodes = runnable(heads)
+        self._symbol, self._ctx, self._requests, self._optimize = heads, ctx, requests, optimize
+        self._heads = heads._heads
+        self._nodes = runnable(self._heads)
         arguments, states = split_variables(self._nodes)
         self.arg_dict = {name: arrays[name] for name in arguments}
         self.aux_dict = {name: arrays[name] for name in states}
@@ -58,7 +63,7 @@ class Executor:
         if requests:
             variables = {node.name: Entry(node) for node in self._nodes if node.is_variable}
             try:
-                self._gradients = gradients(heads, self._seeds, [variables[n] for n in requests])
+                self._gradients = heads._gradients(self._seeds, [variables[n] for n in requests])
             except OpregError as error:  # simple_bind asks by default, even of an update.
                 self._no_backward = str(error)
         self.outputs = [wrap(storage) for storage in self._program(bool(requests)).outputs]
@@ -157,7 +162,7 @@ class Executor:
 
     def reshape(
         self, partial_shaping: bool = False, allow_up_sizing: bool = False, **shapes: Any
-    ) -> "Executor":
+    ) -> Executor:
         """An executor for other input shapes, which shares every array that still fits.
 
         partial_shaping lets arrays that are not named change shape too, and allow_up_sizing lets
@@ -184,7 +189,7 @@ class Executor:
 
         arrays = {name: resized(name, array) for name, array in self._arrays.items()}
         grads = {name: resized(name, g) for name, g in self.grad_dict.items() if g is not None}
-        return Executor(self._heads, self._ctx, arrays, grads, self._requests, self._optimize)
+        return Executor(self._symbol, self._ctx, arrays, grads, self._requests, self._optimize)
 
     def debug_str(self) -> str:
         """The plan of the mode last run: each step's kernel, storage types, fallback and bytes."""

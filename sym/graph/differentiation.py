@@ -1,39 +1,19 @@
 """Gradients as graphs."""
 
-import importlib
 from collections.abc import Sequence
-from typing import Any
 
-from opreg.core.gradient import backpropagate
+from opreg.core.gradient import Front, backpropagate
 from opreg.core.graph import Entry
 from sym.graph.inference import key_of
 from sym.graph.node import Output, runnable
 from sym.name import Prefix
 
 
-class _Symbols:
-    """The symbolic front, as differentiation sees it."""
-
-    def __init__(self) -> None:
-        # Symbols bind through this module, so it can only reach them once it is called.
-        self._front = importlib.import_module("sym")
-        self.ops = self._front.op
-
-    def value(self, entry: Output) -> Any:
-        return self._front.Symbol([entry])
-
-    def total(self, parts: Sequence[Any]) -> Any:
-        return self.ops.add_n(*parts)
-
-    def zeros(self, entry: Output) -> Any:
-        return self.ops.zeros_like(self.value(entry))
-
-
 def gradients(
-    heads: Sequence[Output], seeds: Sequence[Output | None], wanted: Sequence[Output]
+    front: Front, heads: Sequence[Output], seeds: Sequence[Output | None], wanted: Sequence[Output]
 ) -> list[Output]:
     """The gradient of each wanted value, given those of the heads. A seed of None means ones."""
-    front, twins = _Symbols(), {key_of(entry): [entry] for entry in wanted}
+    twins = {key_of(entry): [entry] for entry in wanted}
     for node in runnable(heads):
         if node.is_variable and node.name in twins and node is not twins[node.name][0].node:
             twins[node.name].append(Entry(node))

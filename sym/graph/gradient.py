@@ -5,7 +5,6 @@ from typing import overload
 
 from opreg.core.errors import OpregTypeError, OpregValueError
 from opreg.core.graph import Entry, walk
-from sym.graph.differentiation import gradients
 from sym.graph.inference import check_names, key_of
 from sym.symbol import Symbol, only_output
 
@@ -31,5 +30,5 @@ def grad(loss: Symbol, wrt: Symbol | str | Sequence[Symbol | str]) -> Symbol | l
     for node, _ in wanted:
         if node not in nodes:
             raise OpregValueError(f"grad: the loss does not depend on {node.name!r}")
-    found = [Symbol([entry]) for entry in gradients(loss._heads, [None] * len(loss), wanted)]
+    found = [Symbol([entry]) for entry in loss._gradients([None] * len(loss), wanted)]
     return found[0] if single else found
