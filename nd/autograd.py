@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from nd import op
+from nd.arrays.aliasing import check_gradients_apart, read_first
 from nd.arrays.conversion import overwrite
 from nd.arrays.handle import Handle, storage_of, wrap
 from nd.runtime import tape
@@ -19,7 +20,7 @@ from opreg.core.graph import Entry, walk
 from opreg.device.context import activated
 from opreg.device.memory import note_writes
 from opreg.runtime.staging import REQUESTS
-from opreg.storage import STYPES, Dense, Spec, accumulate, converted, zeros
+from opreg.storage import STYPES, Dense, Spec, Storage, accumulate, converted, zeros
 
 if TYPE_CHECKING:
     from nd.ndarray import NDArray
@@ -128,12 +129,13 @@ def backward(
         and node.request != "null"
         and (array := node.array()) is not None
     ]
-    for _, array in variables:
-        if array.grad is not None:
-            _check_gradient(array.grad, array._storage.spec, "grad")
+    buffers = _buffers(variables)
     found = _propagate(seeds, [Entry(node) for node, _ in variables], False, train_mode)
+    # A head gradient may arrive unchanged, and may itself be one of the buffers.
+    safe = read_first([gradient._storage for gradient in found.values()], buffers)
+    gradients = dict(zip(found, safe, strict=True))
     for node, array in variables:
-        _deliver(node, array, found.get(Entry(node)))
+        _deliver(node, array, gradients.get(Entry(node)))
     if not retain_graph:
         _release(nodes)
 
@@ -241,14 +243,29 @@ def _propagate(
         return backpropagate(_ARRAYS, seeds, wanted)
 
 
-def _deliver(node: Variable, array: Handle, gradient: Handle | None) -> None:
+def _buffers(variables: Sequence[tuple[Variable, Handle]]) -> list[Storage]:
+    """Checks the arrays that a backward pass will write."""
+    buffers, requests = {}, {}
+    latest = {id(array): (node, array) for node, array in variables}  # attach_grad may be repeated.
+    for at, (node, array) in enumerate(latest.values()):
+        if array.grad is not None:
+            _check_gradient(array.grad, array._storage.spec, "grad")
+            buffers[f"variable {at}"], requests[f"variable {at}"] = (
+                array.grad._storage,
+                node.request,
+            )
+    check_gradients_apart(buffers, requests)
+    return list(buffers.values())
+
+
+def _deliver(node: Variable, array: Handle, gradient: Storage | None) -> None:
     spec = array._storage.spec.but(stype=node.stype)
     if array.grad is None:  # An optimizer's zero_grad() has dropped it.
-        array.grad = wrap(zeros(spec) if gradient is None else converted(gradient._storage, spec))
+        array.grad = wrap(zeros(spec) if gradient is None else converted(gradient, spec))
     elif node.request == "write":
-        overwrite(array.grad._storage, zeros(spec) if gradient is None else gradient._storage)
+        overwrite(array.grad._storage, zeros(spec) if gradient is None else gradient)
     elif gradient is not None:
-        accumulate(array.grad._storage, gradient._storage)
+        accumulate(array.grad._storage, gradient)
         note_writes([array.grad._storage.memory])
 
 

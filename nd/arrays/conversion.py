@@ -12,8 +12,8 @@ from nd.runtime.calls import is_foreign
 from opreg.core.dtypes import FLOAT32, FLOAT64, DType, as_dtype, is_bfloat16, is_float, spacing
 from opreg.core.errors import OpregTypeError, OpregValueError, warn
 from opreg.device.context import CPU, Context, activated, context_of, moved
-from opreg.device.memory import note_writes
-from opreg.storage import Csr, Dense, Storage, assign
+from opreg.device.memory import note_writes, overlap
+from opreg.storage import Csr, Dense, Storage, assign, converted, shares_memory
 
 
 def is_matrix(value: object) -> bool:
@@ -128,7 +128,7 @@ def overwrite(target: Storage, source: Storage) -> None:
     """Gives target the values of source, which has its shape, and tells autograd."""
     if target is not source:
         _require_writable(target)
-        assign(target, source)
+        assign(target, converted(source, source.spec) if shares_memory(target, source) else source)
         note_writes([target.memory])
 
 
@@ -136,7 +136,8 @@ def store(target: Dense, key: Any, values: Any) -> None:
     """Sets the elements at a checked key from a NumPy or CuPy array that broadcasts to them."""
     _require_writable(target)
     with activated(target.spec.ctx), np.errstate(all="ignore"):
-        target.array[key] = moved(values, target.spec.ctx)
+        values = moved(values, target.spec.ctx)
+        target.array[key] = values.copy() if overlap(values, target.array) else values
     note_writes([target.memory])
 
 

@@ -18,7 +18,6 @@ from opreg.core.dtypes import INT64, is_float
 from opreg.core.errors import OpregIndexError, OpregValueError
 from opreg.core.inference import Shape
 from opreg.device.context import CPU, activated, array_module, moved
-from opreg.device.memory import overlap
 from opreg.storage import Dense, RowSparse, Spec, zeros
 
 
@@ -152,8 +151,7 @@ def set_item(array: Handle, key: Any, value: Any) -> None:
     if math.prod(given[:spare]) != 1 or any(size not in (1, wanted) for size, wanted in sizes):
         raise OpregValueError(f"values of shape {given} do not fit a selection of shape {shape}")
     with activated(target.spec.ctx):
-        values = moved(values, target.spec.ctx).reshape(given[spare:])
-        store(target, selection.key, values.copy() if overlap(values, target.array) else values)
+        store(target, selection.key, moved(values, target.spec.ctx).reshape(given[spare:]))
 
 
 def _shape_of(selection: Selection, spec: Spec) -> Shape:

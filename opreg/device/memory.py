@@ -66,11 +66,12 @@ def overlap(first: Any, second: Any) -> bool:
     if isinstance(first, np.ndarray):
         # Columns of one table interleave without touching. NumPy can tell, given a little time.
         return np.may_share_memory(first, second, _MAX_WORK)
-    (start, stop), (other_start, other_stop) = _bounds(first), _bounds(second)
+    (start, stop), (other_start, other_stop) = bounds(first), bounds(second)
     return bool(first.size and second.size and start < other_stop and other_start < stop)
 
 
-def _bounds(array: Any) -> tuple[int, int]:
+def bounds(array: Any) -> tuple[int, int]:
+    """The address of an array's lowest byte, and the one after its highest."""
     reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
     start = address_of(array) + sum(reach for reach in reaches if reach < 0)
     return start, start + sum(map(abs, reaches)) + array.itemsize

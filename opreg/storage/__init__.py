@@ -4,7 +4,7 @@ from opreg.storage.base import Dense, Outline, Spec, Storage, spec_of
 from opreg.storage.convert import accumulate, assign, converted, empty, zeros
 from opreg.storage.csr import Csr
 from opreg.storage.indices import RowGroups, checked_indices, group_rows
-from opreg.storage.overlap import shares_memory
+from opreg.storage.overlap import overlapping, shares_memory
 from opreg.storage.rows import ORDERED_SLICES, SUMMED_SLICES, RowSlices, RowSparse
 
 STYPES = ("default", "row_sparse", "csr")
@@ -27,6 +27,7 @@ __all__ = [
     "converted",
     "empty",
     "group_rows",
+    "overlapping",
     "shares_memory",
     "spec_of",
     "zeros",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from nd.arrays.aliasing import check_gradients_apart
 from nd.ndarray import NDArray, storage_of, wrap
 from opreg.core.dtypes import FLOAT32, as_dtype
 from opreg.core.errors import OpregError, OpregTypeError, OpregValueError
@@ -53,6 +54,7 @@ def bound_executor(
         if own is not wanted.but(stype=own.stype):
             raise OpregValueError(f"bind: {name} is {wanted}, but its gradient is {own}")
     requests = {k: v for k, v in _requests(grad_req, arguments).items() if k in grads}
+    check_gradients_apart({name: storage_of(grads[name]) for name in requests}, requests)
     return Executor(heads, ctx, arrays, grads, requests, optimize)
 
 

@@ -6,14 +6,16 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from nd.arrays.conversion import assign_exactly
+from nd.arrays.aliasing import clashes, read_first
+from nd.arrays.conversion import assign_exactly, overwrite
 from nd.ndarray import NDArray, storage_of, wrap
-from opreg.core.errors import OpregError, OpregRuntimeError, OpregValueError
+from nd.runtime import tape
+from opreg.core.errors import OpregError, OpregRuntimeError, OpregValueError, placed, warn
 from opreg.core.graph import Entry
 from opreg.core.inference import SHAPE
 from opreg.core.params import MODE
 from opreg.device.context import Context
-from opreg.storage import Dense, Storage, empty, zeros
+from opreg.storage import Dense, Storage, empty, overlapping, zeros
 from sym.execution.instructions import BACKWARD, FORWARD, Listing, Value
 from sym.execution.lowering import Lowering
 from sym.execution.program import Program
@@ -91,11 +93,15 @@ class Executor:
         for seed, storage in zip(self._seeds, map(storage_of, self._seed_arrays), strict=True):
             lowering.values[seed.node.name] = Value(storage.spec, storage)
         values = lowering.add(self._gradients, BACKWARD)
+        bound = set(map(storage_of, self._arrays.values()))
+        others = overlapping([*bound, *(g._storage for g in self.grad_arrays if g is not None)])
         for (name, request), value in zip(self._requests.items(), values, strict=True):
             array = self.grad_dict[name]
             if array is None:
                 array = self.grad_dict[name] = wrap(zeros(value.spec))
-            lowering.deliver(name, value, storage_of(array), request)
+            storage = storage_of(array)
+            in_place = not bound.isdisjoint([storage, *others.get(storage, ())])
+            lowering.deliver(name, value, storage, request, in_place)
 
     @property
     def arg_arrays(self) -> list[NDArray]:
@@ -142,7 +148,9 @@ class Executor:
         for at, name in enumerate(names):
             given = out_grads[at] if at < len(out_grads) else None
             if given is not None:
-                copies.append((f"the gradient of {name}", self._seed_arrays[at], given))
+                copies.append(
+                    (f"the gradient of output {at}, {name}", self._seed_arrays[at], given)
+                )
             elif self._needs_seed[at]:
                 raise OpregValueError(f"backward: {name} is not a loss, so give its gradient")
         _copy_in(copies)
@@ -206,19 +214,26 @@ class Executor:
 
 
 def _copy_in(copies: Sequence[tuple[str, NDArray, Any]]) -> None:
-    """Converts all sources before it writes any, so a refusal changes nothing."""
-    ready = []
+    """Reads all sources before it writes any, so a refusal changes nothing, and a swap works."""
+    if not copies:
+        return
+    targets, sources = {}, []
     for name, target, source in copies:
-        spec = storage_of(target).spec
-        if not (isinstance(source, NDArray) and storage_of(source).spec is spec):
-            given, source = source, wrap(empty(spec))
-            try:
+        targets[name] = storage = storage_of(target)
+        if not (isinstance(source, NDArray) and storage_of(source).spec is storage.spec):
+            given, source = source, wrap(empty(storage.spec))
+            with placed(name):
                 assign_exactly(source, given)
-            except OpregError as error:
-                raise error.within(name) from None
-        ready.append((target, source))
-    for target, source in ready:
-        assign_exactly(target, source)
+        tape.require_untracked("assignment", target, source)
+        sources.append(storage_of(source))
+    values = dict(zip(targets, read_first(sources, list(targets.values())), strict=True))
+    for name, storage in targets.items():
+        overwrite(storage, values[name])
+    for pair in clashes(targets):  # Tied weights are given alike, and that is no fault.
+        held = [[wrap(each[name]).asnumpy() for name in pair] for each in (targets, values)]
+        if any(got.tobytes() != wanted.tobytes() for got, wanted in zip(*held, strict=True)):
+            warn(f"{' and '.join(pair)} share memory, but were given different values")
+            break
 
 
 def _resized(name: str, array: NDArray, shape: tuple[int, ...], may_grow: bool) -> Storage:

@@ -34,10 +34,13 @@ class Lowering:
                 self.values.update((Entry(node, at), v) for at, v in enumerate(instruction.outputs))
         return [self.values[key_of(head)] for head in heads]
 
-    def deliver(self, name: str, value: Value, array: Storage, request: str) -> None:
-        """Adds the instruction that stores a gradient in its array."""
+    def deliver(
+        self, name: str, value: Value, array: Storage, request: str, in_place: bool
+    ) -> None:
+        """Stores a gradient in its array: in_place, if that holds a variable's values too."""
         copy = Instruction.of(f"{name}_grad", SNAPSHOT, NO_PARAMS, [value], BACKWARD, self.ctx)
         copy.outputs[0], copy.request = Value(array.spec, array), request
+        copy.target = Value(array.spec, array) if in_place else None
         self.instructions.append(copy)
 
     def _instruction(self, node: SymbolNode, inputs: list[Value], phase: int) -> Instruction:

@@ -5,25 +5,37 @@ Where a reader needs the old value and also something that follows the write, it
 
 import collections
 import heapq
+from collections.abc import Callable, Iterable
 
 from operators.tensor.ordering import AFTER, SNAPSHOT
-from opreg.storage import Storage
+from opreg.storage import Storage, overlapping
 from sym.execution.instructions import FORWARD, Instruction, Listing, Value
 from sym.graph.node import NO_PARAMS
 
+Reach = Callable[[Iterable[Value]], Iterable[Storage]]
+"""Gives the arrays that change when some values are overwritten: their own, and any view."""
+
 
 def order_writes(listing: Listing) -> None:
-    if any(instruction.overwritten() for instruction in listing.instructions):
-        _protect_borrowed(listing)
-        listing.instructions = _Scheduler(listing).run()
+    if not any(instruction.overwritten() for instruction in listing.instructions):
+        return
+    values = [v for each in listing.instructions for v in (*each.inputs, *each.outputs)]
+    others = overlapping(value.home for value in values + listing.results if value.home)
+
+    def reach(written: Iterable[Value]) -> Iterable[Storage]:
+        homes = [value.home for value in written if value.home]
+        return dict.fromkeys(each for home in homes for each in (home, *others.get(home, ())))
+
+    _protect_borrowed(listing, reach)
+    listing.instructions = _Scheduler(listing, reach).run()
 
 
-def _protect_borrowed(listing: Listing) -> None:
+def _protect_borrowed(listing: Listing, reach: Reach) -> None:
     """Row slices go on reading their values, so they get a copy of any that are overwritten."""
-    doomed = {value for each in listing.instructions for value in each.overwritten()}
+    doomed = set(reach(value for each in listing.instructions for value in each.overwritten()))
     listed = []
     for each in listing.instructions:
-        if each.op.name == "_row_slices" and (values := each.inputs[1]) in doomed:
+        if each.op.name == "_row_slices" and (values := each.inputs[1]).home in doomed:
             name, ctx = f"{each.name}_values", values.spec.ctx
             listed.append(Instruction.of(name, SNAPSHOT, NO_PARAMS, [values], each.phase, ctx))
             each.inputs[1] = listed[-1].outputs[0]
@@ -32,8 +44,8 @@ def _protect_borrowed(listing: Listing) -> None:
 
 
 class _Scheduler:
-    def __init__(self, listing: Listing) -> None:
-        self.listing, self.done = listing, list[Instruction]()
+    def __init__(self, listing: Listing, reach: Reach) -> None:
+        self.listing, self.reach, self.done = listing, reach, list[Instruction]()
         self.rank = {each: at for at, each in enumerate(listing.instructions)}
         self.followers = collections.defaultdict[Instruction, list[Instruction]](list)
         self.blockers: dict[Instruction, int] = {}
@@ -85,7 +97,7 @@ class _Scheduler:
         """The values that writer would destroy while they are still wanted."""
         return [
             value
-            for home in dict.fromkeys(written.home for written in writer.overwritten())
+            for home in self.reach(writer.overwritten())
             for value in self.current[home]
             if value in self.results or any(each is not writer for each in self.unread[value])
         ]
@@ -95,8 +107,8 @@ class _Scheduler:
             self._rescue(value, each)
         for at in _reads(each):
             self.unread[each.inputs[at]].pop(each, None)
-        for written in each.overwritten():
-            self.current[written.home].clear()
+        for home in self.reach(each.overwritten()):
+            self.current[home].clear()
         if each.target:
             self.current[each.target.home].append(each.outputs[0])
         self.done.append(each)

@@ -7,7 +7,7 @@ from opreg.core.errors import OpregError, OpregKeyError, did_you_mean
 from opreg.core.registry import get_op
 from opreg.device.context import CPU
 from opreg.runtime.dispatch import plan_for
-from opreg.storage import Spec, Storage, zeros
+from opreg.storage import Spec, Storage, overlapping, zeros
 from sym.execution.executor import Executor
 from sym.graph.creation import Group, Variable, _after
 from sym.nets.net import Blob, OpCall, Temporary
@@ -57,6 +57,9 @@ class _Lowering:
         self.variables: dict[Storage, Symbol] = {}
         self.latest: dict[Storage, Symbol] = {}
         """The value of each array that this graph has written. Two blobs may be one array."""
+        self.views = overlapping(map(storage_of, blobs.values()))
+        self.behind: dict[Storage, dict[Storage, None]] = {}
+        """For each array, those in its memory that have a later value."""
 
     def add(self, call: OpCall) -> None:
         plan = plan_for(call.op, call.params, list(map(self._spec, call.inputs)), call.ctx)
@@ -76,19 +79,24 @@ class _Lowering:
         if out is None:
             self.temporaries[first] = results[0], spec
         else:
-            self.latest[storage_of(self.written[first])] = results[0]
+            self._advance(storage_of(self.written[first]), results[0])
         for array, state in states:
-            self.latest[storage_of(array)] = _after(state, results[0])
+            self._advance(storage_of(array), _after(state, results[0]))
         for at, name in enumerate(call.outputs[1:], 1):
             keywords = {"name": str(name), "out": self._target(name, plan.outputs[at])}
             copy = compose(get_op("_snapshot"), "", [results[at]], keywords)
-            self.latest[storage_of(self.written[name])] = copy
+            self._advance(storage_of(self.written[name]), copy)
+
+    def _advance(self, storage: Storage, value: Symbol) -> None:
+        self.latest[storage] = value
+        for view in self.views.get(storage, ()):
+            self.behind.setdefault(view, {})[storage] = None
 
     def bind(self) -> None:
         """Ends the present graph."""
         if self.latest:
             self.executors.append(Group(self.latest.values()).bind(self.ctx, self.arguments))
-        self.arguments, self.variables, self.latest = {}, {}, {}
+        self.arguments, self.variables, self.latest, self.behind = {}, {}, {}, {}
 
     def _array(self, name: str) -> NDArray:
         if name in self.written:
@@ -112,7 +120,10 @@ class _Lowering:
             # A blob that changes its shape is one array after another.
             unique = name if name not in self.arguments else f"{name}\0{len(self.arguments)}"
             self.arguments[unique], self.variables[storage] = array, Variable(str(unique))
-        return self.latest.get(storage, self.variables[storage])
+        value = self.latest.get(storage, self.variables[storage])
+        for view in self.behind.pop(storage, ()):
+            self._advance(storage, value := _after(value, self.latest[view]))
+        return value
 
     def _target(self, name: str, spec: Spec) -> Symbol:
         """What a result overwrites: the blob's present array if it fits, or else a new one."""
