@@ -11,7 +11,7 @@ from opreg import Array, Input, Tensor, array_op, parsers, per_input
 from opreg.core.dtypes import FLOAT32, INT64, DType, widened
 from opreg.core.errors import OpregValueError
 from opreg.core.gradient import Forward
-from opreg.core.inference import Shapes, Types, common_shape, first_known, same_type_except
+from opreg.core.inference import Shape, Shapes, Types, common_shape, first_known, same_type_except
 from opreg.core.params import Params
 from opreg.kernel import row_sum
 from opreg.kernel.backends import executable_for
@@ -26,7 +26,6 @@ from opreg.storage import (
     RowSlices,
     Storage,
     checked_indices,
-    empty,
     group_rows,
 )
 
@@ -40,35 +39,80 @@ Mode = Annotated[Literal["sum", "mean"], "mean divides each sum by its bag's num
 Weighted = Annotated[bool, "Whether there are sample_weights. A fourth array implies it."]
 
 
-class _Bags(NamedTuple):
-    """Bag i holds ids[bounds[i] : bounds[i + 1]]."""
+class Bags(NamedTuple):
+    """Bag i holds ids[bounds[i] : bounds[i + 1]]. An id may have a factor for its row."""
 
     xp: Any
     ids: Array
     bounds: Array
+    factors: Dense | None = None
+    mean: bool = False
 
     @classmethod
-    def checked(cls, xp: Any, data: Dense, offsets: Dense, rows: int) -> "_Bags":
-        ids = checked_indices(data.array, rows, "id")
-        starts = checked_indices(offsets.array, len(ids) + 1, "offset")
+    def checked(
+        cls, xp: Any, ids: Array, offsets: Array, factors: Dense | None, mode: str
+    ) -> "Bags":
+        """The bags of checked ids."""
+        starts = checked_indices(offsets, len(ids) + 1, "offset")
         bounds = xp.concatenate([starts, xp.full(1, len(ids), INT64)])
-        if bounds[0] != 0 or (xp.diff(bounds) < 0).any():
+        if bounds[0] != 0 or (bounds[1:] < bounds[:-1]).any():
             raise OpregValueError("offsets must start at 0 and never fall")
-        return cls(xp, ids, bounds)
+        return cls(xp, ids, bounds, factors, mode == "mean")
+
+    def only(self, kept: Array) -> "Bags":
+        """The bags with just those ids for which kept is true."""
+        before = self.xp.concatenate([self.xp.zeros(1, INT64), kept.cumsum(dtype=INT64)])
+        factors = self.factors and Dense.adopt(self.factors.array[kept])
+        return self._replace(ids=self.ids[kept], bounds=before[self.bounds], factors=factors)
+
+    def sizes(self) -> Array:
+        return self.bounds[1:] - self.bounds[:-1]
 
     def bag_of_each(self) -> Array:
         starting_here = self.xp.bincount(self.bounds, minlength=len(self.ids) + 1)
         return starting_here[:-1].cumsum() - 1
 
-    def averaged(self, pooled: Array) -> Array:
-        """A row for each bag, divided by the bag's size."""
-        sizes = self.xp.maximum(self.xp.diff(self.bounds), 1).astype(widened(pooled.dtype))
-        return (wide(pooled) / sizes[:, None]).astype(pooled.dtype, copy=False)
+    def averaged(self, pooled: Dense) -> Dense:
+        """A row for each bag, divided by the bag's size if the bags are means."""
+        if not self.mean:
+            return pooled
+        sizes = self.xp.maximum(self.sizes(), 1).astype(widened(pooled.spec.dtype))
+        means = wide(pooled.array) / sizes[:, None]
+        return Dense.adopt(means.astype(pooled.spec.dtype, copy=False))
 
-    def matrix(self, sample_weights: Dense | None, rows: int) -> Factor:
-        """The matrix whose product with the table is the sums."""
-        factors = sample_weights.array if sample_weights else self.xp.ones(len(self.ids), FLOAT32)
-        return Factor(Csr(factors.copy(), self.ids, self.bounds, (len(self.bounds) - 1, rows)), 1)
+    def pool(self, weight: Storage, out: Dense) -> None:
+        """Fills out with a row for each bag."""
+        if isinstance(weight, Dense):
+            ids, bounds = Dense(self.ids), Dense(self.bounds)
+            sizes = Dense(self.sizes()) if self.mean else None
+            groups = RowGroups(rows=bounds, order=ids, starts=bounds)  # A sum reads no `rows`.
+            sum_rows(weight, groups, out, self.factors, sizes)
+            return
+        factors = self.factors.array if self.factors else self.xp.ones(len(self.ids), FLOAT32)
+        shape = len(self.bounds) - 1, weight.spec.shape[0]
+        matrix = Csr(factors.copy(), self.ids, self.bounds, shape)
+        multiply(self.xp, Factor(matrix, 1), Factor(weight, 1), out)
+        if self.mean:
+            written(out.array, self.averaged(out).array)
+
+    def table_gradient(self, grad: Dense, shape: Shape) -> RowSlices:
+        """It borrows grad, unless the bags have factors or are means."""
+        shares = self.averaged(grad)
+        # Every id of a bag has the same slice, so the groups name bags rather than ids.
+        groups = group_rows(self.ids, shape[0])
+        by_bag = groups._replace(order=Dense.adopt(self.bag_of_each()[groups.order.array]))
+        if self.factors is None:
+            return RowSlices(shares, by_bag, shape, SUMMED_SLICES)
+        sums = Dense.empty(shares.spec.but(shape=(groups.rows.spec.size, *shape[1:])))
+        sum_rows(shares, by_bag, sums, Dense.adopt(self.factors.array[groups.order.array]))
+        return RowSlices.from_parts(sums, groups.rows.array, shape)
+
+    def factor_gradient(self, grad: Dense, weight: Dense, out: Dense) -> None:
+        """Fills out with a number for each id."""
+        executable = executable_for(paired_dots_kernel(out.spec.dtype), out.spec.ctx)
+        operands = self.averaged(grad), weight, out
+        indexes = [Dense.adopt(self.bag_of_each()), Dense.adopt(self.ids)]
+        Launch(executable, operands, array.array("d"), out.spec.size, weight.spec.width, indexes)()
 
 
 def _infer_shape(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shapes, Shapes]:
@@ -122,14 +166,8 @@ def EmbeddingBag(
     out: Dense,
 ) -> Dense:
     """The sum or mean of the table's rows for each bag of ids. An empty bag gives zeros."""
-    bags = _Bags.checked(xp, data, offsets, input_dim)
-    if isinstance(weight, Dense) and not weighted and xp.diff(bags.bounds).all():
-        parts = xp.arange(offsets.spec.size), bags.ids, bags.bounds
-        sum_rows(weight, RowGroups(*map(Dense.adopt, parts)), out)
-    else:
-        multiply(xp, bags.matrix(sample_weights, input_dim), Factor(weight, 1), out)
-    if mode == "mean":
-        written(out.array, bags.averaged(out.array))
+    ids = checked_indices(data.array, input_dim, "id")
+    Bags.checked(xp, ids, offsets.array, sample_weights, mode).pool(weight, out)
     return out
 
 
@@ -169,17 +207,9 @@ def _bag_slices(
     weighted: Weighted = False,
 ) -> RowSlices:
     """The gradient of EmbeddingBag's table, as row slices."""
-    rows = weight.shape[0]
-    bags = _Bags.checked(xp, data, offsets, rows)
-    shares = Dense.adopt(bags.averaged(grad.array)) if mode == "mean" else grad
-    if weighted:
-        sums: Any = empty(weight.but(stype="row_sparse"))
-        multiply(xp, bags.matrix(sample_weights, rows).T, Factor(shares, 1), sums)
-        return RowSlices.from_parts(sums.values, sums.rows.array, weight.shape)
-    # Every id of a bag has the same slice, so the groups name bags rather than ids.
-    groups = group_rows(bags.ids, rows)
-    members = Dense.adopt(bags.bag_of_each()[groups.order.array])
-    return RowSlices(shares, groups._replace(order=members), weight.shape, SUMMED_SLICES)
+    ids = checked_indices(data.array, weight.shape[0], "id")
+    bags = Bags.checked(xp, ids, offsets.array, sample_weights, mode)
+    return bags.table_gradient(grad, weight.shape)
 
 
 @functools.cache
@@ -208,10 +238,6 @@ def _bag_factors(
     out: Dense,
 ) -> Dense:
     """The gradient of EmbeddingBag's sample_weights."""
-    rows, width = weight.spec.shape
-    bags = _Bags.checked(xp, data, offsets, rows)
-    shares = Dense.adopt(bags.averaged(grad.array)) if mode == "mean" else grad
-    executable = executable_for(paired_dots_kernel(out.spec.dtype), out.spec.ctx)
-    indexes = [Dense.adopt(bags.bag_of_each()), Dense.adopt(bags.ids)]
-    Launch(executable, (shares, weight, out), array.array("d"), out.spec.size, width, indexes)()
+    ids = checked_indices(data.array, weight.spec.shape[0], "id")
+    Bags.checked(xp, ids, offsets.array, None, mode).factor_gradient(grad, weight, out)
     return out

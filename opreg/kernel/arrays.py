@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from opreg.device.context import activated, array_module
 from opreg.kernel.expression import ROW_REDUCTIONS, Expression, Kind, Level
 from opreg.kernel.primitives import PRIMITIVES
 from opreg.kernel.program import Executable, Kernel, Launch, Reach
+
+if TYPE_CHECKING:
+    from opreg.storage import RowGroups
 
 BLOCK = 1 << 16  # elements at a time, which bounds the temporaries
 _TYPES = {Kind.REAL: np.float64, Kind.TRUTH: np.bool_, Kind.BITS: np.uint32}
@@ -141,12 +144,20 @@ class _Block:
         if operand.level is Level.UNIFORM:
             return np.float64(matrix.item())
         if operand.reach is Reach.SUMMED and self.launch.groups:
-            starts = self.launch.groups.starts.array[self.steps.start : self.steps.stop + 1]
-            members = self.launch.groups.order.array[int(starts[0]) : int(starts[-1])]
-            return xp.add.reduceat(
-                narrowed(matrix[members], self.kernel.real), starts[:-1] - starts[0]
-            )
+            return self._summed(matrix, self.launch.groups)
         return narrowed(matrix[self.rows[node.value]], self.kernel.real)
+
+    def _summed(self, matrix: Any, groups: "RowGroups") -> Any:
+        xp, kernel = self.xp, self.kernel
+        starts = groups.starts.array[self.steps.start : self.steps.stop + 1]
+        members, filled = slice(int(starts[0]), int(starts[-1])), starts[1:] > starts[:-1]
+        terms = narrowed(matrix[groups.order.array[members]], kernel.real)
+        if kernel.factor is not None:
+            terms = terms * narrowed(self._matrix(kernel.factor)[members], kernel.real)
+        sums = xp.zeros((len(filled), matrix.shape[1]), kernel.real)
+        if len(terms):
+            sums[filled] = xp.add.reduceat(terms, starts[:-1][filled] - starts[0])
+        return sums
 
 
 def compile_kernel(kernel: Kernel) -> Executable:

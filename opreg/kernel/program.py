@@ -25,7 +25,8 @@ class Reach(enum.Enum):
 
     DIRECT = "direct"  # row i
     INDEXED = "indexed"  # row index[i], with an index array for each such operand
-    SUMMED = "summed"  # the sum of the rows in group i
+    SUMMED = "summed"  # the sum of the rows in group i, which is 0 if there are none
+    FACTOR = "factor"  # not loaded: its row k multiplies the summed row that stands at order[k]
     IN_TURN = "in turn"  # each row of group i, with the whole body run again for each
     BLOCK = "block"  # row i // depth. The steps of a block run in order, so they can add up there.
     FIRST = "first"  # row 0
@@ -70,6 +71,12 @@ class Kernel:
     def indexed(self) -> list[int]:
         """The operands that come with an index array."""
         return [at for at, operand in enumerate(self.operands) if operand.reach is Reach.INDEXED]
+
+    @functools.cached_property
+    def factor(self) -> int | None:
+        """The operand that weights the terms of sums, if any does."""
+        reaches = [operand.reach for operand in self.operands]
+        return reaches.index(Reach.FACTOR) if Reach.FACTOR in reaches else None
 
     @functools.cached_property
     def by_rows(self) -> bool:

@@ -6,9 +6,12 @@ import array
 import functools
 from typing import TYPE_CHECKING
 
-from opreg.core.dtypes import DType, widened
+from opreg.core.dtypes import INT64, DType, widened
 from opreg.kernel.backends import executable_for
+from opreg.kernel.expression import Level
+from opreg.kernel.functions import maximum
 from opreg.kernel.program import Kernel, Launch, Operand, Reach, load
+from opreg.kernel.tracer import Tensor
 
 if TYPE_CHECKING:
     from opreg.storage import Dense, RowGroups
@@ -17,21 +20,41 @@ _NO_SCALARS = array.array("d")
 
 
 @functools.cache
-def copying_kernel(dtype: DType, reach: Reach) -> Kernel:
-    source = Operand(dtype, reach=reach)
-    name = "gather_rows" if reach is Reach.INDEXED else "sum_rows"
-    return Kernel(name, (source, Operand(dtype)), ((1, load(0, source)),), widened(dtype))
+def gathering_kernel(dtype: DType) -> Kernel:
+    source = Operand(dtype, reach=Reach.INDEXED)
+    return Kernel("gather_rows", (source, Operand(dtype)), ((1, load(0, source)),), widened(dtype))
 
 
 def gather_rows(table: Dense, ids: Dense, out: Dense) -> None:
     """Fills out with rows of table. All three are plain, and ids come from checked_indices."""
-    executable = executable_for(copying_kernel(out.spec.dtype, Reach.INDEXED), out.spec.ctx)
+    executable = executable_for(gathering_kernel(out.spec.dtype), out.spec.ctx)
     Launch(executable, (table, out), _NO_SCALARS, ids.spec.size, table.spec.width, (ids,))()
 
 
-def sum_rows(slices: Dense, groups: RowGroups, out: Dense) -> None:
-    """Fills each row of out with the sum of one group of slices, always in the same order."""
-    executable = executable_for(copying_kernel(out.spec.dtype, Reach.SUMMED), out.spec.ctx)
-    Launch(
-        executable, (slices, out), _NO_SCALARS, groups.rows.spec.size, out.spec.width, (), groups
-    )()
+@functools.cache
+def pooling_kernel(dtype: DType, weighted: bool, divided: bool) -> Kernel:
+    """The kernel on the slices, the output, and then any factors and divisors."""
+    operands = [Operand(dtype, reach=Reach.SUMMED), Operand(dtype)]
+    operands += [Operand(dtype, Level.ROW, Reach.FACTOR)] * weighted
+    operands += [Operand(INT64, Level.ROW)] * divided
+    total = Tensor(load(0, operands[0]))
+    if divided:
+        total = total * (1 / maximum(Tensor(load(len(operands) - 1, operands[-1])), 1))
+    return Kernel("sum_rows", tuple(operands), ((1, total.expression),), widened(dtype))
+
+
+def sum_rows(
+    slices: Dense,
+    groups: RowGroups,
+    out: Dense,
+    factors: Dense | None = None,
+    sizes: Dense | None = None,
+) -> None:
+    """Fills each row of out with the sum of one group of slices, always in the same order.
+
+    factors has one for each entry of the groups' order. With the groups' sizes, it gives means.
+    """
+    kernel = pooling_kernel(out.spec.dtype, factors is not None, sizes is not None)
+    executable, operands = executable_for(kernel, out.spec.ctx), (slices, out, factors, sizes)
+    count, width = groups.starts.spec.size - 1, out.spec.width
+    Launch(executable, [*filter(None, operands)], _NO_SCALARS, count, width, (), groups)()

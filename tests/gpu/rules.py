@@ -10,7 +10,7 @@ from opreg.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64
 from opreg.core.params import FROM_INPUT
 from opreg.kernel import row_mean, row_sum, sqrt
 from opreg.kernel.program import Reach
-from opreg.kernel.rows import copying_kernel
+from opreg.kernel.rows import gathering_kernel, pooling_kernel
 from opreg.rules.update import _record, variant_of
 from tests.gpu.cases import Case, cases_of
 from tests.gpu.dtypes import BFLOAT16
@@ -57,6 +57,7 @@ def driver_cases():
         cases.append(_adam([*[FLOAT32] * 4, rate], lr=FROM_INPUT))
     cases.append(_adam([*[FLOAT64] * 4, FLOAT32], Reach.SUMMED, lr=FROM_INPUT))
     for dtype in (FLOAT32, FLOAT64, FLOAT16, BFLOAT16):
-        for reach in (Reach.INDEXED, Reach.SUMMED):
-            cases.append(Case(copying_kernel(dtype, reach), plain.parse({"lr": 0}), _values(1)))
+        kernels = [pooling_kernel(dtype, option, option) for option in (False, True)]
+        for kernel in (gathering_kernel(dtype), *kernels):
+            cases.append(Case(kernel, plain.parse({"lr": 0}), _values(1)))
     return cases

@@ -143,13 +143,16 @@ class _Driver:
             body.do(f"const auto in{number} = {load};")
             return
         body.do(f"{self.real} sum{number}[N];")
+        factor, zeros = self.kernel.factor, [literal(x, self.kernel.real) for x in (-0.0, 0.0)]
         with self._each_lane():
-            body.do(f"sum{number}[lane] = {literal(-0.0, self.kernel.real)};")
+            body.do(f"sum{number}[lane] = first < last ? {zeros[0]} : {zeros[1]};")
         with self._each_member([number]):
             body.do(f"const auto slice = {load};")
             with self._each_lane():
-                term = self._read(number, "slice.at[lane]")
-                body.do(f"sum{number}[lane] = sum{number}[lane] + {self.real}({term});")
+                term = f"{self.real}({self._read(number, 'slice.at[lane]')})"
+                if factor is not None:
+                    term += f" * {self.real}({self._read(factor, f'task.operand{factor}[member]')})"
+                body.do(f"sum{number}[lane] = sum{number}[lane] + {term};")
 
     @contextlib.contextmanager
     def _each_member(self, numbers: list[int]) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 
@@ -51,6 +51,19 @@ class Builder:
     def smaller(self, first: str, second: str) -> str:
         less = self.let(f"icmp slt i64 {first}, {second}")
         return self.let(f"select i1 {less}, i64 {first}, i64 {second}")
+
+    def either(
+        self, truth: str, kind: str, chosen: Callable[[], str], otherwise: Callable[[], str]
+    ) -> str:
+        """A branch. Each function emits one side, and gives its value, of the type `kind`."""
+        label, sources = f"if{next(self._numbers)}", []
+        self.do(f"br i1 {truth}, label %{label}.0, label %{label}.1")
+        for number, side in enumerate((chosen, otherwise)):
+            self._begin(f"{label}.{number}")
+            sources.append(f"[{side()}, %{self.block}]")
+            self.do(f"br label %{label}")
+        self._begin(label)
+        return self.let(f"phi {kind} {', '.join(sources)}")
 
     @contextlib.contextmanager
     def loop(self, start: str, stop: str, step: int, *carried: Carried) -> Iterator[Carried]:

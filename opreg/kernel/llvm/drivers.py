@@ -13,6 +13,7 @@ from opreg.core.dtypes import FLOAT64
 from opreg.kernel.expression import Expression, Kind, Level, ordered
 from opreg.kernel.llvm.body import Scope, element_type
 from opreg.kernel.llvm.builder import Builder, Carried
+from opreg.kernel.llvm.groups import GroupSums
 from opreg.kernel.program import Kernel, Reach
 
 Word = enum.IntEnum(
@@ -49,10 +50,10 @@ class _Driver:
             number: self._pointer(len(Word) + count + at)
             for at, number in enumerate(kernel.indexed)
         }
-        # The present row: where each operand's starts, the rows to prefetch, and its group.
+        # The present row: where each operand's starts, and the rows to prefetch.
         self.rows, self.origin = list(self.bases), "0"
         self.ahead: dict[int, str] = {}
-        self.group, self.block_start = ("0", "0"), "true"
+        self.block_start = "true"
         self.caches_rows = not any(number in self.indexes for number, _ in kernel.stores)
         """An update is done with its rows, which would only push other things out of the cache."""
         self.caches_elements = True
@@ -72,6 +73,11 @@ class _Driver:
         self.lanes = (widest, 4, 1) if kernel.by_rows else (widest, 1)
         self.hoisted = {lanes: self._hoist(lanes) for lanes in self.lanes}
         self.row = self._scope(1)
+        self.sums = {
+            number: GroupSums(self.row, kernel, number, self.bases, self.order, self.width, widest)
+            for number, operand in enumerate(kernel.operands)
+            if operand.reach is Reach.SUMMED
+        }
 
     def _pointer(self, word: int) -> str:
         return self.builder.let(f"load ptr, ptr {self.builder.offset('%task', 'i64', int(word))}")
@@ -153,19 +159,14 @@ class _Driver:
             lanes = ", ".join(f"i32 {lane}" for lane in range(scope.lanes))
             return builder.let(f"add {scope.type(Kind.BITS)} {first}, <{lanes}>")
         number, operand = node.value, self.kernel.operands[node.value]
+        if operand.reach is Reach.SUMMED:
+            return self.sums[number].read(scope, column)
         if number in self.ahead:
             builder.prefetch(self._at(self.ahead[number], number, column), keep=self.caches_rows)
         elif scope.lanes == self.lanes[0]:
             here = self._at(self.rows[number], number, column)
             builder.prefetch(builder.offset(here, "i8", BYTES_AHEAD), keep=self.caches_elements)
-        if operand.reach is not Reach.SUMMED:
-            return scope.load(self._at(self.rows[number], number, column), operand.dtype)
-        total = Carried(scope.type(), scope.literal(-0.0))
-        with builder.loop(*self.group, 1, total) as member:
-            row = self._row_start(number, builder.read(self.order, "i64", member.value))
-            value = scope.load(self._at(row, number, column), operand.dtype)
-            total.value = builder.let(f"fadd {total.type} {total.value}, {value}")
-        return total.value
+        return scope.load(self._at(self.rows[number], number, column), operand.dtype)
 
     def listed_rows(self) -> None:
         builder, operands = self.builder, self.kernel.operands
@@ -183,20 +184,20 @@ class _Driver:
                 size = builder.read("%task", "i64", Word.SIZE.value)
                 left = builder.let(f"sub i64 {size}, {self.origin}")
                 self.length = builder.smaller(self.width, left)
-            grouped = [
-                n for n, o in enumerate(operands) if o.reach in (Reach.SUMMED, Reach.IN_TURN)
-            ]
-            if grouped:
+            if self.sums or self.kernel.in_turn:
                 bounds = builder.offset(self.starts, "i64", step.value)
-                self.group = builder.read(bounds, "i64", 0), builder.read(bounds, "i64", 1)
-                coming = builder.read(self.order, "i64", builder.read(self.starts, "i64", later))
-                self.ahead.update({number: self._row_start(number, coming) for number in grouped})
+                group = builder.read(bounds, "i64", 0), builder.read(bounds, "i64", 1)
+            for sums in self.sums.values():
+                sums.begin(*group, self.starts)
             if not self.kernel.in_turn:
                 self._one_row()
                 return
-            with builder.loop(*self.group, 1) as member:
+            in_turn = [n for n, operand in enumerate(operands) if operand.reach is Reach.IN_TURN]
+            coming = builder.read(self.order, "i64", builder.read(self.starts, "i64", later))
+            self.ahead.update({number: self._row_start(number, coming) for number in in_turn})
+            with builder.loop(*group, 1) as member:
                 row = builder.read(self.order, "i64", member.value)
-                for number in grouped:
+                for number in in_turn:
                     self.rows[number] = self._row_start(number, row)
                 self._one_row()
 
