@@ -10,7 +10,7 @@ import numpy as np
 
 from nd.arrays.handle import Handle, storage_of, wrap
 from opreg.core.dtypes import is_bfloat16, named
-from opreg.core.errors import OpregError, OpregTypeError, OpregValueError
+from opreg.core.errors import OpregAttributeError, OpregError, OpregTypeError, OpregValueError
 from opreg.core.inference import Shape
 from opreg.device.context import CPU, Context, activated, array_module, as_context, gpu, moved
 from opreg.device.gpus import num_gpus
@@ -68,6 +68,15 @@ def capsule_of(storage: Storage, options: dict[str, Any]) -> Any:
         capsule = array.view(np.int16).__dlpack__(**options)
     _field(capsule, _TYPE_OFFSET, ctypes.c_uint8).value = _BFLOAT
     return capsule
+
+
+def cuda_interface_of(storage: Storage) -> dict[str, Any]:
+    """Libraries tell a GPU array by whether it has the attribute, so no other array may."""
+    spec = storage.spec
+    if spec.ctx is CPU or not isinstance(storage, Dense) or is_bfloat16(spec.dtype):
+        raise OpregAttributeError(f"__cuda_array_interface__ cannot describe {spec}")
+    with activated(spec.ctx):  # It names the device's current stream.
+        return dict(storage.array.__cuda_array_interface__)
 
 
 class _Producer:

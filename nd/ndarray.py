@@ -9,18 +9,19 @@ import numpy as np
 
 from nd import autograd, interop
 from nd.arrays import indexing
-from nd.arrays.conversion import overwrite
+from nd.arrays.conversion import WIDEN, overwrite
 from nd.arrays.handle import Handle, storage_of, wrap
 from nd.runtime import tape
 from nd.runtime.invoke import call
 from operators.syntax import Arithmetic, add, divide, modulo, multiply, power, subtract
-from opreg.core.dtypes import as_dtype
+from opreg.core.dtypes import as_dtype, is_float
 from opreg.core.errors import OpregTypeError, OpregValueError
 from opreg.core.inference import Shape
 from opreg.core.registry import get_op
 from opreg.device.context import CPU, Context, activated, as_context, moved
 from opreg.runtime.dispatch import plan_for
 from opreg.storage import Dense, converted
+from opreg.storage.exactness import warn_of_changes
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -39,6 +40,9 @@ class _Overwritten(Arithmetic):
     def _apply(self, op_name: str, *args: Any, **params: Any) -> Any:
         return call(op_name, self.array, *args, out=self.array, **params)
 
+    def _wide(self, number: int) -> Any:
+        return self.array._wide(number)
+
 
 def _in_place(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return lambda array, other: function(_Overwritten(array), other)
@@ -52,6 +56,9 @@ class NDArray(Handle, Arithmetic, holds=Dense):
 
     def _apply(self, op_name: str, *args: Any, **params: Any) -> Any:
         return call(op_name, self, *args, **params)
+
+    def _wide(self, number: int) -> Any:
+        return float(number) if is_float(self._storage.spec.dtype) else super()._wide(number)
 
     @property
     def shape(self) -> Shape:
@@ -144,6 +151,10 @@ class NDArray(Handle, Arithmetic, holds=Dense):
     def __dlpack_device__(self) -> tuple[int, int]:
         return interop.device_of(self._storage)
 
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return interop.cuda_interface_of(self._storage)
+
     to_dlpack_for_read = interop.to_dlpack_for_read
     to_dlpack_for_write = interop.to_dlpack_for_write
 
@@ -184,6 +195,8 @@ class NDArray(Handle, Arithmetic, holds=Dense):
         if target.spec.shape != spec.shape:
             raise OpregValueError(f"copyto: cannot copy shape {spec.shape} into {other.shape}")
         tape.require_untracked("copyto", other)
+        if not is_float(spec.dtype):
+            warn_of_changes(self._storage.buffer(), target.spec.dtype, WIDEN)
         overwrite(target, self._storage)
         return tape.linked(
             self, other, lambda grad: grad._converted(dtype=spec.dtype, ctx=spec.ctx)

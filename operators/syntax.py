@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from opreg.core.errors import OpregTypeError
+from opreg.core.parsers import is_rounded
 
 __all__ = [
     "Arithmetic",
@@ -52,9 +53,13 @@ def _function(
         if isinstance(lhs, Arithmetic):
             if isinstance(rhs, Arithmetic):
                 return lhs._apply(ops.broadcast if lhs._spreads(rhs) else ops.same_shape, rhs)
-            return lhs._apply(ops.scalar, scalar=_number(name, rhs))
+            if isinstance(number := _beside(lhs, name, rhs), Arithmetic):
+                return lhs._apply(ops.broadcast, number)
+            return lhs._apply(ops.scalar, scalar=number)
         if isinstance(rhs, Arithmetic):
-            return rhs._apply(ops.reflected, scalar=_number(name, lhs))
+            if isinstance(number := _beside(rhs, name, lhs), Arithmetic):
+                return number._apply(ops.broadcast, rhs)
+            return rhs._apply(ops.reflected, scalar=number)
         return on_numbers(_number(name, lhs), _number(name, rhs))
 
     function.__name__ = function.__qualname__ = name
@@ -69,6 +74,14 @@ def _number(name: str, value: Any) -> Any:
             f"not {type(value).__name__}"
         )
     return int(value) if isinstance(value, bool | np.bool_) else value
+
+
+def _beside(array: "Arithmetic", name: str, value: Any) -> Any:
+    """A number as an operand. Kernels take it as a float64, which would round a wide integer."""
+    if type(value) is float:
+        return value
+    number = _number(name, value)
+    return array._wide(int(number)) if is_rounded(number) else number
 
 
 def _arithmetic(
@@ -131,6 +144,10 @@ class Arithmetic:
     def _apply(self, op_name: str, *args: Any, **params: Any) -> Any:
         """Calls an op with self as its first input."""
         raise NotImplementedError
+
+    def _wide(self, number: int) -> Any:
+        """An operand that stands for an integer beyond float64."""
+        return self._apply("_number_like", value=number)
 
     def _spreads(self: Any, other: Any) -> bool:
         """Whether to use the broadcast op. The other is cheaper, and keeps a sparse lhs sparse."""

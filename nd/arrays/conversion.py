@@ -9,11 +9,14 @@ import numpy as np
 from nd.arrays.handle import Handle
 from nd.runtime import tape
 from nd.runtime.calls import is_foreign
-from opreg.core.dtypes import FLOAT32, FLOAT64, DType, as_dtype, is_bfloat16, is_float, spacing
+from opreg.core.dtypes import FLOAT32, FLOAT64, DType, as_dtype, is_bfloat16, is_float
 from opreg.core.errors import OpregTypeError, OpregValueError, warn
 from opreg.device.context import CPU, Context, activated, context_of, moved
 from opreg.device.memory import note_writes, overlap
 from opreg.storage import Csr, Dense, Storage, assign, converted, shares_memory
+from opreg.storage.exactness import changed_integer, warn_of_changes
+
+WIDEN = "give the array a wider integer type, such as int64"
 
 
 def is_matrix(value: object) -> bool:
@@ -41,7 +44,18 @@ def values_of(source: Any) -> Any:
         raise OpregValueError(f"{source!r:.80} is not an array of numbers: {error}") from None
     if values.dtype.kind not in "biuf" and not is_bfloat16(values.dtype):
         raise OpregTypeError(f"an array holds real numbers of up to 64 bits, not {source!r:.80}")
+    if isinstance(source, list | tuple) and values.dtype == FLOAT64:
+        _check_mixed(source, values)
     return values
+
+
+def _check_mixed(source: Any, values: Any) -> None:
+    """One float in a list makes NumPy take all of its integers as floats."""
+    if (large := abs(values) >= 2**53).any():
+        for number in np.array(source, object)[large]:
+            if isinstance(number, int | np.integer) and float(number) != int(number):
+                warn(f"the integer {number} is rounded, since its list is read as float64")
+                return
 
 
 def chosen_dtype(values: Any, dtype: Any, default: DType = FLOAT32) -> DType:
@@ -53,36 +67,17 @@ def chosen_dtype(values: Any, dtype: Any, default: DType = FLOAT32) -> DType:
     chosen = default if dtype is None else as_dtype(dtype)
     if not is_float(chosen):
         require_exact(values, chosen)
-    elif dtype is None and (changed := _changed_integer(values, chosen)) is not None:
-        warn(f"{chosen}, the default, cannot hold the integer {changed}; pass dtype='int64'")
+    elif dtype is None:
+        warn_of_changes(values, chosen, "it is only the default, so pass dtype='int64'")
     return chosen
 
 
 def require_exact(values: Any, dtype: DType) -> None:
-    """Raises if storing an array as dtype would change an integer."""
-    if (changed := _changed_integer(values, dtype)) is not None:
-        raise OpregValueError(
-            f"{dtype} cannot hold the integer {changed} exactly; "
-            "give the array a wider integer type, such as int64"
-        )
-
-
-def _changed_integer(values: Any, dtype: DType) -> int | None:
-    if values.dtype.kind not in "iu" or values.dtype == dtype or dtype.kind == "b":
-        return None
-    if is_float(dtype):
-        high = round(2 / spacing(dtype))
-        low = -high
-    else:
-        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-    with activated(context_of(values)), np.errstate(all="ignore"):
-        if not values.size or (low <= int(values.min()) and int(values.max()) <= high):
-            return None
-        flat = values.reshape(-1)
-        if is_float(dtype):
-            changed = flat[flat.astype(dtype).astype(FLOAT64).astype(flat.dtype) != flat]
-            return int(changed[0]) if len(changed) else None
-        return int(flat.max()) if int(flat.max()) > high else int(flat.min())
+    """Raises if storing an array as dtype would change an integer. For whole floats, it warns."""
+    if is_float(values.dtype):
+        warn_of_changes(values, dtype, WIDEN)
+    elif (changed := changed_integer(values, dtype)) is not None:
+        raise OpregValueError(f"{dtype} cannot hold the integer {changed} exactly; {WIDEN}")
 
 
 def copied(values: Any, ctx: Context, dtype: DType) -> Dense:

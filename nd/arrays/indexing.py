@@ -151,10 +151,39 @@ def set_item(array: Handle, key: Any, value: Any) -> None:
     if math.prod(given[:spare]) != 1 or any(size not in (1, wanted) for size, wanted in sizes):
         raise OpregValueError(f"values of shape {given} do not fit a selection of shape {shape}")
     with activated(target.spec.ctx):
-        store(target, selection.key, moved(values, target.spec.ctx).reshape(given[spare:]))
+        key, values = selection.key, moved(values, target.spec.ctx).reshape(given[spare:])
+        if not (selection.basic or target.spec.ctx is CPU or values.size <= 1):
+            key, values = _last_of_repeats(key, values, shape, target.spec)
+        store(target, key, values)
+
+
+def _on_host(key: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(moved(part, CPU) if hasattr(part, "dtype") else part for part in key)
 
 
 def _shape_of(selection: Selection, spec: Spec) -> Shape:
     """Asks NumPy, with elements that take no room."""
-    key = tuple(moved(p, CPU) if hasattr(p, "dtype") else p for p in selection.key)
-    return tuple(np.empty(spec.shape, np.dtype([]))[key].shape)
+    return tuple(np.empty(spec.shape, np.dtype([]))[_on_host(selection.key)].shape)
+
+
+def _last_of_repeats(key: tuple[Any, ...], values: Any, shape: Shape, spec: Spec) -> Any:
+    """Where an element is named twice NumPy keeps the last value, and CuPy either one."""
+    parts = list(_on_host(key))
+    spans = [len(spec.shape) - sum(map(_span, parts)) if p is ... else _span(p) for p in parts]
+    places = [at for at, part in enumerate(parts) if isinstance(part, int | np.ndarray)]
+    arrays = np.broadcast_arrays(*(parts[at] for at in places))
+    sizes = [spec.shape[sum(spans[:at])] for at in places]
+    if not arrays[0].size:
+        return key, values
+    cells = np.ravel_multi_index(arrays, sizes, "wrap").reshape(-1)
+    kept = len(cells) - 1 - np.unique(cells[::-1], return_index=True)[1]
+    if len(kept) == len(cells):
+        return key, values
+    # The indices' axes stay in place if they are neighbours in the key, and else come first.
+    before = parts[: places[0]] if places[-1] - places[0] < len(places) else []
+    axis = sum(span + (part is None) for part, span in zip(before, spans, strict=False))
+    for at, array in zip(places, arrays, strict=True):
+        parts[at] = moved(array.reshape(-1)[kept], spec.ctx)
+    flat = (*shape[:axis], len(cells), *shape[axis + arrays[0].ndim :])
+    values = array_module(spec.ctx).broadcast_to(values, shape).reshape(flat)
+    return tuple(parts), values.take(moved(kept, spec.ctx), axis)

@@ -3,12 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeAlias
 
+import numpy as np
+
 from opreg import Array, Input, Tensor
-from opreg.core.dtypes import DType, widened
+from opreg.core.dtypes import DType, is_float, widened
 from opreg.core.errors import OpregValueError
 from opreg.core.inference import InferShape, InferType, Shapes, Types, common_shape
 from opreg.core.params import Params
+from opreg.core.parsers import Number
 from opreg.storage import Dense, RowSlices, Spec
+from opreg.storage.exactness import exact_range, warn_of_changes
 
 Data = Annotated[Array, "The input."]
 Element = Annotated[Tensor, "The input."]
@@ -16,6 +20,8 @@ Head = Annotated[Array, "The gradient of the forward op's output."]
 Like = Annotated[Spec, Input(shape_only=True), "Gives the result's shape; its values are not read."]
 Axis = Annotated[int, "The axis; a negative one counts from the last."]
 ResultType = Annotated[DType, "The type of the result."]
+Exact = Annotated[float, Number()]
+IndexType = Annotated[DType, "The type of the indices. float32 is exact only up to 2**24."]
 Declaration: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 """A decorator that registers a function as an op."""
 
@@ -79,6 +85,26 @@ def written(out: Array, values: Array) -> Array:
     """Fills out with as many values, of any shape and type."""
     out.reshape(values.shape)[...] = values[...]  # NumPy wraps an array, but not a bare scalar.
     return out
+
+
+def checked_integers(values: Array, dtype: DType, *extremes: int) -> Array:
+    """Returns values, with a warning if dtype will change one. All lie between the extremes."""
+    low, high = exact_range(dtype)
+    if min(extremes) < low or max(extremes) > high:
+        warn_of_changes(values, dtype)
+    return values
+
+
+def element(value: float, dtype: DType) -> Any:
+    """A parameter as it is to be stored in an array. No integer changes in silence."""
+    if is_float(dtype) or dtype.kind == "b":
+        if isinstance(value, int) and abs(value) < 2**63:
+            warn_of_changes(np.array(value), dtype)
+        return float(value)
+    try:
+        return dtype.type(int(value))
+    except (OverflowError, ValueError):
+        raise OpregValueError(f"{dtype} cannot hold {value}") from None
 
 
 def summed_at(rows: Array, ids: Array, count: int) -> Array:

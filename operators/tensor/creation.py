@@ -3,13 +3,23 @@
 import math
 from typing import Annotated, Any
 
-from operators.tensor.common import Like, ResultType, fixed_type, stays_sparse, written
+from operators.tensor.common import (
+    Exact,
+    Like,
+    ResultType,
+    checked_integers,
+    element,
+    fixed_type,
+    stays_sparse,
+    written,
+)
 from opreg import Array, Input, array_op, output_shape, parsers
 from opreg.core.dtypes import FLOAT32, INT64, is_float
 from opreg.core.errors import OpregValueError
 from opreg.core.gradient import zero_gradient
 from opreg.core.inference import Shape
 from opreg.core.params import Params
+from opreg.core.parsers import Number
 from opreg.storage import Spec, Storage, empty
 
 Size = Annotated[int, parsers.Int(0)]
@@ -21,13 +31,7 @@ _given_shape = output_shape(lambda params: params.shape)
 
 
 def _filled(out: Array, value: float) -> Array:
-    if is_float(out.dtype) or out.dtype.kind == "b":
-        out[...] = value
-        return out
-    try:
-        out[...] = out.dtype.type(int(value))
-    except (OverflowError, ValueError):
-        raise OpregValueError(f"{out.dtype} cannot hold {value}") from None
+    out[...] = element(value, out.dtype)
     return out
 
 
@@ -49,11 +53,15 @@ def _full(
     *,
     shape: Sizes = (),
     dtype: ResultType = FLOAT32,
-    value: Annotated[float, "The value of every element."],
+    value: Annotated[Exact, "The value of every element."],
     out: Array,
 ) -> Array:
     """An array of one value."""
     return _filled(out, value)
+
+
+def _are_whole(*numbers: float) -> bool:
+    return all(number % 1 == 0 and abs(number) < 2**63 for number in numbers)
 
 
 def _range_shape(params: Params) -> Shape:
@@ -61,27 +69,37 @@ def _range_shape(params: Params) -> Shape:
         raise OpregValueError("step must not be 0")
     if params.infer_range:
         raise OpregValueError("infer_range is not supported; give stop")
-    span = params.start if params.stop is None else params.stop - params.start
-    return (max(0, math.ceil(min(span / params.step, 2.0**63))) * params.repeat,)
+    start, stop = (0, params.start) if params.stop is None else (params.start, params.stop)
+    if _are_whole(start, stop, params.step):
+        count = -((int(start) - int(stop)) // int(params.step))
+    else:
+        count = math.ceil(max(0, min((stop - start) / params.step, 2.0**63)))
+    return (max(0, count) * params.repeat,)
 
 
 Finite = Annotated[float, parsers.Float(finite=True)]
+ExactBound = Annotated[float, Number(finite=True)]
 
 
 @array_op(infer_shape=output_shape(_range_shape), **_MADE)
 def _arange(
     xp: Any,
     *,
-    start: Annotated[Finite, "The first value or, without stop, the end."],
-    stop: Annotated[Finite | None, "The end, which is left out."] = None,
-    step: Annotated[Finite, "The distance between values."] = 1.0,
+    start: Annotated[ExactBound, "The first value or, without stop, the end."],
+    stop: Annotated[ExactBound | None, "The end, which is left out."] = None,
+    step: Annotated[ExactBound, "The distance between values."] = 1.0,
     repeat: Annotated[int, parsers.Int(1), "How often each value occurs."] = 1,
     infer_range: Annotated[bool, "Must be false: the length is never inferred."] = False,
     dtype: ResultType = FLOAT32,
     out: Array,
 ) -> Array:
     """Evenly spaced values."""
-    values = xp.arange(out.size // repeat, dtype="float64") * step + (0 if stop is None else start)
+    count, first = out.size // repeat, 0 if stop is None else start
+    if _are_whole(first, step) and _are_whole(last := int(first) + (count - 1) * int(step)):
+        values = xp.arange(count, dtype=INT64) * int(step) + int(first)
+        checked_integers(values, dtype, int(first), last)
+    else:
+        values = xp.arange(count, dtype="float64") * float(step) + float(first)
     out.reshape(len(values), repeat)[...] = values[:, None]
     return out
 
@@ -130,6 +148,17 @@ def zeros_like(xp: Any, data: Like, *, out: Array) -> Array:
 def ones_like(xp: Any, data: Like, *, out: Array) -> Array:
     """Ones with the shape and dtype of data."""
     return _filled(out, 1)
+
+
+@array_op(
+    infer_shape=output_shape(lambda params, data: (1,) * len(data), partial=True),
+    gradient=zero_gradient,
+)
+def _number_like(
+    xp: Any, data: Measured, *, value: Annotated[Exact, "The number."], out: Array
+) -> Array:
+    """One element of data's dtype and rank, by which a wide integer becomes an operand."""
+    return _filled(out, float(value) if is_float(out.dtype) else value)
 
 
 _MEASURE: dict[str, Any] = {"infer_type": fixed_type(INT64), "gradient": zero_gradient}

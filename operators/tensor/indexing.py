@@ -7,9 +7,11 @@ from operators.tensor.common import (
     Axis,
     Data,
     Declaration,
+    Exact,
     Head,
     Like,
     ResultType,
+    element,
     fixed_type,
     resized,
     shape_of_input,
@@ -175,15 +177,15 @@ def one_hot(
     indices: Indices,
     *,
     depth: Annotated[Size, "The size of the new last axis."],
-    on_value: Annotated[float, "The value at each index."] = 1.0,
-    off_value: Annotated[float, "The value elsewhere."] = 0.0,
+    on_value: Annotated[Exact, "The value at each index."] = 1.0,
+    off_value: Annotated[Exact, "The value elsewhere."] = 0.0,
     dtype: ResultType = FLOAT32,
     out: Array,
 ) -> Array:
     """A row for each index, which is on at that index. One out of range leaves its row off."""
     ids = wide(indices).reshape(-1).astype(INT64)
     rows = xp.flatnonzero((ids >= 0) & (ids < depth))
-    on, off = xp.asarray([on_value, off_value]).astype(dtype)
+    on, off = element(on_value, dtype), element(off_value, dtype)
     out[...] = off
     out.reshape(len(ids), depth)[rows, ids[rows]] = on
     return out

@@ -3,10 +3,13 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from operators.tensor.casting import stored_places
 from operators.tensor.common import wide, written
 from opreg import Array
-from opreg.core.dtypes import INT64, widened
+from opreg.core.dtypes import INT64, is_float, widened
+from opreg.core.errors import warn
 from opreg.storage import Csr, Dense, RowSparse, Storage, assign, group_rows
 
 
@@ -53,9 +56,9 @@ def multiply(xp: Any, left: Factor, right: Factor, out: Storage) -> Storage:
     elif isinstance(left.storage, Csr) and not left.transposed:
         written(out.buffer(), _csr_product(xp, left.storage, right))
     elif isinstance(left.storage, Csr):
-        written(out.buffer(), left.matrix() @ wide(right.matrix()))
+        written(out.buffer(), _times(left.matrix(), right.matrix()))
     elif isinstance(right.storage, Csr):
-        written(out.buffer(), (right.T.matrix() @ wide(left.T.matrix())).T)
+        written(out.buffer(), _times(right.T.matrix(), left.T.matrix()).T)
     else:
         matmul(xp, left.matrix(), right.matrix(), out.buffer())
     return out
@@ -79,8 +82,17 @@ def _csr_product(xp: Any, left: Csr, right: Factor) -> Array:
         left = Csr(left.values[found], places, kept_before[left.indptr], shape)
         right = Factor(table.values, 1)
     rows = right.matrix()
-    if widened(rows.dtype) != rows.dtype:
-        used, places = xp.unique(left.columns, return_inverse=True)
-        left = Csr(left.values, places, left.indptr, (left.spec.shape[0], len(used)))
-        rows = wide(rows[used])
-    return left.matrix() @ rows
+    # SciPy takes plain, wide rows as they are. It copies all others, and cuSPARSE any.
+    taken = xp is np and rows.flags.c_contiguous and is_float(rows.dtype) and rows.itemsize > 2
+    if not taken and (count := len(left.columns)) < len(rows):
+        rows, places = rows[left.columns], xp.arange(count, dtype=INT64)
+        left = Csr(left.values, places, left.indptr, (left.spec.shape[0], count))
+    return _times(left.matrix(), rows)
+
+
+def _times(sparse: Any, dense: Array) -> Array:
+    product = sparse @ wide(dense)
+    rounded = is_float(product.dtype) and not is_float(dense.dtype)
+    if rounded and product.size and abs(product).max() >= 2**53:
+        warn("on a GPU, products with a csr matrix pass through float64, and so round beyond 2**53")
+    return product

@@ -7,8 +7,10 @@ from typing import Annotated, Any
 from operators.tensor.common import (
     Data,
     Head,
+    IndexType,
     Like,
     axes_in,
+    checked_integers,
     dense_result,
     fixed_type,
     shape_of_input,
@@ -194,6 +196,10 @@ FORMULAS = {get_op("_unreduce"): _unreduce_formula, get_op("sum"): _sum_formula}
 """How a graph can fuse these ops with elementwise ones."""
 
 
+def _indices(out: Array, found: Array, data: Array) -> Array:
+    return written(out, checked_integers(found, out.dtype, data.size // max(out.size, 1)))
+
+
 def _extreme(name: str, adjective: str) -> None:
     shapes = output_shape(_extreme_shape, partial=True)
     doc = f"The {adjective} element. Each element that ties gets the whole gradient."
@@ -202,9 +208,9 @@ def _extreme(name: str, adjective: str) -> None:
 
     @array_op(
         f"arg{name}",
-        doc=f"The index of the first {adjective} element, as float32.",
+        doc=f"The index of the first {adjective} element.",
         infer_shape=shapes,
-        infer_type=fixed_type(FLOAT32),
+        infer_type=fixed_type(),
         gradient=zero_gradient,
     )
     def index(
@@ -213,9 +219,10 @@ def _extreme(name: str, adjective: str) -> None:
         *,
         axis: Annotated[int | None, "The axis; by default the array is flattened."] = None,
         keepdims: KeepDims = False,
+        dtype: IndexType = FLOAT32,
         out: Array,
     ) -> Array:
-        return written(out, getattr(wide(data), f"arg{name}")(axis))
+        return _indices(out, getattr(wide(data), f"arg{name}")(axis), data)
 
 
 _extreme("max", "largest")
@@ -229,7 +236,7 @@ def _channel_shape(params: Params, data: PartialShape) -> PartialShape:
 @array_op(infer_shape=output_shape(_channel_shape, partial=True), gradient=zero_gradient)
 def argmax_channel(xp: Any, data: Data, *, out: Array) -> Array:
     """The index of the first largest element along axis 1, in the dtype of data."""
-    return written(out, wide(data).argmax(1))
+    return _indices(out, wide(data).argmax(1), data)
 
 
 def _norm_type(params: Params, inputs: Types, outputs: Types) -> tuple[Types, Types]:

@@ -3,12 +3,10 @@
 import math
 from typing import Annotated, Any
 
-import numpy as np
-
 from operators.tensor.common import Data, Head, summed_at, wide
 from operators.tensor.random import INT32, Kind, Size
 from opreg import Array, Context, array_op, output_shape, per_input
-from opreg.core.dtypes import FLOAT64, INT64, DType, is_float, spacing
+from opreg.core.dtypes import FLOAT64, INT64, DType
 from opreg.core.errors import OpregTypeError, OpregValueError
 from opreg.core.gradient import Forward
 from opreg.core.inference import (
@@ -22,6 +20,7 @@ from opreg.core.inference import (
 from opreg.core.params import Params
 from opreg.device.randomness import generator
 from opreg.storage import checked_indices
+from opreg.storage.exactness import exact_range
 
 Probabilities = Annotated[Array, "Along the last axis, the probability of each class."]
 
@@ -43,7 +42,7 @@ def _drawn_shape(params: Params, data: PartialShape) -> PartialShape:
 def _highest_integer(dtype: DType) -> float:
     if dtype.kind == "b":
         raise OpregTypeError("dtype must be a type of numbers, not bool")
-    return 2 / spacing(dtype) if is_float(dtype) else int(np.iinfo(dtype).max)
+    return exact_range(dtype)[1]
 
 
 def _drawn_type(params: Params, inputs: Types, outputs: Types) -> tuple[Types, Types]:

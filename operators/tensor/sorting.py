@@ -6,10 +6,20 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from operators.tensor.common import Data, Head, axis_in, fixed_type, resized, wide, written
+from operators.tensor.common import (
+    Data,
+    Head,
+    IndexType,
+    axis_in,
+    checked_integers,
+    fixed_type,
+    resized,
+    wide,
+    written,
+)
 from operators.tensor.indexing import along
 from opreg import Array, array_op, output_shape, per_input
-from opreg.core.dtypes import FLOAT32, DType
+from opreg.core.dtypes import FLOAT32
 from opreg.core.errors import OpregValueError
 from opreg.core.gradient import Forward, zero_gradient
 from opreg.core.inference import PartialShape, Shapes, Types, same_type, size_of
@@ -18,7 +28,6 @@ from opreg.core.params import Params
 SortAxis = Annotated[int | None, "The axis; None flattens the array."]
 Ascending = Annotated[bool, "Put the smallest first."]
 Count = Annotated[int, "How many elements to keep; below 1, all."]
-IndexType = Annotated[DType, "The type of the indices. float32 is exact only up to 2**24."]
 
 
 def _lines(data: Array, axis: int | None) -> Array:
@@ -79,7 +88,8 @@ def argsort(
     out: Array,
 ) -> Array:
     """The indices that put the elements in order."""
-    written(_lines(out, axis), _order(xp, _lines(data, axis), is_ascend))
+    order = _order(xp, _lines(data, axis), is_ascend)
+    written(_lines(out, axis), checked_integers(order, dtype, order.shape[-1]))
     return out
 
 
@@ -125,6 +135,8 @@ def topk(
         mask = xp.zeros(data.shape, data.dtype)
         _lines(mask, axis)[along(xp, order, -1)] = 1
         return mask
+    if ret_typ != "value":
+        checked_integers(order, dtype, lines.shape[-1])
     values, indices = _lines(lines[along(xp, order, -1)], axis), _lines(order, axis)
     return {"value": values, "indices": indices, "both": (values, indices)}[ret_typ]
 

@@ -3,16 +3,18 @@
 import math
 import numbers
 import re
+import sys
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
 from opreg.core.dtypes import DType, as_dtype
-from opreg.core.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean
+from opreg.core.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean, warn
 
 MAX_TEXT = 100_000
 _INTEGER = re.compile(r"([+-]?[0-9]{1,19})(?:L|\.0*)?")  # Python 2 wrote long integers as 3L.
+_DIGITS = re.compile(r"[+-]?[0-9]{1,308}")
 
 
 class Parser(Protocol):
@@ -52,6 +54,21 @@ def _is_whole(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
+def _integer(value: Any) -> int | None:
+    """The value, if it is an integer or the text of one. A whole float is neither."""
+    if isinstance(value, str):
+        return int(value) if _DIGITS.fullmatch(value.strip()) else None
+    return int(value) if isinstance(value, int | np.integer) else None
+
+
+def is_rounded(value: Any) -> bool:
+    """Whether value is an integer that changes when it is taken as a float."""
+    number = _integer(value)
+    return (
+        number is not None and 2**53 < abs(number) <= sys.float_info.max and float(number) != number
+    )
+
+
 @dataclass(frozen=True)
 class _Bounded:
     low: float = -math.inf
@@ -75,6 +92,12 @@ class Float(_Bounded):
     def __call__(self, value: Any) -> float:
         if type(value) is float and self.low < value < self.high:  # A schedule's, at every step.
             return value
+        number = self._checked(value)
+        if is_rounded(value):
+            warn(f"the integer {value} is taken as the nearest float, {number:.0f}")
+        return number
+
+    def _checked(self, value: Any) -> float:
         if isinstance(value, bool) or not (isinstance(value, str) or hasattr(value, "__float__")):
             raise OpregTypeError(f"expected {self}, got {value!r:.80}")
         try:
@@ -85,6 +108,15 @@ class Float(_Bounded):
         if not inside or (self.finite and not math.isfinite(number)):
             raise _refusal(self, value)
         return number
+
+
+@dataclass(frozen=True)
+class Number(Float):
+    """As Float, but an integer stays one, and so keeps all of its digits."""
+
+    def __call__(self, value: Any) -> float:
+        number = self._checked(value)
+        return _integer(value) or number
 
 
 @dataclass(frozen=True)

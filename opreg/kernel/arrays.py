@@ -1,6 +1,7 @@
 """The reference back end: evaluates a traced body with the array module."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from opreg.storage import RowGroups
 
 BLOCK = 1 << 16  # elements at a time, which bounds the temporaries
+GPU_BLOCK = 1 << 25  # There, each primitive of each block costs a launch.
 _TYPES = {Kind.REAL: np.float64, Kind.TRUTH: np.bool_, Kind.BITS: np.uint32}
 
 
@@ -55,7 +57,16 @@ def evaluate(
 
 def narrowed(value: Any, dtype: DType) -> Any:
     """value in dtype, without a copy if it is there already."""
+    if dtype.kind in "iu" and isinstance(value, np.floating):
+        return _as_integer(float(value), dtype)
     return value if value.dtype == dtype else value.astype(dtype)
+
+
+def _as_integer(number: float, dtype: DType) -> Any:
+    """A number outside the dtype's range stays outside, so that it still compares as it should."""
+    whole = 0 if math.isnan(number) else int(min(max(number, -(2**63)), 2**63 - 1))
+    limits = np.iinfo(dtype)
+    return dtype.type(whole) if limits.min <= whole <= limits.max else np.int64(whole)
 
 
 class _Interpreted(Executable):
@@ -64,7 +75,7 @@ class _Interpreted(Executable):
     def run(self, launch: Launch) -> None:
         ctx, arrays = launch.operands[0].spec.ctx, [each.array for each in launch.operands]
         xp, whole = array_module(ctx), launch.count - bool(launch.lacking)
-        rows = max(1, BLOCK // max(1, launch.width)) * launch.depth
+        rows = max(1, (BLOCK if xp is np else GPU_BLOCK) // max(1, launch.width)) * launch.depth
         with activated(ctx), np.errstate(all="ignore"):
             for start in range(0, whole, rows):
                 for steps, turn in self._turns(xp, launch, slice(start, min(start + rows, whole))):

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from opreg.core.dtypes import FLOAT32, FLOAT64, INT64, DType, as_dtype, is_float
+from opreg.core.dtypes import FLOAT64, INT64, DType, as_dtype, is_float, widened
 from opreg.core.errors import OpregValueError
 from opreg.core.inference import Shape
-from opreg.device.context import activated, array_module, context_of, sparse_module
+from opreg.device.context import CPU, activated, array_module, context_of, sparse_module
 from opreg.device.memory import Memory
 from opreg.storage.base import Dense, Spec, Storage, spec_of
 from opreg.storage.indices import checked_indices
@@ -81,9 +81,9 @@ class Csr(Storage):
         return cls(matrix.data.astype(dtype, copy=False), *parts, matrix.shape)
 
     def matrix(self) -> Any:
-        """The sparse library's matrix, in float32 or float64, which both libraries can hold."""
+        """The sparse library's matrix, in a wide type. CuPy's cannot hold integers."""
         dtype = self.spec.dtype
-        held = FLOAT32 if is_float(dtype) and dtype != FLOAT64 else FLOAT64
+        held = widened(dtype) if is_float(dtype) else INT64 if self.spec.ctx is CPU else FLOAT64
         with activated(self.spec.ctx):
             parts = (self.values.astype(held, copy=False), self.columns, self.indptr)
             return sparse_module(self.spec.ctx).csr_matrix(parts, shape=self.spec.shape)

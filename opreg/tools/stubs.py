@@ -26,6 +26,7 @@ def __getattr__(name: str) -> Any: ...
 """
 _TYPES = {
     parsers.Float: "float",
+    parsers.Number: "float",
     parsers.Int: "int",
     parsers.Bool: "bool",
     parsers.Text: "str",

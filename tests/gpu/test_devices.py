@@ -7,7 +7,9 @@ import nd
 import nd.optim
 import opreg
 from nd.ndarray import storage_of
+from operators.tensor import matrices
 from opreg.device.context import CPU, activated, array_module, sparse_module
+from opreg.kernel import arrays
 from opreg.storage.borrowed import borrowed
 from tests.gpu.scenes import MATRIX, STYPES
 
@@ -116,3 +118,65 @@ def test_the_largest_of_a_long_row_with_nan(gpu):
     values[::700] = np.nan
     found = nd.topk(nd.array(values, gpu), k=8, ret_typ="value").asnumpy()
     np.testing.assert_array_equal(found, np.sort(values)[:-9:-1])
+
+
+REPEATS = [2, 0, -1, 0]
+ALL = slice(None)
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        REPEATS,
+        (ALL, REPEATS),
+        (None, ..., REPEATS),
+        (slice(1, 3), [[0], [0]], REPEATS),
+        (1, ALL, REPEATS),
+        (ALL, REPEATS, ..., [1]),
+        ([1, 1], np.array([True, False, False])),
+        [0, 1],
+        [],
+    ],
+    ids=str,
+)
+def test_of_repeated_indices_the_last_is_stored(key, gpu):
+    expected = np.zeros((3, 3, 3), "float32")
+    array, shape = nd.array(expected, gpu), expected[key].shape
+    for given in (shape, shape[-1:]):
+        expected[key] = array[key] = np.arange(np.prod(given)).reshape(given)
+        np.testing.assert_array_equal(array.asnumpy(), expected)
+
+
+def test_only_dense_gpu_arrays_have_the_cuda_array_interface(gpu):
+    array = nd.array(MATRIX, gpu)
+    interface = array[1:].__cuda_array_interface__
+    assert (interface["shape"], interface["typestr"]) == ((3, 3), "<f4")
+    assert interface["data"] == (storage_of(array).address + 12, False)
+    for other in (nd.array(MATRIX), array.tostype("csr"), array.astype("bfloat16")):
+        assert not hasattr(other, "__cuda_array_interface__")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int32"])
+def test_csr_times_a_table_hands_on_only_the_rows_that_it_names(dtype, gpu, monkeypatch):
+    table, seen = np.arange(2000).reshape(1000, 2) % 7, []
+    matrix = np.zeros((2, 1000), int)
+    matrix[[0, 0, 1], [3, 900, 3]] = 1, 2, 3
+    times = matrices._times
+    monkeypatch.setattr(matrices, "_times", lambda a, b: seen.append(b.shape) or times(a, b))
+    product = nd.dot(nd.array(matrix, gpu, dtype).tostype("csr"), nd.array(table, gpu, dtype))
+    np.testing.assert_array_equal(product.asnumpy(), matrix @ table)
+    assert seen == [(3, 2)]
+
+
+def test_an_integer_op_is_not_cut_into_the_cpus_blocks(gpu, monkeypatch):
+    blocks, run = [], arrays._Block.run
+    monkeypatch.setattr(arrays._Block, "run", lambda block: blocks.append(run(block)))
+    total = nd.ones(1 << 20, gpu, "int32") + 1
+    assert len(blocks) == 1
+    assert (total.asnumpy() == 2).all()
+
+
+def test_a_csr_product_says_when_float64_rounds_its_integers(gpu):
+    eye = nd.eye(1, ctx=gpu, dtype="int64").tostype("csr")
+    with pytest.warns(opreg.OpregWarning, match="through float64"):
+        nd.dot(eye, nd.full((1, 1), 2**53 + 1, gpu, "int64"))

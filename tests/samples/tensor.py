@@ -54,6 +54,7 @@ def creation(rng):
     yield "_linspace", [], {"start": 1, "stop": 3, "num": 4}
     yield "_eye", [], {"N": 2, "M": 3, "k": 1}
     yield "Cast", [spaced(rng, 2, 3)], {"dtype": "float64"}
+    yield "_number_like", [spaced(rng, 2, 3)], {"value": 3}
     yield "_cast_like", [spaced(rng, 2, 3), spaced(rng, 2, 3)], {}
     for stype in ("default", "row_sparse", "csr"):
         yield "cast_storage", [spaced(rng, 2, 3)], {"stype": stype}

@@ -95,6 +95,11 @@ class ndarray:  # noqa: N801 - CuPy's name
         name = function.__name__
         return imitation(name, getattr(real, name), function)(*arguments, **keywords)
 
+    @property
+    def __cuda_array_interface__(self):
+        stream = devices.get_current_stream().ptr or 1
+        return {**self._host.__array_interface__, "stream": stream}
+
     def __dlpack_device__(self):
         return 2, self._device
 
@@ -122,6 +127,11 @@ class ndarray:  # noqa: N801 - CuPy's name
             if scatters or (shifted and value.strides == target.strides):
                 raise ValueError("the result of this overlapping assignment is undefined")
         host[key] = value
+        if scatters and np.ndim(value):
+            wanted = np.empty_like(host[key])
+            wanted[...] = value
+            if host[key].tobytes() != wanted.tobytes():
+                raise ValueError("it is undefined which of an element's values is stored")
 
     def _key(self, key):
         """The key for NumPy, and whether it has arrays. Their indices wrap around."""

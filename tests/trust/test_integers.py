@@ -1,0 +1,121 @@
+"""An integer that a float would change is kept, or the user is told."""
+
+import operator
+
+import numpy as np
+import pytest
+
+import nd
+import opreg
+import sym
+
+WIDE, HIGH = 2**53 + 1, 2**24 + 1
+IDS = [WIDE - 1, WIDE, -WIDE, 3]
+OPERATORS = ["add", "sub", "mod", "eq", "ne", "lt", "le", "gt", "ge"]
+
+
+def int64(values):
+    return nd.array(values, dtype="int64")
+
+
+def listed(array):
+    return array.asnumpy().ravel().tolist()
+
+
+def told(text="cannot hold the integer"):
+    return pytest.warns(opreg.OpregWarning, match=text)
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("number", [WIDE, np.int64(-WIDE)])
+def test_a_number_keeps_its_bits_in_both_fronts(name, number):
+    function = getattr(operator, name)
+    for formula in (lambda x: function(x, number), lambda x: function(int(number), x)):
+        graph = sym.load_json(formula(sym.var("x")).tojson())
+        expected = [int(formula(each)) for each in IDS]
+        assert listed(formula(int64(IDS))) == listed(graph.eval(x=int64(IDS))[0]) == expected
+
+
+def test_so_it_does_in_place_and_in_functions():
+    array = same = int64([1, 2])
+    array *= WIDE
+    assert listed(same) == [WIDE, 2 * WIDE]
+    assert listed(nd.minimum(array, WIDE + 2)) == [WIDE, WIDE + 2]
+    assert listed(int64([0]) + (2**63 - 1)) == [2**63 - 1]
+    with pytest.raises(ValueError, match=f"int32 cannot hold {WIDE}"):
+        nd.ones(1, dtype="int32") + WIDE
+
+
+def test_beside_floats_a_number_is_rounded_as_ever():
+    x = nd.ones(1, dtype="float64")
+    assert listed(x * 10**23) == listed((sym.var("x") * 10**23).eval(x=x)[0]) == [1e23]
+
+
+def test_a_number_outside_a_narrow_type_still_compares():
+    assert listed(nd.array([44], dtype="int8") == 300) == [0]
+    assert listed(nd.array([4], dtype="uint8") > -1) == [1]
+    assert listed(nd.array([4], dtype="int32") < 2**31) == [1]
+    assert listed(int64(IDS).clip(-np.inf, 1e30)) == IDS
+
+
+def test_ops_that_make_arrays_keep_integers():
+    assert listed(sym.full(1, WIDE, "int64").eval()[0]) == [WIDE]
+    assert listed(nd.one_hot(nd.zeros(1), 2, WIDE, -WIDE, "int64")) == [WIDE, -WIDE]
+    for bounds in [(WIDE, WIDE + 3), (WIDE, -WIDE, -WIDE + 1), (5, 0), (7,)]:
+        graph = sym.load_json(sym.arange(*bounds, dtype="int64").tojson())
+        assert listed(nd.arange(*bounds, dtype="int64")) == list(range(*bounds))
+        assert listed(graph.eval()[0]) == list(range(*bounds))
+
+
+def test_sparse_products_keep_integers():
+    ids, eye = int64(IDS).reshape(2, 2), nd.eye(2, dtype="int64")
+    assert listed(nd.dot(ids.tostype("csr"), eye)) == IDS
+    assert listed(nd.dot(eye.tostype("csr"), ids)) == IDS
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: nd.array(np.array([HIGH], "float64")),
+        lambda: nd.array([3e9], dtype="int32"),
+        lambda: int64([HIGH]).copyto(nd.zeros(1)),
+        lambda: nd.zeros(2).__setitem__(..., [1.0, float(HIGH)]),
+        lambda: sym.var("x").simple_bind(x=(1,)).forward(x=nd.array([HIGH], dtype="float64")),
+        lambda: nd.arange(HIGH - 1, HIGH + 1),
+        lambda: nd.arange(200, dtype="int8"),
+        lambda: sym.full(1, HIGH).eval(),
+        lambda: nd.arange(2050).argmax(dtype="float16"),
+        lambda: (-nd.arange(2050)).argmin(dtype="float16"),
+        lambda: nd.arange(2050).argsort(dtype="float16"),
+        lambda: nd.arange(2050).topk(dtype="float16"),
+        lambda: nd.arange(2050).topk(ret_typ="both", dtype="float16"),
+        lambda: (nd.arange(200) == 199).astype("int8")[None].argmax_channel(),
+    ],
+)
+def test_an_integer_that_changes_gets_a_warning(call):
+    with told():
+        call()
+
+
+def test_argmax_warns_only_of_an_index_that_changes():
+    data = nd.zeros(HIGH + 1, dtype="int8")
+    assert listed(data.argmax()) == [0]
+    data[HIGH] = 1
+    with told(f"float32 cannot hold the integer {HIGH}"):
+        data.argmax()
+    assert listed(data.argmax(dtype="int64")) == [HIGH]
+
+
+def test_what_must_pass_through_float64_says_so():
+    with told("taken as the nearest float"):
+        int64(IDS).clip(0, WIDE)
+    with told("read as float64"):
+        int64([WIDE, 1.0])
+
+
+def test_ordinary_floats_get_no_warning():
+    array = nd.array([HIGH, 0.5])
+    array[:] = 1e12
+    array[:] = [1e30, np.nan]
+    assert listed(nd.array([1e30, 1])) == [float(np.float32(1e30)), 1]
+    assert listed(nd.array([HIGH], dtype="float32")) == [HIGH - 1]
