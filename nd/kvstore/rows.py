@@ -45,4 +45,4 @@ def from_all_owners(world: World, rows: Any, ids: Any) -> tuple[Any, Any]:
 def replace_rows(storage: RowSparse, rows: Any, ids: Any) -> None:
     """Makes the storage hold these rows, which may come in any order."""
     made = RowSparse.from_parts(rows, ids, storage.spec.shape)
-    storage.values, storage.rows = made.values, made.rows
+    storage.hold(made.values, made.rows)

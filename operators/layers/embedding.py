@@ -29,11 +29,7 @@ def _weight_gradient(forward: Forward, grad: Any) -> Any:
 
 
 def _from_stored_rows(xp: Any, data: Dense, weight: RowSparse) -> Array:
-    ids, rows = checked_indices(data.array, weight.spec.shape[0], "id"), weight.rows.array
-    found = xp.zeros((len(ids), weight.spec.width), weight.spec.dtype)
-    if len(rows):
-        places = xp.minimum(xp.searchsorted(rows, ids), len(rows) - 1)
-        found = xp.where((rows[places] == ids)[:, None], weight.values.array[places], found)
+    found = weight.take(checked_indices(data.array, weight.spec.shape[0], "id"))
     return found.reshape(*data.spec.shape, weight.spec.width)
 
 

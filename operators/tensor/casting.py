@@ -84,14 +84,6 @@ def cast_storage(
     return written(out, data)
 
 
-def stored_places(xp: Any, table: RowSparse, rows: Array) -> tuple[Array, Array]:
-    """Which of some rows a table stores, as a mask, and where those lie in its values."""
-    own = table.rows.array
-    places = xp.searchsorted(own, rows)
-    found = xp.searchsorted(own, rows, side="right") > places
-    return found, places[found]
-
-
 def _retain_storage(params: Params, stypes: Sequence[str]) -> list[str]:
     if stypes[0] == "csr" or stypes[1] != "default":
         raise OpregValueError("_sparse_retain: data must be row_sparse or dense, and indices dense")
@@ -114,9 +106,5 @@ def _sparse_retain(
 ) -> RowSparse:
     """A row_sparse array of just the listed rows. Those that data lacks are stored as zeros."""
     rows = xp.unique(checked_indices(indices.array, data.spec.shape[0], "row"))
-    if not isinstance(data, RowSparse):
-        return RowSparse(Dense.adopt(data.buffer()[rows]), Dense.adopt(rows), data.spec.shape)
-    found, places = stored_places(xp, data, rows)
-    values = xp.zeros((len(rows), *data.spec.shape[1:]), data.spec.dtype)
-    values[found] = data.values.array[places]
+    values = data.take(rows) if isinstance(data, RowSparse) else data.buffer()[rows]
     return RowSparse(Dense.adopt(values), Dense.adopt(rows), data.spec.shape)

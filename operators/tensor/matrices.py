@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from operators.tensor.casting import stored_places
 from operators.tensor.common import wide, written
 from opreg import Array
 from opreg.core.dtypes import INT64, is_float, widened
@@ -76,11 +75,12 @@ def _csr_product(xp: Any, left: Csr, right: Factor) -> Array:
     """Reads only the rows of the right factor that the left one names, which may be very few."""
     table = right.storage
     if isinstance(table, RowSparse) and right.cut == 1 and not right.transposed:
-        found, places = stored_places(xp, table, left.columns)
+        values, places = table.find(left.columns)
+        found = places >= 0
         kept_before = xp.concatenate([xp.zeros(1, INT64), xp.cumsum(found, dtype=INT64)])
-        shape = left.spec.shape[0], table.rows.spec.size
-        left = Csr(left.values[found], places, kept_before[left.indptr], shape)
-        right = Factor(table.values, 1)
+        shape = left.spec.shape[0], values.spec.shape[0]
+        left = Csr(left.values[found], places[found], kept_before[left.indptr], shape)
+        right = Factor(values, 1)
     rows = right.matrix()
     # SciPy takes plain, wide rows as they are. It copies all others, and cuSPARSE any.
     taken = xp is np and rows.flags.c_contiguous and is_float(rows.dtype) and rows.itemsize > 2

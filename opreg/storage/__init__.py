@@ -4,8 +4,10 @@ from opreg.storage.base import Dense, Outline, Spec, Storage, spec_of
 from opreg.storage.convert import accumulate, assign, converted, empty, zeros
 from opreg.storage.csr import Csr
 from opreg.storage.indices import RowGroups, checked_indices, group_rows
+from opreg.storage.keyed import KeyedRows
 from opreg.storage.overlap import overlapping, shares_memory
-from opreg.storage.rows import ORDERED_SLICES, SUMMED_SLICES, RowSlices, RowSparse
+from opreg.storage.row_sparse import ORDERED_SLICES, SUMMED_SLICES, RowSlices, RowSparse
+from opreg.storage.rows import Column, Rows
 
 STYPES = ("default", "row_sparse", "csr")
 
@@ -13,12 +15,15 @@ __all__ = [
     "ORDERED_SLICES",
     "STYPES",
     "SUMMED_SLICES",
+    "Column",
     "Csr",
     "Dense",
+    "KeyedRows",
     "Outline",
     "RowGroups",
     "RowSlices",
     "RowSparse",
+    "Rows",
     "Spec",
     "Storage",
     "accumulate",

@@ -84,6 +84,10 @@ class Storage:
         """The array of stored values."""
         raise NotImplementedError
 
+    def backing(self) -> Any:
+        """An array that covers the stored values in any order, at no cost."""
+        return self.buffer()
+
 
 class Dense(Storage):
     """Storage over a NumPy or CuPy array, with its address and layout noted once."""

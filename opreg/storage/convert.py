@@ -9,7 +9,7 @@ from opreg.device.context import activated, array_module, moved
 from opreg.device.memory import allocate
 from opreg.storage.base import Dense, Spec, Storage
 from opreg.storage.csr import Csr
-from opreg.storage.rows import ORDERED_SLICES, SUMMED_SLICES, RowSlices, RowSparse
+from opreg.storage.row_sparse import ORDERED_SLICES, SUMMED_SLICES, RowSlices, RowSparse
 
 _CLASSES: dict[str, Any] = {
     "default": Dense,
@@ -62,10 +62,10 @@ def assign(target: Storage, source: Storage, *, take_over: bool = False) -> None
             case Dense(), _:
                 target.array[...] = moved(source.to_dense(), ctx)
             case RowSparse(), RowSparse() if take_over and source.spec is target.spec:
-                target.values, target.rows = source.values, source.rows
+                target.hold(source.values, source.rows)
             case RowSparse(), RowSparse():
                 rows = Dense.adopt(moved(source.rows.array, ctx))
-                target.values, target.rows = Dense.adopt(own(source.values.array)), rows
+                target.hold(Dense.adopt(own(source.values.array)), rows)
             case Csr(), Csr():
                 columns, indptr = moved(source.columns, ctx), moved(source.indptr, ctx)
                 target.values, target.columns, target.indptr = own(source.values), columns, indptr
@@ -91,8 +91,8 @@ def accumulate(target: Storage, source: Storage) -> None:
             case Dense(), _:
                 array_module(target.spec.ctx).add(target.array, source.to_dense(), out=target.array)
             case RowSparse(), RowSparse():
-                places = target.locate(source.rows)
-                target.values.array[places.array] += source.values.array
+                values, places = target.placed(source.rows)
+                values.array[places.array] += source.values.array
             case Csr(), Csr():
                 total = Csr.from_matrix(target.matrix() + source.matrix(), target.spec.dtype)
                 assign(target, total, take_over=True)

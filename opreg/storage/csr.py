@@ -9,7 +9,7 @@ from opreg.device.context import CPU, activated, array_module, context_of, spars
 from opreg.device.memory import Memory
 from opreg.storage.base import Dense, Spec, Storage, spec_of
 from opreg.storage.indices import checked_indices
-from opreg.storage.rows import RowSparse
+from opreg.storage.row_sparse import RowSparse
 
 
 class Csr(Storage):

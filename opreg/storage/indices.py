@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opreg.core.dtypes import INT64, as_dtype, is_float, widened
-from opreg.core.errors import OpregIndexError
+from opreg.core.errors import OpregIndexError, OpregTypeError
 from opreg.device.context import array_module, context_of
 from opreg.kernel.backends import native_indices
 from opreg.storage.base import Dense
@@ -28,6 +28,13 @@ def checked_indices(indices: Any, limit: int, what: str = "index") -> Any:
     if fractional and (whole != flat).any():
         raise OpregIndexError(f"{what} {flat[whole != flat][0].item()} is not a whole number")
     return whole
+
+
+def checked_keys(ids: Any) -> Any:
+    """A host array of integers as flat int64, perhaps without a copy. uint64 keeps its bits."""
+    if ids.dtype.kind not in "iu" and ids.size:
+        raise OpregTypeError(f"the ids of a keyed table must be integers, not {ids.dtype}")
+    return np.require(ids.reshape(-1), INT64, ["C", "A"])
 
 
 class RowGroups(NamedTuple):

@@ -1,141 +1,112 @@
-"""Storage that holds some rows of a table."""
+"""The map from ids to rows of storage, which a weight and its states share."""
 
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
 
-from opreg.core.dtypes import INT64
-from opreg.core.errors import OpregValueError
+import numpy as np
+
+from opreg.core.annotations import Array
+from opreg.core.dtypes import DType
 from opreg.core.inference import Shape
-from opreg.device.context import activated, array_module, context_of
-from opreg.device.memory import Memory, allocate
-from opreg.kernel.rows import sum_rows
-from opreg.storage.base import Dense, Spec, Storage
-from opreg.storage.indices import RowGroups, checked_indices, group_rows
+from opreg.device.context import CPU, Context, activated, moved
+from opreg.device.memory import note_writes
+from opreg.storage.base import Dense
+from opreg.storage.changes import Changes
+from opreg.storage.homes import Home
+from opreg.storage.id_map import Ids, spans
+from opreg.storage.indices import checked_indices
 
-SUMMED_SLICES, ORDERED_SLICES = "summed_slices", "ordered_slices"
+BLOCK = 1 << 22  # elements of a column that work on every row handles at a time
+
+Initial: TypeAlias = float | str | Callable[[Ids], Array]
+"""What a row starts as: a number, a copy of the column of this name, or a function of the ids."""
 
 
-class RowSparse(Storage):
-    """Some rows and their values; the rest are zero.
+@dataclass(eq=False)
+class Column:
+    """One array with a row for each place. `dense` is replaced when the rows outgrow it."""
 
-    `rows` ascends without repeats and is in range. Kernels rely on that, so it is never written
-    in place and never handed to users without a copy.
+    dense: Dense
+    initial: Initial
+
+    def read(self, places: Ids | slice) -> Array:
+        """Some rows, on the host. Those of a slice may be the column's own memory."""
+        ctx = self.dense.spec.ctx
+        with activated(ctx):
+            return moved(self.dense.array[_on(places, ctx)], CPU)
+
+    def write(self, places: Ids | slice, values: Array) -> None:
+        ctx = self.dense.spec.ctx
+        note_writes([self.dense.memory])
+        with activated(ctx):
+            self.dense.array[_on(places, ctx)] = moved(values, ctx) if np.ndim(values) else values
+
+
+def _on(places: Ids | slice, ctx: Context) -> Array:
+    return places if isinstance(places, slice) else moved(places, ctx)
+
+
+class Rows:
+    """Ids from 0 to count, each at the place of its number. KeyedRows take any id.
+
+    Each column has `size` rows, of which the first `count` are in use.
     """
 
-    __slots__ = ("rows", "values")
+    def __init__(self, count: int, ctx: Context = CPU, home: Home | None = None) -> None:
+        self.count = self.size = count
+        self.ctx, self.home = ctx, home or Home()
+        self.columns: dict[str, Column] = {}
+        self.moves = 0
+        """Rises whenever places that locate() gave may have passed to other ids."""
+        self.changes: Changes | None = None
+        """None while the next save has to write every row."""
 
-    def __init__(self, values: Dense, rows: Dense, shape: Shape) -> None:
-        """Takes over parts that are known to be valid. from_parts() is for all others."""
-        self.spec = values.spec.but(shape=shape, stype="row_sparse")
-        self.memory = self.owner = Memory()
-        self.values, self.rows = values, rows
+    def add_column(self, name: str, row: Shape, dtype: DType, initial: Initial = 0.0) -> Column:
+        """Makes a column whose rows have the shape `row`, in place of any other of its name."""
+        self.drop_column(name)
+        array = self.home.column(name, (self.size, *row), dtype, self.ctx)
+        column = Column(Dense(array, owned=True), initial)
+        for span in self.blocks(math.prod(row)) if initial != 0 else ():
+            if isinstance(initial, str):
+                column.write(span, self.columns[initial].read(span))
+            else:
+                column.write(span, initial(self.ids_at(span)) if callable(initial) else initial)
+        self.columns[name] = column
+        return column
 
-    @classmethod
-    def empty(cls, spec: Spec) -> "RowSparse":
-        return cls(*_no_rows(spec), spec.shape)
+    def drop_column(self, name: str) -> None:
+        self.note_changes()
+        self.columns.pop(name, None)
+        self.home.drop(name)
 
-    @classmethod
-    def from_parts(cls, values: Any, ids: Any, shape: Shape) -> "RowSparse":
-        """Checks and copies two arrays, sorting the rows and summing repeated ones."""
-        return RowSlices.from_parts(Dense(values), ids, shape).summed()
+    def locate(self, ids: Array, add: bool = True) -> Array:
+        """The place of each id, as a flat int64 array on the columns' device."""
+        with activated(self.ctx):
+            return checked_indices(moved(ids, self.ctx), self.count, "id")
 
-    @classmethod
-    def from_dense(cls, array: Any) -> "RowSparse":
-        """Stores the rows that are not all zero."""
-        spec = Dense(array).spec.but(stype="row_sparse")
-        with activated(spec.ctx):
-            used = (array != 0).reshape(len(array), spec.width).any(axis=1)
-            rows = array_module(spec.ctx).flatnonzero(used)
-            return cls(Dense.adopt(array[rows]), Dense.adopt(rows), spec.shape)
+    def ids_at(self, places: Ids | slice) -> Ids:
+        return np.arange(places.start, places.stop) if isinstance(places, slice) else places
 
-    def to_dense(self) -> Any:
-        dense = allocate(self.spec.shape, self.spec.dtype, self.spec.ctx, zeroed=True)
-        with activated(self.spec.ctx):
-            dense[self.rows.array] = self.values.array
-        return dense
+    def blocks(self, width: int | None = None, count: int | None = None) -> Iterator[slice]:
+        """Cuts up the rows in use, or `count` rows, by the width of all columns or the given."""
+        if width is None:
+            width = sum(column.dense.spec.width for column in self.columns.values())
+        return spans(self.count if count is None else count, max(1, BLOCK // max(width, 8)))
 
-    def buffer(self) -> Any:
-        return self.values.array
+    def put(self, ids: Ids, values: Mapping[str, Array]) -> None:
+        """Sets the rows of distinct ids in the named columns."""
+        places = moved(self.locate(ids), CPU)
+        self.note_changes(places)
+        with self.home.writing():
+            for name, rows in values.items():
+                self.columns[name].write(places, rows)
 
-    def locate(self, rows: Dense) -> Dense:
-        """Where some ascending rows lie in `values`. Those that were absent are added, as zeros."""
-        if self.rows.spec.size == self.spec.shape[0]:
-            return rows
-        xp, own = array_module(self.spec.ctx), self.rows.array
-        with activated(self.spec.ctx):
-            places = xp.searchsorted(own, rows.array)
-            if len(own) and (own[xp.minimum(places, len(own) - 1)] == rows.array).all():
-                return Dense.adopt(places)
-            union = xp.unique(xp.concatenate([own, rows.array]))
-            shape = (len(union), *self.spec.shape[1:])
-            values = allocate(shape, self.spec.dtype, self.spec.ctx, zeroed=True)
-            values[xp.searchsorted(union, own)] = self.values.array
-            self.values, self.rows = Dense(values, owned=True), Dense.adopt(union)
-            return Dense.adopt(xp.searchsorted(union, rows.array))
-
-    def filled(self) -> Dense:
-        """Stores every row from now on, and returns the values."""
-        if self.rows.spec.size < self.spec.shape[0]:
-            with activated(self.spec.ctx):
-                rows = array_module(self.spec.ctx).arange(self.spec.shape[0], dtype=INT64)
-            self.values, self.rows = Dense(self.to_dense(), owned=True), Dense.adopt(rows)
-        return self.values
-
-
-class RowSlices(Storage):
-    """A gradient as a lookup leaves it: one slice of values per id, with repeats not yet merged.
-
-    An update reads it without storing the merged rows. It sums a row's slices first, or applies
-    them one by one, as the storage type says. Users never hold this storage.
-    """
-
-    __slots__ = ("groups", "values")
-    STYPES = (SUMMED_SLICES, ORDERED_SLICES)
-
-    def __init__(self, values: Dense, groups: RowGroups, shape: Shape, stype: str) -> None:
-        self.spec = values.spec.but(shape=shape, stype=stype)
-        self.memory = Memory()
-        self.owner = None  # The values are borrowed, so they may overlap anything.
-        self.values, self.groups = values, groups
-
-    @classmethod
-    def empty(cls, spec: Spec) -> "RowSlices":
-        values, ids = _no_rows(spec)
-        return cls.from_parts(values, ids.array, spec.shape, spec.stype)
-
-    @classmethod
-    def from_parts(
-        cls, values: Dense, ids: Any, shape: Shape, stype: str = SUMMED_SLICES
-    ) -> "RowSlices":
-        """Checks and groups the ids. The values are borrowed, if a kernel can walk them."""
-        if not shape or ids.ndim != 1 or values.spec.shape != (len(ids), *shape[1:]):
-            raise OpregValueError(
-                f"values of shape {values.spec.shape} and indices of shape {ids.shape} "
-                f"do not make rows of an array of shape {shape}"
-            )
-        if context_of(ids) != values.spec.ctx:
-            raise OpregValueError(f"values are on {values.spec.ctx}, indices on {context_of(ids)}")
-        with activated(values.spec.ctx):
-            groups = group_rows(checked_indices(ids, shape[0], "row"), shape[0])
-        return cls(values if values.plain else Dense.copy_of(values.array), groups, shape, stype)
-
-    @property
-    def rows(self) -> Dense:
-        return self.groups.rows
-
-    def summed(self) -> RowSparse:
-        """The same values, with each row stored once."""
-        shape = (self.rows.spec.size, *self.spec.shape[1:])
-        sums = Dense.empty(self.values.spec.but(shape=shape))
-        sum_rows(self.values, self.groups, sums)
-        return RowSparse(sums, self.rows, self.spec.shape)
-
-    def to_dense(self) -> Any:
-        return self.summed().to_dense()
-
-    def buffer(self) -> Any:
-        return self.values.array
-
-
-def _no_rows(spec: Spec) -> tuple[Dense, Dense]:
-    values = spec.but(shape=(0, *spec.shape[1:]), stype="default")
-    return Dense.empty(values), Dense.empty(values.but(shape=(0,), dtype=INT64))
+    def note_changes(self, places: Array | None = None) -> None:
+        """Must be told before the rows at some places, or else all of them, are written."""
+        self.home.touch()
+        if places is None:
+            self.changes = None
+        elif self.changes:
+            self.changes.written.add(moved(places, CPU))

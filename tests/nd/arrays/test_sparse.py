@@ -114,3 +114,24 @@ def test_a_huge_array_is_never_made_dense():
 def test_bad_input(make, message):
     with pytest.raises(opreg.OpregError, match=message):
         make()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_gained_in_any_order_read_as_sorted(seed):
+    rng, shape = np.random.default_rng(seed), (60, 3)
+    weight, mom = (nd.sparse.zeros("row_sparse", shape) for _ in range(2))
+    dense, dense_mom, seen = nd.zeros(shape), nd.zeros(shape), set()
+    for step in range(25):
+        ids = rng.integers(60, size=4)
+        grad = row_sparse_array((rng.normal(size=(4, 3)).astype("float32"), ids), shape=shape)
+        for w, m in ((weight, mom), (dense, dense_mom)):
+            nd.sgd_mom_update(w, grad, m, out=w, lr=0.1, momentum=0.9)
+        seen.update(ids.tolist())
+        some, wanted = rng.integers(60, size=9), dense.asnumpy()
+        assert_array_equal(nd.Embedding(nd.array(some), weight, 60, 3).asnumpy(), wanted[some])
+        assert_array_equal(weight.retain(nd.array(some)).data.asnumpy(), wanted[np.unique(some)])
+        picks = csr_matrix(np.eye(60, dtype="float32")[some])
+        assert_array_equal(nd.dot(picks, weight).asnumpy(), wanted[some])
+        if step % 6 == 0:
+            assert_array_equal(mom.data.asnumpy(), dense_mom.asnumpy()[sorted(seen)])
+            assert weight.indices.asnumpy().tolist() == sorted(seen)

@@ -1,0 +1,210 @@
+"""Storage that holds some rows of a table."""
+
+from typing import Any
+
+from opreg.core.dtypes import INT64
+from opreg.core.errors import OpregValueError
+from opreg.core.inference import Shape
+from opreg.device.context import activated, array_module, context_of, moved
+from opreg.device.memory import Memory, allocate
+from opreg.kernel.rows import sum_rows
+from opreg.storage.base import Dense, Spec, Storage
+from opreg.storage.indices import RowGroups, checked_indices, group_rows
+from opreg.storage.keyed import IDS, KeyedRows
+from opreg.storage.rows import Column
+
+SUMMED_SLICES, ORDERED_SLICES = "summed_slices", "ordered_slices"
+_VALUES = "values"
+
+
+class RowSparse(Storage):
+    """Some rows and their values; the rest are zero.
+
+    `rows` ascends without repeats and is in range. Kernels rely on that, so it is never written
+    in place and never handed to users without a copy.
+
+    Rows that are added wait unsorted in KeyedRows, so that adding one costs no more than that row.
+    Reading `rows` or `values` sorts them in; find() and placed() do not.
+    """
+
+    __slots__ = ("_held",)
+    _held: tuple[Dense, Dense] | KeyedRows
+
+    def __init__(self, values: Dense, rows: Dense, shape: Shape) -> None:
+        """Takes over parts that are known to be valid. from_parts() is for all others."""
+        self.spec = values.spec.but(shape=shape, stype="row_sparse")
+        self.memory = self.owner = Memory()
+        self.hold(values, rows)
+
+    @classmethod
+    def empty(cls, spec: Spec) -> "RowSparse":
+        return cls(*_no_rows(spec), spec.shape)
+
+    @classmethod
+    def from_parts(cls, values: Any, ids: Any, shape: Shape) -> "RowSparse":
+        """Checks and copies two arrays, sorting the rows and summing repeated ones."""
+        return RowSlices.from_parts(Dense(values), ids, shape).summed()
+
+    @classmethod
+    def from_dense(cls, array: Any) -> "RowSparse":
+        """Stores the rows that are not all zero."""
+        spec = Dense(array).spec.but(stype="row_sparse")
+        with activated(spec.ctx):
+            used = (array != 0).reshape(len(array), spec.width).any(axis=1)
+            rows = array_module(spec.ctx).flatnonzero(used)
+            return cls(Dense.adopt(array[rows]), Dense.adopt(rows), spec.shape)
+
+    def hold(self, values: Dense, rows: Dense) -> None:
+        """Takes over other valid parts."""
+        self._held = values, rows
+
+    def _sorted(self) -> tuple[Dense, Dense]:
+        held = self._held
+        if isinstance(held, KeyedRows):
+            order = held.ids.argsort()
+            with activated(held.ctx):
+                values = held.columns[_VALUES].dense.array[moved(order, held.ctx)]
+            self._held = held = Dense.adopt(values), Dense.adopt(moved(held.ids[order], held.ctx))
+        return held
+
+    @property
+    def values(self) -> Dense:
+        return self._sorted()[0]
+
+    @property
+    def rows(self) -> Dense:
+        return self._sorted()[1]
+
+    def to_dense(self) -> Any:
+        dense = allocate(self.spec.shape, self.spec.dtype, self.spec.ctx, zeroed=True)
+        with activated(self.spec.ctx):
+            dense[self.rows.array] = self.values.array
+        return dense
+
+    def buffer(self) -> Any:
+        return self.values.array
+
+    def backing(self) -> Any:
+        held = self._held
+        return (held.columns[_VALUES].dense if isinstance(held, KeyedRows) else held[0]).array
+
+    def find(self, rows: Any) -> tuple[Dense, Any]:
+        """The stored values in some order, and the place there of each of some rows, or -1."""
+        held = self._held
+        if isinstance(held, KeyedRows):
+            values = held.columns[_VALUES].dense
+            return values.view(values.array[: held.count]), held.locate(rows, add=False)
+        xp, own = array_module(self.spec.ctx), held[1].array
+        if len(own) == self.spec.shape[0]:
+            return held[0], rows
+        with activated(self.spec.ctx):
+            if not len(own):
+                return held[0], xp.full(len(rows), -1, INT64)
+            places = xp.minimum(xp.searchsorted(own, rows), len(own) - 1)
+            return held[0], xp.where(own[places] == rows, places, -1)
+
+    def take(self, rows: Any) -> Any:
+        """A new array with the values of some rows."""
+        values, places = self.find(rows)
+        taken = allocate(
+            (len(rows), *self.spec.shape[1:]), self.spec.dtype, self.spec.ctx, zeroed=True
+        )
+        with activated(self.spec.ctx):
+            found = places >= 0
+            taken[found] = values.array[places[found]]
+        return taken
+
+    def placed(self, rows: Dense) -> tuple[Dense, Dense]:
+        """As find(), but rows that were absent are added, as zeros."""
+        held = self._held
+        if not isinstance(held, KeyedRows):
+            values, places = self.find(rows.array)
+            if places is rows.array:
+                return values, rows
+            with activated(self.spec.ctx):
+                if (places >= 0).all():
+                    return values, Dense.adopt(places)
+            self._held = held = self._keyed(*held)
+        places = held.locate(rows.array)
+        return held.columns[_VALUES].dense, Dense.adopt(places)
+
+    def _keyed(self, values: Dense, rows: Dense) -> KeyedRows:
+        keyed = KeyedRows(self.spec.ctx, size=rows.spec.size, limit=self.spec.shape[0])
+        keyed.columns[_VALUES] = Column(values, 0)
+        keyed.books[IDS].write(slice(None), rows.array)
+        keyed.reindex(keyed.size)
+        return keyed
+
+    def locate(self, rows: Dense) -> Dense:
+        """Where some rows lie in `values`. Those that were absent are added, as zeros."""
+        self.placed(rows)
+        self._sorted()
+        return self.placed(rows)[1]
+
+    def filled(self) -> Dense:
+        """Stores every row from now on, and returns the values."""
+        if self.rows.spec.size < self.spec.shape[0]:
+            with activated(self.spec.ctx):
+                rows = array_module(self.spec.ctx).arange(self.spec.shape[0], dtype=INT64)
+            self.hold(Dense(self.to_dense(), owned=True), Dense.adopt(rows))
+        return self.values
+
+
+class RowSlices(Storage):
+    """A gradient as a lookup leaves it: one slice of values per id, with repeats not yet merged.
+
+    An update reads it without storing the merged rows. It sums a row's slices first, or applies
+    them one by one, as the storage type says. Users never hold this storage.
+    """
+
+    __slots__ = ("groups", "values")
+    STYPES = (SUMMED_SLICES, ORDERED_SLICES)
+
+    def __init__(self, values: Dense, groups: RowGroups, shape: Shape, stype: str) -> None:
+        self.spec = values.spec.but(shape=shape, stype=stype)
+        self.memory = Memory()
+        self.owner = None  # The values are borrowed, so they may overlap anything.
+        self.values, self.groups = values, groups
+
+    @classmethod
+    def empty(cls, spec: Spec) -> "RowSlices":
+        values, ids = _no_rows(spec)
+        return cls.from_parts(values, ids.array, spec.shape, spec.stype)
+
+    @classmethod
+    def from_parts(
+        cls, values: Dense, ids: Any, shape: Shape, stype: str = SUMMED_SLICES
+    ) -> "RowSlices":
+        """Checks and groups the ids. The values are borrowed, if a kernel can walk them."""
+        if not shape or ids.ndim != 1 or values.spec.shape != (len(ids), *shape[1:]):
+            raise OpregValueError(
+                f"values of shape {values.spec.shape} and indices of shape {ids.shape} "
+                f"do not make rows of an array of shape {shape}"
+            )
+        if context_of(ids) != values.spec.ctx:
+            raise OpregValueError(f"values are on {values.spec.ctx}, indices on {context_of(ids)}")
+        with activated(values.spec.ctx):
+            groups = group_rows(checked_indices(ids, shape[0], "row"), shape[0])
+        return cls(values if values.plain else Dense.copy_of(values.array), groups, shape, stype)
+
+    @property
+    def rows(self) -> Dense:
+        return self.groups.rows
+
+    def summed(self) -> RowSparse:
+        """The same values, with each row stored once."""
+        shape = (self.rows.spec.size, *self.spec.shape[1:])
+        sums = Dense.empty(self.values.spec.but(shape=shape))
+        sum_rows(self.values, self.groups, sums)
+        return RowSparse(sums, self.rows, self.spec.shape)
+
+    def to_dense(self) -> Any:
+        return self.summed().to_dense()
+
+    def buffer(self) -> Any:
+        return self.values.array
+
+
+def _no_rows(spec: Spec) -> tuple[Dense, Dense]:
+    values = spec.but(shape=(0, *spec.shape[1:]), stype="default")
+    return Dense.empty(values), Dense.empty(values.but(shape=(0,), dtype=INT64))
