@@ -54,6 +54,7 @@ _FRONTS = {
     "optimizer": "nd.optimizer",
     "lr_scheduler": "nd.lr_scheduler",
     "torch_optim": "nd.optim.pytorch",
+    "torch_ops": "nd.torch_ops",
     "kv": "nd.kvstore",
     "kvstore": "nd.kvstore",
     "io": "nd.io",
