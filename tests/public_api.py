@@ -9,8 +9,17 @@ from opreg.core.params import REQUIRED
 MODULES = {
     "opreg": ["base", "kernel", "parsers", "testing"],
     "nd": [
-        *("autograd", "files", "initializer", "io", "kvstore", "lr_scheduler", "metric"),
-        *("optim", "optim.pytorch", "optimizer", "random", "sparse"),
+        *(
+            "autograd",
+            "files",
+            "initializer",
+            "io",
+            "kvstore",
+            "kvstore.ddp",
+            "lr_scheduler",
+            "metric",
+        ),
+        *("optim", "optim.pytorch", "optimizer", "random", "sparse", "torch_ops"),
     ],
     "sym": ["model", "module", "name", "optim", "visualization"],
 }
