@@ -114,13 +114,13 @@ class _FixedStatistics(Runner):
         kernels = inference_kernels(data.dtype, call.params.fix_gamma, call.op.name == _RECTIFIED)
         self.rows, self.statistics = (executable_for(each, call.ctx) for each in kernels)
         self.description = f"{self.rows.backend} kernel"
-        with activated(call.ctx):
-            rows = array_module(call.ctx).arange(data.size // width, dtype="int64")
-            self.indexes = [Dense.adopt(rows % self.channels)] * 4
 
     def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
-        eps, count = array.array("d", [params.eps]), self.indexes[0].spec.size
-        normalize = Launch(self.rows, (*inputs, outputs[0]), eps, count, self.width, self.indexes)
+        eps, count = array.array("d", [params.eps]), inputs[0].spec.size // self.width
+        with activated(self.call.ctx):  # Plans are kept by the thousand, so they hold no array.
+            rows = array_module(self.call.ctx).arange(count, dtype="int64")
+            indexes = [Dense.adopt(rows % self.channels)] * 4
+        normalize = Launch(self.rows, (*inputs, outputs[0]), eps, count, self.width, indexes)
         note = Launch(self.statistics, (*inputs[3:], *outputs[1:]), eps, self.channels)
 
         def step() -> None:
