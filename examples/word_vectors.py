@@ -172,7 +172,8 @@ def main() -> None:
     noise = rng.choice(len(weights), max(len(ids), 1 << 20), p=weights / weights.sum())
     held_out = draw_examples(rng, ids, np.flatnonzero(unseen), noise, HELD_OUT)
 
-    ctx, shape = mx.gpu() if args.gpu else mx.cpu(), (len(words), args.size)
+    ctx = mx.gpu(kv.local_rank % max(1, mx.num_gpus())) if args.gpu else mx.cpu()
+    shape = len(words), args.size
     model = build_model(*shape)
     trainer, step = bind_step(model, shape, args, ctx, kv)
     vectors = trainer.arg_dict["vectors"]

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from nd.kvstore.world import LEAVING, World
-from opreg.core.errors import OpregError
+from opreg.core.errors import OpregError, OpregRuntimeError
 from opreg.core.packages import import_extra
 from opreg.core.parsers import Bool, parsed
 from opreg.device.context import CPU, activated, array_module, context_of, moved
-from opreg.device.launcher import end_job_on_failure
+from opreg.device.launcher import end_job_on_failure, sign_of_others
 from opreg.device.memory import allocate
 
 CHUNK = 1 << 28  # elements in one call, as many MPIs count in 32 bits
@@ -30,8 +30,18 @@ class MpiWorld(World):
     def __init__(self) -> None:
         asked = parsed(CUDA_AWARE, Bool(), os.environ.get(CUDA_AWARE) or False)
         self.mpi = import_extra("mpi4py.MPI", "mpi")
+        if self.mpi.COMM_WORLD.size == 1 and (sign := sign_of_others()):
+            raise OpregRuntimeError(
+                f"{sign} says that this is one of several processes, but the MPI library "
+                f"({self.mpi.get_vendor()[0]}) sees no other, so each would train alone. Start the "
+                "job with that library's own mpiexec, or with srun and the --mpi that suits it; "
+                "to work alone, create a 'local' store"
+            )
         self.comm = self.mpi.COMM_WORLD.Dup()  # The script's own messages stay apart from ours.
         self.rank, self.size = self.comm.rank, self.comm.size
+        machine = self.comm.Split_type(self.mpi.COMM_TYPE_SHARED, self.rank)
+        self.local_rank = machine.rank
+        machine.Free()
         self.cuda_aware = self.all_equal(asked) and asked
 
     def add_up(self, array: Any) -> None:

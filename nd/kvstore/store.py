@@ -22,7 +22,7 @@ from opreg.core.errors import (
 )
 from opreg.core.files import PathLike, reading, replacing
 from opreg.core.parsers import Choice, parsed
-from opreg.device.launcher import launched_rank
+from opreg.device.launcher import launched_rank, sign_of_others
 from opreg.storage import Storage, accumulate, converted
 
 Key: TypeAlias = int | str
@@ -39,13 +39,18 @@ class KVStore:
 
     def __init__(self, name: str = "local") -> None:
         if parsed("kvstore", _TYPES, name) == "auto":
-            name = "local" if launched_rank() is None else "dist_sync"
+            name = "dist_sync" if launched_rank() or sign_of_others() else "local"
         self.type = name
         self._world = mpi_world() if name.startswith("dist") else World()
         self.rank, self.num_workers = self._world.rank, self._world.size
         self._values: dict[Key, NDArray] = {}
         self._updater: Callable[[Key, NDArray, NDArray], None] | None = None
         self._votes: collections.Counter[Key] | None = None
+
+    @property
+    def local_rank(self) -> int:
+        """This rank's number among those on its machine, as in `mx.gpu(kv.local_rank)`."""
+        return self._world.local_rank
 
     @property
     def bytes_sent(self) -> int:
@@ -182,7 +187,7 @@ class KVStore:
 def create(name: str = "local") -> KVStore:
     """A "local" store within this process, a "dist_sync" one on MPI, or by "auto" whichever fits.
 
-    "auto" is "dist_sync" under mpiexec. MXNet's "device" types are the same as the plain ones.
+    "auto" is "dist_sync" under a launcher. MXNet's "device" types are the same as the plain ones.
     """
     return KVStore(name)
 

@@ -20,6 +20,8 @@ class World:
     """
 
     rank, size, bytes_sent = 0, 1, 0
+    local_rank = 0
+    """Its number among the ranks on this machine."""
     tables = 0
     """How many sharded tables have been made."""
 

@@ -1,4 +1,4 @@
-"""Under mpiexec, an uncaught exception on one rank ends the whole job, which would else hang."""
+"""What the launcher of this process says of the job, and how a failed rank ends that job."""
 
 import os
 import signal
@@ -7,6 +7,13 @@ import time
 from typing import Any
 
 _RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
+# Where launchers put the number of processes. The inner ones come first: mpiexec may run in Slurm.
+_SIZE_VARIABLES = (
+    "PMI_SIZE",
+    "OMPI_COMM_WORLD_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+    "SLURM_STEP_NUM_TASKS",
+)
 
 
 def launched_rank() -> str | None:
@@ -14,7 +21,21 @@ def launched_rank() -> str | None:
     return next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), None)
 
 
+def sign_of_others() -> str | None:
+    """The variable, with its value, by which a launcher says that this is one of many processes."""
+    torchrun = ("WORLD_SIZE",) if "TORCHELASTIC_RUN_ID" in os.environ else ()
+    for name in (*torchrun, *_SIZE_VARIABLES, *_RANK_VARIABLES, "SLURM_PROCID", "DMLC_NUM_WORKER"):
+        if (value := os.environ.get(name, "")).isdecimal():
+            is_rank = name in (*_RANK_VARIABLES, "SLURM_PROCID")
+            if int(value) > (0 if is_rank else 1):
+                return f"{name}={value}"
+            if not is_rank:
+                return None
+    return None
+
+
 def end_job_on_failure(rank: object) -> None:
+    """An uncaught exception on one rank would else leave the others waiting."""
     if not isinstance(sys.excepthook, _Hook):
         sys.excepthook = _Hook(rank)
 

@@ -326,6 +326,10 @@ def checkpoints_resume(kv, folder, older=None):
             np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-5)
 
 
+def check_local_rank(kv):
+    assert kv.local_rank == kv.rank  # All are on one machine.
+
+
 CHECKS = [check for name, check in list(globals().items()) if name.startswith("check_")]
 
 if __name__ == "__main__":

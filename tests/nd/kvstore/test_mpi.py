@@ -1,11 +1,14 @@
 """Real jobs under mpiexec, on this machine. Launching is slow, so each one checks much."""
 
+import os
 from pathlib import Path
 
 import pytest
 
 import opreg as mx
+from opreg.device.launcher import sign_of_others
 from tests.nd.kvstore.launching import launch
+from tests.trust.processes import output_of
 
 CHECKS, JOBS = (Path(__file__).with_name(name) for name in ("checks.py", "jobs.py"))
 
@@ -51,3 +54,36 @@ def test_messages_over_2_gib(tmp_path):
     """It needs about 10 GiB of memory."""
     status, output = launch(2, JOBS, "over_2_gib", tmp_path)
     assert (status, "passed" in output) == (0, True), output
+
+
+@pytest.mark.parametrize(
+    ("variables", "sign"),
+    [
+        ("", None),
+        ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=4", "OMPI_COMM_WORLD_SIZE=4"),
+        ("PMIX_RANK=2", "PMIX_RANK=2"),
+        ("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=4", "SLURM_STEP_NUM_TASKS=4"),
+        ("SLURM_PROCID=3 SLURM_NTASKS=4", "SLURM_PROCID=3"),
+        ("SLURM_PROCID=0 SLURM_NTASKS=4", None),  # The batch script itself is one process.
+        ("PMI_RANK=0 PMI_SIZE=1 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4", None),
+        ("TORCHELASTIC_RUN_ID=a WORLD_SIZE=2", "WORLD_SIZE=2"),
+        ("WORLD_SIZE=2", None),
+        ("DMLC_NUM_WORKER=2", "DMLC_NUM_WORKER=2"),
+    ],
+)
+def test_launchers_are_told_by_their_variables(variables, sign, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(each.split("=") for each in variables.split()))
+    assert sign_of_others() == sign
+
+
+def test_a_process_that_its_launcher_left_alone_says_so():
+    pytest.importorskip("mpi4py")
+    code = """
+        for name in ("local", "auto", "dist_sync"):
+            try:
+                print(opreg.kv.create(name).local_rank)
+            except RuntimeError as error:
+                print(str(error).split()[0])
+    """
+    said = output_of(code, SLURM_PROCID="0", SLURM_STEP_NUM_TASKS="2")
+    assert said == ["0", *["SLURM_STEP_NUM_TASKS=2"] * 2]
