@@ -1,7 +1,6 @@
 # Every target sets up what it needs, in .venv.
 PYTHON ?= python3
 NEWEST ?= python3.13
-CUDA ?= cuda13
 VENV := .venv
 BIN := $(VENV)/bin
 # The lower bounds of setup.cfg, as exact versions.
@@ -36,15 +35,9 @@ lint: $(VENV)/test $(VENV)/lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# It has a venv of its own, since the CuPy of the extra `test` cannot lie beside another.
-gpu: GPU_VENV := $(VENV)/gpu-$(CUDA)
+# The one target that installs nothing: it uses what the machine's Python has.
 gpu:
-	@$(PYTHON) -c "import ctypes; ctypes.CDLL('libcuda.so.1')" 2>/dev/null || \
-		{ echo "make gpu needs a GPU, and this machine has no NVIDIA driver" >&2; exit 1; }
-	$(PYTHON) -m venv $(GPU_VENV)
-	$(GPU_VENV)/bin/python -m pip install --quiet --editable ".[$(CUDA),torch]" pytest
-	$(GPU_VENV)/bin/python -m pytest tests/gpu --real-gpu $(ARGS)
-	$(GPU_VENV)/bin/python -m benchmarks.gpu
+	$(PYTHON) tests/gpu/run.py $(ARGS)
 
 benchmark: $(VENV)/test
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,4 +1,4 @@
-"""Times every update on the GPU, beside a device-to-device copy and PyTorch's fused steps."""
+"""Times dense and sparse updates on the GPU, beside a device-to-device copy and PyTorch."""
 
 import argparse
 import functools
@@ -21,6 +21,9 @@ from opreg.rules.update_rule import UpdateRule
 WIDTH, ROUNDS = 1024, 5
 TARGET = 0.9  # of the copy's bandwidth
 FUSED = [("SGD", {}), ("SGD", {"momentum": 0.9}), ("Adagrad", {}), ("Adam", {}), ("AdamW", {})]
+BY_ROWS = {"SGD": 3, "Adagrad": 5, "SparseAdam": 7}  # how often a listed row is read or written
+ROW, BAG = 64, 16  # the values in a table's row, and the ids in a bag
+TABLE_TARGET = 3  # times as fast as PyTorch
 
 
 def seconds_of(step, calls):
@@ -98,47 +101,116 @@ def against_copy(ops, elements, calls):
         print(f"| {op.name} | {figures} | {verdict(share >= TARGET)} |", flush=True)
 
 
-def against_pytorch(elements, calls, device="cuda"):
+def by_rows(elements, calls):
+    """Steps from row_sparse gradients, which list a sixteenth of a table's rows."""
+    step, size = copy_step((elements,))
+    bandwidth, rng = size / seconds_of(step, calls), np.random.default_rng(0)
+    print("| Step on a sixteenth of the rows | Table | ms | GB/s | Of the copy |")
+    print("|---|---|--:|--:|--:|")
+    for width in (ROW, WIDTH):
+        shape = (elements // width, width)
+        ids = np.sort(rng.choice(shape[0], -(-shape[0] // 16), replace=False))
+        for name, passes in BY_ROWS.items():
+            weight, values = nd.ones(shape, opreg.gpu()), nd.ones((len(ids), width), opreg.gpu())
+            weight.grad = nd.sparse.row_sparse_array((values, ids), shape, opreg.gpu())
+            seconds = seconds_of(getattr(nd.optim, name)([weight], lr=0.01).step, calls)
+            rate = passes * 4 * values.size / seconds
+            figures = f"{seconds * 1e3:.3f} | {rate / 1e9:.0f} | {rate / bandwidth:.0%}"
+            print(f"| {name} | {shape[0]:,} x {width} | {figures} |", flush=True)
+
+
+def fastest_of_pytorch(name, options, device):
+    """Some versions have no fused Adagrad for CUDA."""
     import torch
 
-    from nd.optim import pytorch
+    make = functools.partial(getattr(torch.optim, name), **options)
+    try:
+        optimizer_step(functools.partial(make, fused=True), [1], device)()
+    except RuntimeError:
+        return functools.partial(make, foreach=True), " (foreach)"
+    return functools.partial(make, fused=True), ""
 
-    print("\n| Step | Tensors | opreg, ms | torch.optim fused, ms | No slower |")
+
+def against_pytorch(elements, calls, device="cuda"):
+    print("| Step | Tensors | opreg, ms | torch.optim fused, ms | No slower |")
     print("|---|---|--:|--:|---|")
     for name, options in FUSED:
-        makers = (
-            functools.partial(getattr(pytorch, name), **options),
-            functools.partial(getattr(torch.optim, name), **options, fused=True),
-        )
+        fastest, remark = fastest_of_pytorch(name, options, device)
+        makers = functools.partial(getattr(opreg.torch_optim, name), **options), fastest
         for sizes in ([elements], [WIDTH] * 300):
             ours, theirs = (seconds_of(optimizer_step(m, sizes, device), calls) for m in makers)
             label = f"{', '.join([name, *options])} | {len(sizes)} of {sizes[0]:,}"
-            figures = f"{ours * 1e3:.3f} | {theirs * 1e3:.3f}"
+            figures = f"{ours * 1e3:.3f} | {theirs * 1e3:.3f}{remark}"
             print(f"| {label} | {figures} | {verdict(ours <= theirs)} |", flush=True)
 
 
-def main():
+def table_step(layers, optimizers, rows, ids):
+    """A lookup, its backward pass and the update."""
+    table = layers.EmbeddingBag(rows, ROW, mode="sum", sparse=True, device=ids.device)
+    optimizer = optimizers.SparseAdam(list(table.parameters()), lr=0.01)
+    head = table(ids).detach()
+
+    def step():
+        optimizer.zero_grad()
+        table(ids).backward(head)
+        optimizer.step()
+
+    return step
+
+
+def tables(elements, calls, device="cuda"):
+    import torch
+
+    rows = elements // ROW
+    spread = torch.randint(rows, (max(1, rows // 4 // BAG), BAG), device=device)
+    batches = {"uniform": spread, "half of them one id": spread * (spread % 2)}
+    sides = {"the drop-in": (torch.nn, opreg.torch_optim)}
+    sizes = f"Table of {rows:,} x {ROW} | {spread.numel():,} ids"
+    print(f"| {sizes} | opreg, ms | PyTorch, ms | {TABLE_TARGET}x |")
+    print("|---|---|--:|--:|---|")
+    for kind, ids in batches.items():
+        theirs = seconds_of(table_step(torch.nn, torch.optim, rows, ids), calls)
+        for name, side in sides.items():
+            ours = seconds_of(table_step(*side, rows, ids), calls)
+            figures = (
+                f"{ours * 1e3:.3f} | {theirs * 1e3:.3f} | {verdict(TABLE_TARGET * ours <= theirs)}"
+            )
+            print(f"| {name} | {kind} | {figures} |", flush=True)
+
+
+# Each takes the number of elements, the calls in a round and PyTorch's device.
+SECTIONS = {
+    "rows": lambda elements, calls, _: by_rows(elements, calls),
+    "drop-in": against_pytorch,
+    "tables": tables,
+    "dense": lambda elements, calls, _: against_copy(update_ops(), elements, calls),
+}
+
+
+def device_name():
+    return array_module(opreg.gpu()).cuda.runtime.getDeviceProperties(0)["name"].decode()
+
+
+def main(stand_in=False):
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default all")
     parser.add_argument("--elements", type=int, default=32 * 2**20)
     parser.add_argument("--calls", type=int, default=20, help="in each timed round")
     args = parser.parse_args()
     if args.elements < WIDTH or args.calls < 1:
         parser.error(f"--elements must be at least {WIDTH}, and --calls at least 1")
+    for name in set(args.sections) - set(SECTIONS):
+        parser.error(f"there is no section {name!r}")
     try:
         nd.zeros(1, opreg.gpu())
     except opreg.OpregError as error:
         sys.exit(f"there is no GPU to time: {error}")
-    cupy = array_module(opreg.gpu())
-    device = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
-    print(f"{device}, CuPy {cupy.__version__}\n")
-    against_copy(update_ops(), args.elements, args.calls)
-    try:
-        import torch
-    except ImportError:
-        sys.exit("the second table needs PyTorch: install '.[torch]'")
-    if not torch.cuda.is_available():
-        sys.exit(f"the second table needs a PyTorch that can use this GPU, not {torch.__version__}")
-    against_pytorch(args.elements, args.calls)
+    for name in args.sections or SECTIONS:
+        print(
+            f"## {name}, on {'NO GPU: these times mean nothing' if stand_in else device_name()}\n"
+        )
+        SECTIONS[name](args.elements, args.calls, "cpu" if stand_in else "cuda")
+        print()
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ REAL_GPUS = opreg.num_gpus()
 
 def pytest_addoption(parser):
     parser.addoption("--real-gpu", action="store_true", help="fail rather than use the double")
+    parser.addoption("--shard", metavar="I/N", help="run every Nth test, from number I")
 
 
 def pytest_configure(config):
@@ -23,6 +24,16 @@ def pytest_configure(config):
             cuda_device(0)
         except opreg.OpregError as error:
             raise pytest.UsageError(f"there is no GPU to test: {error}") from None
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """A shard may run out of time, so its slow tests come last."""
+    if shard := config.getoption("--shard", None):
+        first, step = map(int, shard.split("/"))
+        items[:] = sorted(items, key=lambda item: bool(item.get_closest_marker("slow")))[
+            first::step
+        ]
 
 
 def pytest_report_header():

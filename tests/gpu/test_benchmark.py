@@ -1,5 +1,6 @@
 """The GPU's benchmark runs to its end. What it prints over the double means nothing."""
 
+import subprocess
 import sys
 
 import pytest
@@ -9,6 +10,7 @@ from benchmarks import gpu as benchmark
 from opreg.kernel.cuda import source_of
 from tests.gpu import double
 from tests.gpu.cases import plain_cases
+from tests.paths import ROOT
 
 
 @pytest.mark.parametrize(
@@ -39,3 +41,21 @@ def test_without_a_gpu_it_says_what_is_missing(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["gpu.py"])
     with double.installed(cupy=None), pytest.raises(SystemExit, match="no GPU to time: .* CuPy"):
         benchmark.main()
+
+
+def test_a_peer_without_a_fused_step_is_timed_with_foreach():
+    pytest.importorskip("torch")
+    make, remark = benchmark.fastest_of_pytorch("Adam", {}, "meta")
+    assert (make.keywords, remark) == ({"foreach": True}, " (foreach)")
+
+
+@pytest.mark.slow
+def test_the_command_ends_in_time_and_reports_each_part(tmp_path):
+    if opreg.num_gpus():
+        pytest.skip("the command may be what runs this test")
+    command = [sys.executable, ROOT / "tests/gpu/run.py", "--out", tmp_path, "--seconds", "4"]
+    done = subprocess.run([*command, "--jobs", "1"], cwd=tmp_path, capture_output=True, timeout=30)
+    summary = (tmp_path / "summary.md").read_text()
+    assert done.returncode == 1
+    assert summary.startswith("# THIS WAS NO GPU")
+    assert "| tests-0 | OUT OF TIME |" in summary
