@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,7 @@ from opreg.core.registry import get_op
 from opreg.device.context import CPU, Context, activated, as_context, moved
 from opreg.runtime.dispatch import plan_for
 from opreg.storage import Dense, converted
-from opreg.storage.exactness import warn_of_changes
+from opreg.storage.exactness import exact_range, warn_of_changes
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -40,8 +41,8 @@ class _Overwritten(Arithmetic):
     def _apply(self, op_name: str, *args: Any, **params: Any) -> Any:
         return call(op_name, self.array, *args, out=self.array, **params)
 
-    def _wide(self, number: int) -> Any:
-        return self.array._wide(number)
+    def _integer(self, number: int, exact: bool) -> Any:
+        return self.array._integer(number, exact)
 
 
 def _in_place(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -57,8 +58,13 @@ class NDArray(Handle, Arithmetic, holds=Dense):
     def _apply(self, op_name: str, *args: Any, **params: Any) -> Any:
         return call(op_name, self, *args, **params)
 
-    def _wide(self, number: int) -> Any:
-        return float(number) if is_float(self._storage.spec.dtype) else super()._wide(number)
+    def _integer(self, number: int, exact: bool) -> Any:
+        dtype = self._storage.spec.dtype
+        if not is_float(dtype) or abs(number) > sys.float_info.max:
+            return super()._integer(number, exact)
+        if exact and exact_range(dtype)[1] < abs(number) < 2**63:
+            warn_of_changes(np.array(number), dtype, f"{WIDEN}, or write it as a float")
+        return float(number)
 
     @property
     def shape(self) -> Shape:

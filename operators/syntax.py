@@ -35,6 +35,7 @@ __all__ = [
 ]
 
 _NUMBERS = (float, int, numbers.Real, np.bool_)  # the common ones first, for speed
+_SMALL = 256  # Every float type holds the integers up to this.
 
 
 class _Spellings(NamedTuple):
@@ -77,11 +78,13 @@ def _number(name: str, value: Any) -> Any:
 
 
 def _beside(array: "Arithmetic", name: str, value: Any) -> Any:
-    """A number as an operand. Kernels take it as a float64, which would round a wide integer."""
+    """A number as an operand. A float may round an integer, which matters unless it scales."""
     if type(value) is float:
         return value
     number = _number(name, value)
-    return array._wide(int(number)) if is_rounded(number) else number
+    if isinstance(number, int | np.integer) and not -_SMALL <= number <= _SMALL:
+        return array._integer(int(number), name not in ("multiply", "divide", "hypot"))
+    return number
 
 
 def _arithmetic(
@@ -145,9 +148,9 @@ class Arithmetic:
         """Calls an op with self as its first input."""
         raise NotImplementedError
 
-    def _wide(self, number: int) -> Any:
-        """An operand that stands for an integer beyond float64."""
-        return self._apply("_number_like", value=number)
+    def _integer(self, number: int, exact: bool) -> Any:
+        """The operand for an integer. Kernels take their numbers as float64."""
+        return self._apply("_number_like", value=number) if is_rounded(number) else number
 
     def _spreads(self: Any, other: Any) -> bool:
         """Whether to use the broadcast op. The other is cheaper, and keeps a sparse lhs sparse."""

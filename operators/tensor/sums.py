@@ -36,7 +36,11 @@ def add_up(xp: Any, data: Storage, axes: Sequence[int], out: Dense, divisor: int
         Launch(executable, (data, out), array.array("d", [divisor]), out.spec.size, terms)()
     else:
         sums = totals(xp, data, axes)
-        written(out.array, sums if divisor == 1 else sums / divisor)
+        if divisor > 1 and not is_float(sums.dtype):  # towards zero, and without a float
+            sums = xp.sign(sums) * (abs(sums) // divisor)
+        elif divisor != 1:
+            sums = sums / divisor
+        written(out.array, sums)
     return out
 
 

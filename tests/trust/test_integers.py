@@ -67,6 +67,10 @@ def test_ops_that_make_arrays_keep_integers():
         assert listed(graph.eval()[0]) == list(range(*bounds))
 
 
+def test_a_mean_of_integers_is_exact():
+    assert listed(int64([[WIDE, WIDE + 1], [-WIDE, -WIDE - 1]]).mean(1)) == [WIDE, -WIDE]
+
+
 def test_sparse_products_keep_integers():
     ids, eye = int64(IDS).reshape(2, 2), nd.eye(2, dtype="int64")
     assert listed(nd.dot(ids.tostype("csr"), eye)) == IDS
@@ -81,6 +85,8 @@ def test_sparse_products_keep_integers():
         lambda: int64([HIGH]).copyto(nd.zeros(1)),
         lambda: nd.zeros(2).__setitem__(..., [1.0, float(HIGH)]),
         lambda: sym.var("x").simple_bind(x=(1,)).forward(x=nd.array([HIGH], dtype="float64")),
+        lambda: nd.zeros(1) + HIGH,
+        lambda: nd.array([HIGH - 1]) == HIGH,
         lambda: nd.arange(HIGH - 1, HIGH + 1),
         lambda: nd.arange(200, dtype="int8"),
         lambda: sym.full(1, HIGH).eval(),
@@ -115,6 +121,7 @@ def test_what_must_pass_through_float64_says_so():
 
 def test_ordinary_floats_get_no_warning():
     array = nd.array([HIGH, 0.5])
+    array[:] = array / HIGH + float(HIGH) + 2**30
     array[:] = 1e12
     array[:] = [1e30, np.nan]
     assert listed(nd.array([1e30, 1])) == [float(np.float32(1e30)), 1]
