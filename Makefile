@@ -27,7 +27,8 @@ test-versions:
 generated: $(VENV)/test
 	$(BIN)/python -m opreg.tools.stubs
 	$(BIN)/python -m opreg ops --markdown > docs/operators.md
-	$(BIN)/python -m tests.public_api > tests/public_api.txt
+	$(BIN)/python -m tests.public_api > $(VENV)/public_api.txt
+	mv $(VENV)/public_api.txt tests/
 
 lint: $(VENV)/test $(VENV)/lint
 	$(BIN)/ruff check .

@@ -55,7 +55,7 @@ def update_step(op, shape):
     """A dense update in place, and the bytes that its kernel reads and writes."""
     keywords = {p.name: 0.01 if p.name == "lr" else 1 for p in op.params if p.default is REQUIRED}
     params = op.parse(keywords)
-    others, outputs = [None] * (len(op.inputs_for(params)) - 1), [None] * op.rule.outputs
+    others, outputs = [None] * (len(op.inputs_for(params)) - 1), [None] * len(op.rule.outputs)
     shapes, _ = refine(SHAPE, op, params, [shape, *others], outputs)
     weight = FLOAT16 if "mp_" in op.name else FLOAT32
     dtypes, _ = refine(TYPE, op, params, [weight, *others], outputs)

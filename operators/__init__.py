@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 
 from opreg.core.registry import declaring_built_ins
 
-_PACKAGES = ("updates", "schedules", "tensor", "layers")
+_PACKAGES = ("updates", "optimizers", "schedules", "tensor", "layers")
 
 
 def modules() -> Iterator[str]:

@@ -24,8 +24,9 @@ from opreg.device.context import Context, cpu, current_context, gpu
 from opreg.device.gpus import num_gpus
 from opreg.device.threads import get_num_threads, set_num_threads
 from opreg.kernel import clip
-from opreg.kernel.tracer import RowState, State, Tensor
+from opreg.kernel.tracer import ColumnState, GlobalState, RowState, State, Tensor, TensorState
 from opreg.rules import array_op, elementwise_op, update_op
+from opreg.rules.layouts import Initial
 from opreg.runtime.compute import array_compute, on_every_device
 
 if TYPE_CHECKING:
@@ -77,9 +78,12 @@ sys.meta_path.insert(0, Aliases(__name__, _FRONTS))
 __all__ = [
     "Array",
     "Bound",
+    "ColumnState",
     "Context",
     "Decay",
     "Epsilon",
+    "GlobalState",
+    "Initial",
     "Input",
     "MXNetError",
     "Momentum",
@@ -94,6 +98,7 @@ __all__ = [
     "StepCount",
     "StorageFallbackWarning",
     "Tensor",
+    "TensorState",
     "array_compute",
     "array_op",
     "base",

@@ -13,13 +13,13 @@ from nd.runtime.calls import Resolver
 from nd.runtime.invoke import function_of
 from opreg.core.dtypes import FLOAT64, is_float, spacing
 from opreg.core.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean
-from opreg.core.inference import SHAPE, TYPE, Aspect, Conflict, describe, refine
+from opreg.core.inference import SHAPE, TYPE, Aspect, Conflict, describe, refine, size_of
 from opreg.core.params import MODE
 from opreg.core.record import COUNT, Op
 from opreg.core.registry import get_op
 from opreg.device.randomness import seeded
 from opreg.kernel.backends import cpu_backend
-from opreg.kernel.tracer import RowState
+from opreg.kernel.expression import Axes
 from opreg.rules.update_rule import GRADIENT, LAZY
 from opreg.storage import Dense, empty
 from sym.symbol import compose
@@ -163,8 +163,8 @@ def _check_inference(trial: _Trial) -> None:
     trial.expected()  # Raises if the op computes other shapes than were inferred.
     inputs, outputs = [storage_of(array).spec for array in trial.inputs], trial.plan.outputs
     names = [*trial.names, *trial.op.outputs_for(trial.params)]
-    classes = getattr(trial.op.rule, "classes", ())
-    per_row = {name for name, kind in zip(names, classes, strict=False) if kind is RowState}
+    layouts = getattr(trial.op.rule, "inputs", ())
+    narrow = {each.name for each in layouts if each.axes is not Axes.ELEMENT}
     for aspect in (SHAPE, TYPE):
         truth = [getattr(spec, aspect.noun) for spec in (*inputs, *outputs)]
         for known in _partial_views(aspect, truth, len(inputs)):
@@ -173,8 +173,10 @@ def _check_inference(trial: _Trial) -> None:
             )
             for name, deduced, true in zip(names, [*found[0], *found[1]], truth, strict=True):
                 # A type may be a default, which is taken only where nothing tells otherwise.
-                # So may the vector for a state per row, which can be a column too.
-                if aspect is TYPE or (name in per_row and deduced == true[:1]):
+                # So may the shape of a state per row or column, which can keep axes of size 1.
+                if aspect is TYPE or (
+                    name in narrow and deduced and size_of(deduced) == size_of(true)
+                ):
                     continue
                 if not _fits(deduced, true):
                     raise CheckError(

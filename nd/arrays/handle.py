@@ -19,7 +19,7 @@ _classes: dict[type[Storage], Any] = {}
 class Handle:
     """Storage, its gradient and its place on the tape. A subclass says which storage it holds."""
 
-    __slots__ = ("__weakref__", "_entry", "_repeat", "_storage", "grad")
+    __slots__ = ("__weakref__", "_entry", "_repeat", "_seen", "_storage", "grad")
 
     _storage: Any
 
@@ -33,6 +33,8 @@ class Handle:
         self._storage = storage
         self._entry: Entry[Taped] | None = None
         self._repeat: Repeat | None = None
+        self._seen: object = None
+        """The last call that wrote it, which is prepared if it comes again."""
         self.grad: NDArray | None = None
 
 

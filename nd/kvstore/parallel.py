@@ -1,22 +1,22 @@
 """Makes an optimizer data-parallel."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from nd import op
 from nd.kvstore.store import KVStore, create, take_from_rank_0, world_of
 from nd.kvstore.sums import add_up, check_alike, described
 from nd.kvstore.vote import vote
 from nd.ndarray import NDArray, storage_of, wrap
-from nd.optim import Optimizer, Signum
-from nd.optim.engine import label_of
+from nd.optim import Optimizer
 from nd.optim.members import STEP
+from nd.optim.roster import label_of
+from nd.runtime.invoke import function_of
+from nd.sparse import RowSparseNDArray
 from opreg.core.dtypes import widened
 from opreg.core.errors import OpregTypeError, OpregValueError
 from opreg.core.parsers import Choice, parsed
-from opreg.device.context import activated
-from opreg.storage import RowSparse, zeros
+from opreg.rules.variants import handling_gradients, with_wide_states
+from opreg.storage import zeros
 
 
 class DataParallel:
@@ -37,7 +37,9 @@ class DataParallel:
         with self._world.agreed("DataParallel") as facts:
             self._votes = parsed("by", Choice("mean", "vote"), by) == "vote"
             facts += [f"the {by}", check_optimizer(optimizer)]
-        self._has_own_momenta = self._votes and isinstance(optimizer, Signum)
+        self._has_own_momenta = self._votes and bool(
+            optimizer._method.read(optimizer.param_groups[0]).recipe.vote
+        )
         self._take_from_rank_0(0)
 
     def __getattr__(self, name: str) -> Any:
@@ -88,11 +90,14 @@ class DataParallel:
     def _step_by_vote(self) -> None:
         active, optimizer = self._agreed_gradients(), self.optimizer
         for member in active if self._has_own_momenta else ():
-            self._put_momentum_in_grad(*member)
+            self._put_ballot_in_grad(*member)
         rounds = [int(optimizer.state.get(param, {}).get(STEP, 0)) for param, _, _ in active]
         vote(self._world, [storage_of(grad) for _, grad, _ in active], rounds)
-        with _following_signs(optimizer.param_groups if self._has_own_momenta else ()):
+        optimizer._voted = True
+        try:
             optimizer.step()
+        finally:
+            optimizer._voted = False
 
     def _momentum_of(self, param: NDArray) -> NDArray:
         if param not in self._momenta:
@@ -100,43 +105,19 @@ class DataParallel:
             self._momenta[param] = wrap(zeros(spec.but(dtype=widened(spec.dtype))))
         return self._momenta[param]
 
-    def _put_momentum_in_grad(
-        self, param: NDArray, grad: NDArray, group: Mapping[str, Any]
-    ) -> None:
-        """Signum's own rule, at a rate of zero, advances this rank's momentum and nothing else."""
-        momentum = self._momentum_of(param)
-        weight = param.detach().astype(momentum.dtype, copy=False)
-        op.signum_update(
-            weight,
-            grad.astype(momentum.dtype, copy=False),
-            momentum,
-            out=weight,
-            lr=0,
-            momentum=group["momentum"],
-            wd=0 if group["decoupled_weight_decay"] else group["weight_decay"],
-            rescale_grad=-1 if group["maximize"] else 1,
-        )
-        storage, negated = storage_of(grad), storage_of(momentum).buffer()
-        with activated(storage.spec.ctx):
-            listed = negated[storage.rows.array] if isinstance(storage, RowSparse) else negated
-            # Only signs are written, as a small momentum would vanish in a 16-bit gradient.
-            storage.buffer()[...] = (listed < 0).astype("int8") - (listed > 0)
-
-
-@contextlib.contextmanager
-def _following_signs(groups: Sequence[dict[str, Any]]) -> Iterator[None]:
-    """Turns off those options of Signum's that have had their effect before the vote."""
-    kept = [
-        {name: group[name] for name in ("momentum", "weight_decay", "maximize")} for group in groups
-    ]
-    for group in groups:
-        decay = group["weight_decay"] if group["decoupled_weight_decay"] else 0.0
-        group.update(momentum=0.0, weight_decay=decay, maximize=False)
-    try:
-        yield
-    finally:
-        for group, options in zip(groups, kept, strict=True):
-            group.update(options)
+    def _put_ballot_in_grad(self, param: NDArray, grad: NDArray, group: Mapping[str, Any]) -> None:
+        """Advances this rank's momentum, and makes the gradient its signs."""
+        setup, momentum = self.optimizer._method.read(group), self._momentum_of(param)
+        if vote := setup.recipe.vote:
+            ballot = function_of(handling_gradients(with_wide_states(vote.ballot.op)))
+            keywords = vote.ballot.keywords(1) | {"maximize": setup.handling.maximize}
+            if not isinstance(grad, RowSparseNDArray):
+                ballot(param.detach(), grad, momentum, out=grad, **keywords)
+                return
+            rows, values = grad.indices, grad.data
+            listed = momentum[rows]
+            ballot(param.detach()[rows], values, listed, out=values, **keywords)
+            momentum[rows] = listed
 
 
 def check_optimizer(optimizer: Any) -> str:

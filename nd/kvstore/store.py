@@ -77,12 +77,16 @@ class KVStore:
             facts += self._facts_about(sums)
             facts.append("an optimizer" if self._updater else "no optimizer")
         self._combine(sums)
-        for each, storage in sums.items():
-            stored = self._values[each]
-            if self._updater:
-                self._updater(each, wrap(storage).as_in_context(stored.context), stored)
-            else:
-                self._values[each] = wrap(storage)
+        if not self._updater:
+            self._values.update((each, wrap(storage)) for each, storage in sums.items())
+            return
+        keys, stored = list(sums), [self._values[each] for each in sums]
+        grads = [wrap(sums[each]).as_in_context(self._values[each].context) for each in keys]
+        if isinstance(self._updater, Updater):  # It takes them all in one prepared call.
+            self._updater(keys, grads, stored)
+        else:
+            for arguments in zip(keys, grads, stored, strict=True):
+                self._updater(*arguments)
 
     def _facts_about(self, storages: Mapping[Key, Storage]) -> Iterator[str]:
         """What the ranks must agree on before _combine."""

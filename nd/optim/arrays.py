@@ -37,14 +37,8 @@ class Arrays:
     def watcher(self, params: Sequence[Any], states: Sequence[Any]) -> Callable[[], bool]:
         return lambda: True  # An array has one storage for life.
 
-    def write_noter(self, arrays: Sequence[Any]) -> Callable[[], None]:
-        memories = [storage_of(array).memory for array in arrays]
-
-        def note() -> None:
-            for memory in memories:
-                memory.version += 1
-
-        return note
+    def write_noter(self, arrays: Sequence[Any]) -> None:
+        return None
 
 
 def _survey(gradients: list[Any]) -> Survey:

@@ -43,5 +43,5 @@ class Front(Protocol):
     def watcher(self, params: Sequence[Any], states: Sequence[Any]) -> Callable[[], bool]:
         """A function that tells whether storage() of each of these would still be the same."""
 
-    def write_noter(self, arrays: Sequence[Any]) -> Callable[[], None]:
-        """A function that tells autograd of a write to all of these."""
+    def write_noter(self, arrays: Sequence[Any]) -> Callable[[], None] | None:
+        """A function that tells the library's autograd of a write to all of these, unless ours."""

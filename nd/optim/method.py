@@ -1,15 +1,17 @@
 """An optimizer's options: how they are declared, bound and checked."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple
 
-from operators.recipes import Recipe
 from opreg.core.dtypes import as_dtype
 from opreg.core.errors import OpregTypeError, OpregValueError, did_you_mean
 from opreg.core.params import REQUIRED, Param
 from opreg.core.parsers import Float, Int, parsed
+from opreg.rules.recipes import Recipe
 from opreg.rules.schema import params_of
+from opreg.rules.update_rule import SEED
 
 
 def _state_dtype(value: Any) -> str | None:
@@ -33,6 +35,40 @@ class Handling(NamedTuple):
 
 
 _HANDLING = params_of(Handling)
+
+
+class Setup(NamedTuple):
+    """What a group's options ask for, in one step."""
+
+    recipe: Recipe
+    handling: Handling
+    measured: bool = False
+    """Some group needs the norm of all gradients."""
+    skips: bool = False
+
+    @property
+    def handled(self) -> bool:
+        return self.measured or self.handling.maximize
+
+    def outline(self) -> object:
+        """Is equal for two that give each parameter the same states and op."""
+        handling = self.handling
+        return (
+            self.recipe.outline(),
+            handling.stochastic_rounding,
+            handling.state_dtype,
+            self.handled,
+        )
+
+    def keywords(self, step: int, *, seeded: bool) -> dict[str, object]:
+        keywords, handling = self.recipe.keywords(step), self.handling
+        if seeded:
+            keywords[SEED] = (handling.seed * 0x9E3779B1 + step) % 2**32
+        if self.handled:
+            limit = math.inf if handling.max_grad_norm is None else handling.max_grad_norm
+            keywords.update(maximize=handling.maximize, skip_nonfinite=self.skips)
+            keywords["max_grad_norm"] = limit if self.measured else None
+        return keywords
 
 
 class Method:
@@ -83,9 +119,11 @@ class Method:
         """A group's options, each one checked and converted."""
         return _parsed(self.params.values(), group)
 
-    def read(self, group: Mapping[str, Any]) -> tuple[Recipe, Handling]:
+    def read(self, group: Mapping[str, Any]) -> Setup:
         """What a group's options ask for now."""
-        return self._recipe(**_parsed(self._own, group)), Handling(**_parsed(_HANDLING, group))
+        return Setup(
+            self._recipe(**_parsed(self._own, group)), Handling(**_parsed(_HANDLING, group))
+        )
 
 
 def _parsed(params: Iterable[Param], group: Mapping[str, Any]) -> dict[str, Any]:
@@ -106,21 +144,19 @@ def refuse_unknown(given: Iterable[str], known: Sequence[str]) -> None:
 
 
 class HasMethod:
-    """Lets `class Adam(Base, method=adam)` take its options and documentation from a recipe."""
+    """The base of both fronts' classes, which take their options from a Method."""
 
     _method: ClassVar[Method]
     _extras: ClassVar[Mapping[str, Any]] = {}
     """The front's own options, and their defaults."""
     __signature__: ClassVar[inspect.Signature | None]
 
-    def __init_subclass__(cls, method: Method | Callable[..., Recipe] | None = None) -> None:
+    def __init_subclass__(cls, method: Method | None = None) -> None:
         super().__init_subclass__()
         if method is None:
             if "__init__" in vars(cls):
                 cls.__signature__ = None
             return
-        if not isinstance(method, Method):
-            cls.__doc__, method = cls.__doc__ or method.__doc__, Method.of(method)
         cls._method, cls.__signature__ = method, method.signature(cls._extras)
 
     def _bound(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:

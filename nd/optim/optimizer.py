@@ -7,9 +7,10 @@ from nd.arrays.handle import storage_of, wrap
 from nd.ndarray import NDArray
 from nd.optim import checkpoint, saved
 from nd.optim.arrays import Arrays
-from nd.optim.engine import Engine, label_of
+from nd.optim.engine import Engine
 from nd.optim.members import STEP, check_weight
 from nd.optim.method import HasMethod, refuse_unknown
+from nd.optim.roster import label_of
 from nd.optim.states import States
 from operators.schedules.policies import Schedule
 from opreg.core.errors import OpregTypeError, OpregValueError, placed
@@ -31,6 +32,8 @@ class Optimizer(HasMethod):
     """
 
     _extras: ClassVar[Mapping[str, Any]] = {"schedule": None}
+    _voted = False
+    """DataParallel sets it for a step whose gradients are the signs of a majority."""
 
     def __init__(self, /, params: Iterable[Any], *args: Any, **options: Any) -> None:
         self.param_groups: list[dict[str, Any]] = []
@@ -43,8 +46,10 @@ class Optimizer(HasMethod):
             if not (listed := _listed(params)):
                 raise OpregValueError("params is empty")
         self._engine = Engine(self._method, _ARRAYS)
+        self._listed: _Listed | None = _Listed()  # Later on, users may edit the groups.
         for group in listed if isinstance(listed[0], Mapping) else [{"params": listed}]:
             self.add_param_group(group)
+        self._listed = None
 
     def __repr__(self) -> str:
         count = sum(len(group["params"]) for group in self.param_groups)
@@ -72,7 +77,8 @@ class Optimizer(HasMethod):
             if "lr" in group:
                 group.setdefault("initial_lr", group["lr"])
             self._method.read(group | _scheduled(group))
-            _check_members([*self.param_groups, group])
+            listed = vars(self).get("_listed") or _Listed(self.param_groups)
+            listed.check(group, len(self.param_groups))
         self.param_groups.append(group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -93,7 +99,7 @@ class Optimizer(HasMethod):
             rates = [_scheduled(group) for group in self.param_groups]
             for group, rate in zip(self.param_groups, rates, strict=True):
                 group.update(rate)
-            taken = self._engine.step(self.param_groups, self.state)
+            taken = self._engine.step(self.param_groups, self.state, voted=self._voted)
         self.skipped_steps += not taken
         for group, rate in zip(self.param_groups, rates, strict=True):
             if rate and taken:
@@ -192,19 +198,28 @@ def _members(given: Any) -> dict[str, list[Any]]:
     return {"params": [each[1] for each in items], "param_names": [each[0] for each in items]}
 
 
-def _check_members(groups: list[dict[str, Any]]) -> None:
-    if len({"param_names" in group for group in groups if group["params"]}) > 1:
-        raise OpregValueError("either every parameter has a name or none has")
-    *older, new = groups
-    held = {id(param) for group in older for param in group["params"]}
-    names = {name for group in older for name in group.get("param_names", ())}
-    for at, param in enumerate(new["params"]):
-        with placed(label_of(new, len(older), at)):
-            check_weight(_ARRAYS.storage(param).spec)
-            if id(param) in held:
-                raise OpregValueError("it is listed twice, or is already in a group")
-            held.add(id(param))
-    for name in new.get("param_names", ()):
-        if name in names:
-            raise OpregValueError(f"two parameters are named {name!r}")
-        names.add(name)
+class _Listed:
+    """The parameters and names that some groups hold."""
+
+    def __init__(self, groups: Iterable[Mapping[str, Any]] = ()) -> None:
+        self._held, self._names, self._named = set[int](), set[str](), set[bool]()
+        for group in groups:
+            self._held.update(map(id, group["params"]))
+            self._names.update(group.get("param_names", ()))
+            self._named.update(["param_names" in group] if group["params"] else ())
+
+    def check(self, group: Mapping[str, Any], number: int) -> None:
+        """Adds a group, unless it clashes with those before."""
+        self._named.update(["param_names" in group] if group["params"] else ())
+        if len(self._named) > 1:
+            raise OpregValueError("either every parameter has a name or none has")
+        for at, param in enumerate(group["params"]):
+            with placed(label_of(group, number, at)):
+                check_weight(_ARRAYS.storage(param).spec)
+                if id(param) in self._held:
+                    raise OpregValueError("it is listed twice, or is already in a group")
+                self._held.add(id(param))
+        for name in group.get("param_names", ()):
+            if name in self._names:
+                raise OpregValueError(f"two parameters are named {name!r}")
+            self._names.add(name)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from nd.optim.engine import label_of
 from nd.optim.members import STEP, check_state, count_of
 from nd.optim.method import Method
+from nd.optim.roster import label_of
 from opreg.core.errors import OpregValueError, placed
 from opreg.core.inference import Shape
 
@@ -40,25 +40,26 @@ def match(
                     raise OpregValueError(
                         f"it was saved without {name}, by another kind of optimizer"
                     )
-            slots = {slot.name: slot for slot in method.read(options)[0].states}
+            recipe = method.read(options).recipe
         # Options may have changed since a state was made, but some states are there under any.
-        basic = method.read({**options, **method.defaults})[0].states
+        basic = method.read({**options, **method.defaults}).recipe
         matched.options.append(options)
         for at, (param, key) in enumerate(zip(group["params"], keys, strict=True)):
             if not (state := {k: v for k, v in saved_states.get(key, {}).items() if v is not None}):
                 continue
             with placed(label_of(group, number, at)):
-                for slot in basic:
-                    if slot.name not in state:
-                        raise OpregValueError(f"its saved state lacks {slot.name}")
-                whole = tuple(param.shape)
+                whole, stacked = tuple(param.shape), recipe.op.rule.stacked
+                shapes = {s.name: s.shape_for(whole, stacked=stacked) for s in recipe.states(whole)}
+                for layout in basic.states(whole):
+                    if layout.name not in state and not (
+                        layout.input.when and layout.name not in shapes
+                    ):
+                        raise OpregValueError(f"its saved state lacks {layout.name}")
                 for name, value in state.items():
                     if name != STEP:
                         with placed(name):
                             shape = shape_of(value)
-                        check_state(
-                            name, shape, slots[name].shape_for(whole) if name in slots else whole
-                        )
+                        check_state(name, shape, shapes.get(name, whole))
                 if STEP in state:
                     state[STEP] = count_of(state[STEP])
             matched.states.append((param, state))

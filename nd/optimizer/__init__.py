@@ -1,44 +1,18 @@
 """MXNet's optimizer classes, as mx.optimizer. nd.optim has those with parameter groups."""
 
-from nd.optimizer.base import Optimizer, create, register
-from nd.optimizer.classes import (
-    FTML,
-    LAMB,
-    NAG,
-    SGD,
-    AdaDelta,
-    AdaGrad,
-    Adam,
-    Adamax,
-    AdamW,
-    Ftrl,
-    GroupAdaGrad,
-    Lion,
-    Nadam,
-    RMSProp,
-    Signum,
-)
-from nd.optimizer.updater import Updater, get_updater
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "FTML",
-    "LAMB",
-    "NAG",
-    "SGD",
-    "AdaDelta",
-    "AdaGrad",
-    "Adam",
-    "AdamW",
-    "Adamax",
-    "Ftrl",
-    "GroupAdaGrad",
-    "Lion",
-    "Nadam",
-    "Optimizer",
-    "RMSProp",
-    "Signum",
-    "Updater",
-    "create",
-    "get_updater",
-    "register",
-]
+from nd.optimizer.base import Optimizer, create, register
+from nd.optimizer.fused import class_of as _class_of
+from nd.optimizer.updater import Updater, get_updater
+from operators.dialects.mxnet import CLASSES as _ROWS
+
+globals().update({name: register(_class_of(name, row)) for name, row in _ROWS.items()})
+
+__all__ = ["Optimizer", "Updater", "create", "get_updater", "register"]
+__all__ += _ROWS
+
+if TYPE_CHECKING:
+    from nd.optimizer.fused import Fused
+
+    def __getattr__(name: str) -> type[Fused]: ...

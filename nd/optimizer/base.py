@@ -1,5 +1,6 @@
 """The Optimizer base class: step counts, rates and decays per weight, and the registry."""
 
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -181,10 +182,31 @@ class Optimizer:
         return self.wd * self._multiplier("wd_mult", index)
 
     def _get_lrs(self, indices: Sequence[Index]) -> list[float]:
-        return [self._get_lr(index) for index in indices]
+        return self._scaled(self.learning_rate, "lr_mult", indices)
 
     def _get_wds(self, indices: Sequence[Index]) -> list[float]:
-        return [self._get_wd(index) for index in indices]
+        return self._scaled(self.wd, "wd_mult", indices)
+
+    def _scaled(self, base: float, kind: str, indices: Sequence[Index]) -> list[float]:
+        """What _get_lr or _get_wd gives for each index, sooner unless a subclass has its own."""
+        name = f"_get_{kind[:2]}"
+        if self.param_dict or getattr(type(self), name) is not getattr(Optimizer, name):
+            return list(map(getattr(self, name), indices))
+        table: Mapping[Any, float] = getattr(self, kind)
+        if not table:
+            return [base] * len(indices)
+        by_name = map(table.get, map(self.idx2name.get, indices), itertools.repeat(1.0))
+        return [base * factor for factor in map(table.get, indices, by_name)]
+
+    def _updated_at_once(
+        self,
+        indices: Sequence[Index],
+        weights: Sequence[Any],
+        grads: Sequence[Any],
+        states: Sequence[Any],
+    ) -> bool:
+        """Whether it has updated all of these in one call. If not, nothing has changed."""
+        return False
 
 
 def _is_narrow(weight: NDArray) -> bool:

@@ -2,92 +2,191 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+import itertools
+from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar
 
 from nd.ndarray import NDArray, storage_of, wrap
 from nd.optimizer.base import Index, Optimizer
 from nd.runtime.invoke import function_of
-from operators.recipes import Recipe
-from opreg.core.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean
+from operators.dialects.mxnet import ATTRIBUTES, Row
+from opreg.core.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean, placed
 from opreg.core.parsers import Float, parsed
 from opreg.core.record import Op
-from opreg.rules import variant_of
+from opreg.kernel.expression import Axes
+from opreg.rules.multi import multi_of
+from opreg.rules.recipes import Recipe
+from opreg.rules.variants import with_master
 from opreg.storage import zeros
 
 _COMMON = (*inspect.signature(Optimizer).parameters, "lazy_update")
+_HOOKS = ("update", "update_multi_precision", "_update_count", "_get_lr", "_get_wd")
 
 
 class Fused(Optimizer):
-    """With lazy_update, a row_sparse gradient updates only the rows that it lists."""
+    """With lazy_update, a row_sparse gradient updates only the rows that it lists.
 
-    _cook: ClassVar[Callable[..., Recipe]]
-    """Makes the recipe from the attributes that _options names and the step's rate and decay."""
-    _state_is_tuple = False
+    The class's own options are attributes, which may be changed between updates.
+    """
 
-    def _setup(self, common: dict[str, Any], **options: Any) -> None:
-        """Makes the class's own options attributes, which may be changed between updates."""
-        try:
-            for name in sorted(common.keys() - _COMMON):
-                hint = did_you_mean(name, [*_COMMON, *options])
+    _row: ClassVar[Row]
+
+    def __init__(self, **given: Any) -> None:
+        row = self._row
+        with placed(type(self).__name__):
+            for name in sorted(given.keys() - {*_COMMON, *row.options}):
+                hint = did_you_mean(name, [*_COMMON, *row.options])
                 raise OpregTypeError(f"there is no option {name!r}{hint}")
-            options.setdefault("lazy_update", common.pop("lazy_update", True))
-            Optimizer.__init__(self, **common)
-            vars(self).update(options)
-            self._options = tuple(options)
+            given = {"lazy_update": True, **row.options, **given}
+            if given.get("learning_rate") is None and given.get("lr_scheduler") is None:
+                given["learning_rate"] = row.rate
+            Optimizer.__init__(self, **{n: given.pop(n) for n in _COMMON[:-1] if n in given})
+            options = {ATTRIBUTES.get(name, name): value for name, value in given.items()}
+            vars(self).update(options, _options=(*options, *row.reads))
             for name in sorted(options.keys() & {"beta1", "beta2"}):
                 # The bias correction uses them before the op can check them.
                 if parsed(name, Float(0, 1), options[name]) == 1:
                     raise OpregValueError(f"{name} must be below 1")
             recipe = self._recipe(self.lr, self.wd)
-            recipe.op.parse(recipe.scalars(self.begin_num_update + 1))
-        except OpregError as error:
-            raise error.within(type(self).__name__) from None
+            recipe.op.parse(recipe.keywords(self.begin_num_update + 1))
 
     def _recipe(self, lr: float, wd: float) -> Recipe:
-        return type(self)._cook(
+        return self._row.recipe(
             lr=lr,
             wd=wd,
             rescale_grad=self.rescale_grad,
             clip_gradient=self.clip_gradient or -1.0,
-            **{name: getattr(self, name) for name in self._options},
+            **{name: getattr(self, name) for name in vars(self)["_options"]},
         )
 
     def create_state(self, index: Any, weight: NDArray) -> Any:
         spec = storage_of(weight).spec
         states = tuple(
-            wrap(zeros(spec.but(shape=(*spec.shape[:1], 1)) if slot.per_row else spec))
-            for slot in self._recipe(self.lr, self.wd).states
+            wrap(zeros(spec.but(shape=(*spec.shape[:1], 1)) if each.axes is Axes.ROW else spec))
+            for each in self._recipe(self.lr, self.wd).states(spec.shape)
         )
-        if len(states) > 1 or self._state_is_tuple:
+        if len(states) > 1 or self._row.tuple_state:
             return states
         return states[0] if states else None
 
     def update(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
-        self._step(index, weight, grad, state)
+        if not isinstance(index, list | tuple):
+            self._step(index, weight, grad, state)
+        elif not self._stepped_all(index, weight, grad, state, mastered=False):
+            for each in zip(index, weight, grad, state, strict=True):
+                self._step(*each)
 
     def update_multi_precision(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
-        # One kernel can update the master and round it, unless a subclass has its own update.
-        if type(self).update is Fused.update and self._has_master(weight):
+        if type(self).update is not Fused.update:
+            super().update_multi_precision(index, weight, grad, state)
+        elif isinstance(index, list | tuple):
+            if not self._updated_at_once(index, weight, grad, state):
+                for each in zip(index, weight, grad, state, strict=True):
+                    Fused.update_multi_precision(self, *each)
+        elif self._has_master(weight):  # One kernel updates the master and rounds it.
             self._step(index, weight, grad, state[1], state[0])
         else:
-            super().update_multi_precision(index, weight, grad, state)
+            self._step(index, weight, grad, state)
+
+    def _op_of(self, recipe: Recipe, mastered: bool) -> Op:
+        return with_master(recipe.op, None, self._row.on_master) if mastered else recipe.op
 
     def _step(self, index: Index, weight: Any, grad: Any, state: Any, *master: NDArray) -> None:
-        states = () if state is None else state if isinstance(state, tuple | list) else (state,)
         latest = self.num_update
         self._update_count(index)
         try:
             recipe = self._recipe(self._get_lr(index), self._get_wd(index))
-            update = function_of(_with_master(recipe.op) if master else recipe.op)
-            scalars = recipe.scalars(self._index_update_count[index])
-            update(weight, grad, *states, *master, out=weight, **scalars)
+            update = function_of(self._op_of(recipe, bool(master)))
+            keywords = recipe.keywords(self._index_update_count[index])
+            update(weight, grad, *_arrays_in(state), *master, out=weight, **keywords)
         except Exception:  # A refused step does not count.
             self._index_update_count[index] -= 1
             self.num_update = latest
             raise
 
+    def _updated_at_once(
+        self,
+        indices: Sequence[Index],
+        weights: Sequence[Any],
+        grads: Sequence[Any],
+        states: Sequence[Any],
+    ) -> bool:
+        """Does the work of update_multi_precision on each in one call, if that is the same."""
+        if any(getattr(type(self), name) is not getattr(Fused, name) for name in _HOOKS):
+            return False
+        mastered = set(map(self._has_master, weights)) if self.multi_precision else {False}
+        if mastered == {True}:
+            states = [(*_arrays_in(own), master) for master, own in states]
+        return len(mastered) == 1 and self._stepped_all(indices, weights, grads, states, *mastered)
+
+    def _stepped_all(
+        self,
+        indices: Sequence[Index],
+        weights: Sequence[Any],
+        grads: Sequence[Any],
+        states: Sequence[Any],
+        mastered: bool,
+    ) -> bool:
+        """False leaves all as it was, and the weights must then be taken one by one."""
+        count_of, first = self._index_update_count.get, self.begin_num_update
+        counts: list[int] = [count_of(index, first) + 1 for index in indices]
+        if (
+            {*map(type, weights), *map(type, grads)} != {NDArray}
+            or self._unmatched
+            or len(set(indices)) < len(indices)
+            or max(counts) > max(counts[0], self.num_update)  # The schedule would move on the way.
+        ):
+            return False
+        latest, self.num_update = self.num_update, max(self.num_update, counts[0])
+        try:
+            settings = list(
+                zip(self._get_lrs(indices), self._get_wds(indices), counts, strict=True)
+            )
+            recipes = {each: self._recipe(*each[:2]) for each in set(settings)}
+            keywords = _merged({each: r.keywords(each[2]) for each, r in recipes.items()}, settings)
+            op = self._op_of(recipes[settings[0]], mastered)
+            own = tuple(name for name, value in keywords.items() if type(value) is tuple)
+            columns = zip(
+                *(states if type(states[0]) is tuple else map(_arrays_in, states)), strict=True
+            )
+            arrays = itertools.chain(*zip(weights, grads, *columns, strict=True))
+            function_of(_on_many(op, own))(*arrays, out=list(weights), **keywords)
+        except (OpregError, TypeError, ValueError):
+            self.num_update = latest
+            return False
+        self._index_update_count.update(zip(indices, counts, strict=True))
+        return True
+
+
+def _arrays_in(state: Any) -> Sequence[NDArray]:
+    return () if state is None else state if isinstance(state, tuple | list) else (state,)
+
+
+def _merged(calls: dict[Any, dict[str, object]], order: Sequence[Hashable]) -> dict[str, object]:
+    """The keywords of many calls, with a tuple in that order for each one that they differ in."""
+    first, *others = calls.values()
+    own = [name for name in first if any(each[name] != first[name] for each in others)]
+    listed = list(map(calls.__getitem__, order)) if own else []
+    return first | {name: tuple([each[name] for each in listed]) for name in own}
+
 
 @functools.cache
-def _with_master(op: Op) -> Op:
-    return variant_of(op, op.name, master=True)
+def _on_many(op: Op, own: tuple[str, ...]) -> Op:
+    return multi_of(op, op.name, {name: name for name in own})
+
+
+def class_of(name: str, row: Row) -> type[Fused]:
+    """The class for a row of the table. Its own options may be given by position."""
+    kinds = inspect.Parameter
+    own = [
+        kinds(key, kinds.POSITIONAL_OR_KEYWORD, default=each) for key, each in row.options.items()
+    ]
+
+    def initialize(self: Fused, *args: Any, **keywords: Any) -> None:
+        given = inspect.Signature(own).bind(*args).arguments
+        Fused.__init__(self, **given, **keywords)
+
+    listed = [kinds("self", kinds.POSITIONAL_OR_KEYWORD), *own, kinds("common", kinds.VAR_KEYWORD)]
+    initialize.__signature__ = inspect.Signature(listed)  # type: ignore[attr-defined]
+    fields = {"__init__": initialize, "__doc__": row.doc, "__module__": "nd.optimizer", "_row": row}
+    return type(name, (Fused,), fields)

@@ -1,5 +1,7 @@
 """The Updater, which keeps an optimizer's states by index."""
 
+import itertools
+import operator
 from typing import Any
 
 from nd.ndarray import NDArray
@@ -8,6 +10,7 @@ from nd.optimizer.saving import Saved, decode, encode, mapped
 from opreg.core.errors import OpregTypeError, OpregValueError
 
 _PLAIN = (bool, int, float, type(None))
+_ABSENT = object()
 
 
 class Updater:
@@ -27,6 +30,11 @@ class Updater:
             raise OpregValueError(
                 f"{len(index)} indices need lists of as many gradients and weights"
             )
+        if len(index) > 1 and not self._loaded:
+            known = list(map(self.states.get, index, itertools.repeat(_ABSENT)))
+            fresh = any(map(operator.is_, known, itertools.repeat(_ABSENT)))
+            if not fresh and self.optimizer._updated_at_once(index, weight, grad, known):
+                return
         for key, each_grad, each in zip(index, grad, weight, strict=True):
             _check_pair(key, each_grad, each)
         states = [self._state_of(key, each) for key, each in zip(index, weight, strict=True)]

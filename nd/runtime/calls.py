@@ -1,5 +1,6 @@
 """Turns the arguments of a call into a plan, and remembers that for calls of the same kind."""
 
+import contextlib
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,10 +14,10 @@ from opreg.core.params import Params
 from opreg.core.record import Op
 from opreg.device.context import Context, as_context, current_context
 from opreg.runtime.dispatch import Plan, plan_for
+from opreg.runtime.numbers import REALS
 from opreg.storage import Dense
 
 MAX_REMEMBERED = 512  # per op, so that ever-changing shapes do not leak
-REALS = frozenset({float, int, np.float32, np.float64})
 CONSTANTS = REALS | {bool, str, type, type(None), np.int32, np.int64, Context}
 """Types whose values cannot change, and hold no array."""
 
@@ -76,6 +77,9 @@ class Resolver:
             if name in self._runtime and type(value) in REALS:
                 numbers[name] = value
                 key.append(name)
+            elif name in self._runtime and _are_reals(value):
+                numbers[name] = tuple(value)
+                key += name, len(value)
             elif isinstance(value, Handle):
                 arrays.append(value)
                 key += name, value._storage.spec
@@ -92,7 +96,8 @@ class Resolver:
             if all(map(_is_rememberable, (*args, *keywords.values()))):
                 if len(self._known) >= MAX_REMEMBERED:
                     self._known.clear()
-                self._known[tuple(key)] = known
+                with contextlib.suppress(TypeError):  # A list that is not of run-time numbers.
+                    self._known[tuple(key)] = known
         params, plan, order, parsed = known
         for name, value in numbers.items():
             if value is not parsed[name]:
@@ -145,7 +150,14 @@ class Resolver:
         return _Known(bound.params, plan, None if order == [*range(len(specs))] else order, numbers)
 
 
+def _are_reals(value: Any) -> bool:
+    return type(value) in (tuple, list) and REALS.issuperset(map(type, value))
+
+
+def is_constant(value: Any) -> bool:
+    """Whether a value holds no array. Only a list of them can change."""
+    return CONSTANTS.issuperset(map(type, value if type(value) in (tuple, list) else [value]))
+
+
 def _is_rememberable(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(type(item) in CONSTANTS for item in value)
-    return type(value) in CONSTANTS or isinstance(value, Handle | np.dtype)
+    return is_constant(value) or isinstance(value, Handle | np.dtype)

@@ -7,13 +7,15 @@ from typing import Any
 from nd.arrays.handle import Handle, wrap
 from nd.runtime import tape
 from nd.runtime.calls import Resolver, borrowed, is_foreign
-from nd.runtime.repeats import repeat_of, serial_of
+from nd.runtime.repeats import note_call, serial_of
 from nd.runtime.tape import mode
 from opreg.core.errors import OpregTypeError, OpregValueError
 from opreg.core.params import MODE
 from opreg.core.record import Op
 from opreg.core.registry import get_op
+from opreg.device.memory import note_writes
 from opreg.kernel.program import Launch
+from opreg.runtime.compute import Steps
 from opreg.runtime.dispatch import Plan
 from opreg.storage import empty
 from opreg.tools.reference import dress, signature_of
@@ -35,19 +37,16 @@ def function_of(op: Op) -> Callable[..., Any]:
         # The path of a small update is written out here, because each further call would show.
         try:
             last = out._repeat
-            same = last and last.op is op and last.serials == [*map(serial_of, args)]
+            same = last and last.op is op and last.out is out._storage
+            same = same and last.serials == [*map(serial_of, args)]
         except AttributeError:
             same = False
         if same and len(keywords) == len(known := last.keywords) and not mode.recording:
-            for name in keywords:
-                if keywords[name] is not known.get(name, known) and not last.adapt(
-                    name, keywords[name]
-                ):
+            for name, value in keywords.items():
+                if value is not known.get(name, known) and not last.numbers.take(name, value):
                     break
             else:
-                last.step()
-                for memory in last.written:
-                    memory.version += 1
+                last.run()
                 return out
         _write(resolver, args, keywords, out)
         return out
@@ -72,6 +71,10 @@ def _produce(resolver: Resolver, args: Sequence[Any], keywords: dict[str, Any]) 
 
 
 def _write(resolver: Resolver, args: Sequence[Any], keywords: dict[str, Any], out: Any) -> None:
+    outs = out if isinstance(out, list | tuple) and out else [out]
+    last = getattr(outs[0], "_repeat", None)
+    if last and last.op is resolver.op and not mode.recording and last.ran(args, keywords, outs):
+        return
     request = keywords.pop("req", None)
     params, plan, arrays = resolver.resolve(args, keywords)
     alone = isinstance(out, Handle) and len(plan.outputs) == 1
@@ -84,11 +87,13 @@ def _write(resolver: Resolver, args: Sequence[Any], keywords: dict[str, Any], ou
     inputs, outputs = [array._storage for array in arrays], [each._storage for each in targets]
     step = plan.prepare(params, inputs, outputs, request)
     step()
-    plan.note_writes(inputs, () if request == "null" else outputs)
+    note_writes(
+        [each.memory for each in plan.written(inputs, () if request == "null" else outputs)]
+    )
     if entries:
         tape.record_call(resolver.op, params, entries, targets)
-    elif alone and type(step) is Launch and step.scalars is params.scalars:
-        out._repeat = repeat_of(plan, step, args, keywords, out)
+    elif plan.runner.compiled and isinstance(step, Launch | Steps) and not plan.warning:
+        note_call(plan, params, args, keywords, targets)
 
 
 def _targets(plan: Plan, out: Any) -> list[Handle]:

@@ -3,12 +3,16 @@
 from typing import Annotated, Any
 
 from operators.updates.formulas import bias_correction
-from opreg import Array, Input, Momentum, array_op, parsers
-from opreg.core.dtypes import FLOAT32, INT64, widened
+from opreg import Array, Input, Momentum, Tensor, array_op, parsers, update_op
+from opreg.core.dtypes import FLOAT32, INT64
 from opreg.core.errors import OpregValueError
-from opreg.core.inference import InferShape, InferType, Shapes, Types, common_shape, first_known
+from opreg.core.inference import InferShape, InferType, Shapes, common_shape
 from opreg.core.params import Params
+from opreg.kernel import minimum, norm, where
+from opreg.kernel.expression import Axes
+from opreg.rules.layouts import Layout
 
+_SINGLE = Layout(axes=Axes.TENSOR, dtype=FLOAT32)
 Iteration = Annotated[Array, Input(on_cpu=True), "The int64 iteration counter, on the CPU."]
 RateArray = Annotated[Array, "The rate, as one float32."]
 
@@ -70,27 +74,19 @@ def _adam_rate(
     return xp.multiply(lr.reshape(1), bias_correction(beta1, beta2, step), out=out)
 
 
-def _lars_type(params: Params, inputs: Types, outputs: Types) -> tuple[Types, Types]:
-    return [first_known(inputs[:2])] * 2 + [FLOAT32] * 3, [FLOAT32]
-
-
-@array_op(infer_shape=_single_after(2), infer_type=_lars_type, gradient=None)
+@update_op
 def _lars_factor(
-    xp: Any,
-    weight: Annotated[Array, "The weight."],
-    grad: Annotated[Array, "Its gradient."],
-    wd: Annotated[Array, "The weight decay."],
-    trust: Annotated[Array, "The trust coefficient."],
-    lr_max: Annotated[Array, "The largest factor."],
+    weight: Annotated[Tensor, "The weight."],
+    grad: Tensor,
+    wd: Annotated[Tensor, _SINGLE, "The weight decay."],
+    trust: Annotated[Tensor, _SINGLE, "The trust coefficient."],
+    lr_max: Annotated[Tensor, _SINGLE, "The largest factor."],
     *,
     offset: Annotated[float, parsers.Float(0, finite=True), "Is added to the divisor."] = 0.5,
-) -> Array:
+) -> Annotated[Tensor, _SINGLE]:
     """LARS's factor on the rate: min(trust/(norm(grad)/norm(weight) + wd + offset), lr_max).
 
     It is 1 in place of that quotient where the weight is all zero, or the divisor is.
     """
-    flat = (x.reshape(-1).astype(widened(x.dtype), copy=False) for x in (weight, grad))
-    size, slope = (xp.sqrt(xp.dot(x, x)) for x in flat)
-    divisor = slope / size + wd.reshape(1) + offset
-    factor = xp.where((size == 0) | (divisor == 0), 1, trust.reshape(1) / divisor)
-    return xp.minimum(factor, lr_max.reshape(1)).astype(FLOAT32)
+    divisor = norm(grad) / norm(weight) + wd + offset
+    return minimum(where((norm(weight) == 0) | (divisor == 0), 1, trust / divisor), lr_max)

@@ -5,7 +5,7 @@ from typing import Any
 
 from opreg import Input, Op, on_every_device, per_input, register
 from opreg.core.params import Params
-from opreg.runtime.compute import Runner, Step
+from opreg.runtime.compute import Runner, Step, Steps
 from opreg.storage import assign
 
 
@@ -14,7 +14,7 @@ class _Keeper(Runner):
     description = "copy"
 
     def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
-        return lambda: None if outputs[0] is inputs[0] else assign(outputs[0], inputs[0])
+        return Steps() if outputs[0] is inputs[0] else lambda: assign(outputs[0], inputs[0])
 
 
 def _like_the_first(params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:

@@ -8,6 +8,7 @@ from operators.updates.formulas import (
     momentum_step,
     moving_average,
     track_moments,
+    variance,
 )
 from opreg import Bound, Decay, Epsilon, Momentum, Rate, Rescale, RowState, State, Tensor, update_op
 from opreg.kernel import clip, row_mean
@@ -113,7 +114,7 @@ def rmspropalex_update(
     """
     grad = clip(rescale_grad * grad + wd * weight, clip_gradient)
     track_moments(g, n, grad, gamma1, gamma1)
-    push = -lr * grad / denominator(n - g * g, inner=epsilon)
+    push = -lr * grad / denominator(variance(n, g), inner=epsilon)
     return clip(weight + momentum_step(delta, push, gamma2), clip_weights)
 
 

@@ -2,8 +2,9 @@
 
 from typing import Annotated
 
+from operators.optimizers.adagrad import _torch_rowwise_adagrad_update
+from operators.optimizers.common import Penalty, penalised
 from operators.updates.formulas import denominator, momentum_step, moving_average
-from operators.updates.pytorch import Penalty, _penalised, _torch_rowwise_adagrad_update
 from opreg import Epsilon, Momentum, Rate, RowState, State, Tensor, update_op
 from opreg.kernel import row_mean
 
@@ -107,7 +108,7 @@ def _caffe2_open_adagrad_update(
     wd: Penalty = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Adagrad that also gives each weight's own rate, which is negative, and its change."""
-    grad = _penalised(grad, weight, wd)
+    grad = penalised(grad, weight, wd)
     history[...] = decay * history + grad * grad
     rate = -lr / denominator(history, outer=epsilon)
     return weight + rate * grad, rate, rate * grad
@@ -153,6 +154,7 @@ def _caffe2_rare_row_adagrad_update(
     epsilon: Epsilon = 1e-4,
 ) -> Tensor:
     """Row-wise Adagrad in which each row has a weight decay of its own."""
+    wd[...] = wd  # Stored graphs have it as a state.
     return _torch_rowwise_adagrad_update(
         weight, grad + wd * weight, history, lr=lr, epsilon=epsilon
     )

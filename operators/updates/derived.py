@@ -6,15 +6,18 @@ from typing import Any
 from operators.updates import adam, lamb, sgd  # noqa: F401 - sgd registers its ops
 from opreg import Op, State, Tensor, get_op, register
 from opreg.kernel import where
-from opreg.rules import variant_of
 from opreg.rules.multi import multi_of
+from opreg.rules.update_rule import Function
+from opreg.rules.variants import with_master
 
 _RATES = {"lr": "lrs", "wd": "wds"}
 
 
-def _with_master(op: Op, name: str, aliases: tuple[str, ...] = ()) -> Op:
+def _with_master(op: Op, name: str, *aliases: str, function: Function | None = None) -> Op:
     doc = f"{op.name} for a 16-bit weight, with float32 states and master weight.\n\n{op.doc}"
-    return dataclasses.replace(variant_of(op, name, master=True), doc=doc, aliases=aliases)
+    return register(
+        dataclasses.replace(with_master(op, None, function), name=name, doc=doc, aliases=aliases)
+    )
 
 
 def _adamw_on_master(
@@ -26,24 +29,24 @@ def _adamw_on_master(
 
 
 def _register_sgd() -> None:
-    register(_with_master(get_op("nag_mom_update"), "mp_nag_mom_update"))
+    _with_master(get_op("nag_mom_update"), "mp_nag_mom_update")
     for name in ("sgd_update", "sgd_mom_update"):
         plain = get_op(name)
-        for op in (plain, register(_with_master(plain, f"mp_{name}"))):
+        for op in (plain, _with_master(plain, f"mp_{name}")):
             register(multi_of(op, f"multi_{op.name}", _RATES))
 
 
 def _register_adamw() -> None:
     plain = get_op("adamw_update")
-    mixed = _with_master(plain, "_mp_adamw_update", ("mp_adamw_update", "_contrib_mp_adamw_update"))
-    rule = dataclasses.replace(mixed.rule, function=_adamw_on_master, master=False)
-    for op in (plain, register(dataclasses.replace(mixed, rule=rule))):
+    aliases = "mp_adamw_update", "_contrib_mp_adamw_update"
+    for op in (plain, _with_master(plain, "_mp_adamw_update", *aliases, function=_adamw_on_master)):
         each = {**_RATES, "eta": "etas"}
         register(multi_of(op, f"_multi{op.name}", each, aliases=(f"multi{op.name}",)))
 
 
 def _register_lamb() -> None:
-    for op in (lamb.lamb_update, register(_with_master(lamb.lamb_update, "mp_lamb_update"))):
+    plain = get_op("lamb_update")
+    for op in (plain, _with_master(plain, "mp_lamb_update", function=lamb.lamb_on_master)):
         name, each = f"multi_{op.name}", {"lr": "learning_rates", "wd": "wds", "t": "step_count"}
         register(multi_of(op, f"_{name}", each, count="num_tensors", aliases=(name,)))
 

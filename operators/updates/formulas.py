@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TypeVar
 
 from opreg import State, Tensor
-from opreg.kernel import sqrt
+from opreg.kernel import maximum, sqrt
 from opreg.kernel.tracer import Value
 
 Number = TypeVar("Number", float, Tensor)
@@ -16,10 +16,15 @@ def moving_average(average: Tensor, sample: Tensor, kept: Value) -> Tensor:
     return kept * average + (1 - kept) * sample
 
 
-def track_moments(mean: State, variance: State, grad: Tensor, beta1: Value, beta2: Value) -> None:
+def track_moments(mean: State, squares: State, grad: Tensor, beta1: Value, beta2: Value) -> None:
     """Adds a gradient to the moving averages of itself and of its square."""
     mean[...] = moving_average(mean, grad, beta1)
-    variance[...] = moving_average(variance, grad * grad, beta2)
+    squares[...] = moving_average(squares, grad * grad, beta2)
+
+
+def variance(squares: Tensor, mean: Tensor) -> Tensor:
+    """From the two moments. Under a steady gradient, rounding could take it below zero."""
+    return maximum(squares - mean * mean, 0)
 
 
 def denominator(

@@ -15,7 +15,8 @@ from opreg.core.errors import OpregValueError
 from opreg.core.inference import Shapes, Types, same_float_type, same_shape
 from opreg.core.params import Params
 from opreg.kernel import where
-from opreg.rules.update import variant_of
+from opreg.rules.update import op_of
+from opreg.rules.variants import with_wide_states
 from opreg.runtime.dispatch import plan_for
 from opreg.storage import Dense
 
@@ -44,7 +45,7 @@ def _average_update(
     return average if feed_back else weight
 
 
-_AVERAGE = variant_of(_average_update.op, "_average_update", mixed=True)  # type: ignore[attr-defined]
+_AVERAGE = with_wide_states(op_of(_average_update))
 
 
 def _average(weight: Dense, average: Dense, kept: float, feed_back: bool = False) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from opreg.core.errors import OpregTypeError, did_you_mean
 from opreg.core.params import FROM_INPUT, Params
 from opreg.core.parsers import Optional
-from opreg.core.record import COUNT, Input, Op
+from opreg.core.record import COUNT, Input, Op, WhenGiven
 
 
 class Bound(NamedTuple):
@@ -41,6 +41,13 @@ def bind(
     for name in given.keys() & keywords.keys():
         raise OpregTypeError(f"{op.name}: {name} is given twice")
     given, named = _split(op, {**given, **keywords}, is_array)
+    flags = {item.when.flag: item.name for item in op.inputs if isinstance(item.when, WhenGiven)}
+    if flags and given.keys().isdisjoint(flags):
+        # Each array is in its declared place, so None marks an absent one.
+        for item, array in zip(op.inputs, arrays, strict=False):
+            if array is not None and named.setdefault(item.name, array) is not array:
+                raise OpregTypeError(f"{op.name}: {item.name} is given twice")
+        arrays, given = [], given | {flag: name in named for flag, name in flags.items()}
     if op.count_inputs:
         given = {**op.count_inputs(len(arrays) + len(named)), **given}
     elif variadic:

@@ -15,7 +15,7 @@ class OpregError(Exception):
 
     def within(self, place: str) -> "OpregError":
         """The same kind of error, with its place put first."""
-        return type(self)(f"{place}: {self}")
+        return type(self)(f"{place}: {self}") if place else self
 
 
 class OpregValueError(OpregError, ValueError):

@@ -2,6 +2,7 @@
 
 import array
 import enum
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -45,13 +46,29 @@ class Params(Mapping[str, Any]):
     def __init__(self, values: dict[str, Any], runtime: tuple[str, ...] = ()) -> None:
         self._values = values
         numbers = {name: values[name] for name in runtime if values[name] not in (None, FROM_INPUT)}
-        self.static = tuple({**values, **dict.fromkeys(numbers, RUNTIME)}.items())
+        lengths = {
+            name: (RUNTIME, len(each)) for name, each in numbers.items() if type(each) is tuple
+        }
+        self.static = tuple({**values, **dict.fromkeys(numbers, RUNTIME), **lengths}.items())
         """Equal for any two calls that can share a plan."""
-        self.scalars = array.array("d", [numbers.get(name, 0.0) for name in runtime])
-        """The run-time numbers in their declared order, as kernels take them."""
+        listed = [numbers.get(name, 0.0) for name in runtime]
+        tuples = [value for value in listed if type(value) is tuple]
+        singles = [0.0 if type(value) is tuple else value for value in listed]
+        self.scalars = array.array("d", itertools.chain(singles, *tuples))
+        """The run-time numbers in their declared order, as kernels take them; then the tuples'."""
+
+    def place_of(self, name: str, runtime: tuple[str, ...]) -> int:
+        """Where in `scalars` a run-time number is, or a tuple of them starts."""
+        at, values = runtime.index(name), self._values
+        if type(values[name]) is not tuple:
+            return at
+        earlier = (values[each] for each in runtime[:at])
+        return len(runtime) + sum(len(value) for value in earlier if type(value) is tuple)
 
     def with_numbers(self, numbers: dict[str, Any], runtime: tuple[str, ...]) -> "Params":
         """A copy in which some run-time numbers are other numbers, so `static` is the same."""
+        if tuple in map(type, numbers.values()):
+            return Params(self._values | numbers, runtime)
         copy = Params.__new__(Params)
         copy._values, copy.static = self._values | numbers, self.static
         copy.scalars = self.scalars[:]

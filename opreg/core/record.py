@@ -48,6 +48,16 @@ class Input:
     """The initializer, as its dumps() gives it, of the variable that a graph makes for it."""
 
 
+@dataclass(frozen=True)
+class WhenGiven:
+    """An Input's `when` that is a flag, which a call sets by giving the input."""
+
+    flag: str
+
+    def __call__(self, params: Params) -> bool:
+        return bool(params[self.flag])
+
+
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Op:
     """All that is known of an operator. docs/custom-operators.md explains the fields."""

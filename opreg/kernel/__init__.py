@@ -37,6 +37,15 @@ from opreg.kernel.functions import (
     trunc,
     where,
 )
+from opreg.kernel.reductions import (
+    column_mean,
+    column_sum,
+    global_sum,
+    norm,
+    tensor_max,
+    tensor_mean,
+    tensor_sum,
+)
 
 __all__ = [
     "abs",
@@ -49,12 +58,15 @@ __all__ = [
     "cbrt",
     "ceil",
     "clip",
+    "column_mean",
+    "column_sum",
     "cos",
     "cosh",
     "erf",
     "exp",
     "expm1",
     "floor",
+    "global_sum",
     "isfinite",
     "isnan",
     "log",
@@ -63,6 +75,7 @@ __all__ = [
     "log10",
     "maximum",
     "minimum",
+    "norm",
     "row_mean",
     "row_sum",
     "sign",
@@ -72,6 +85,9 @@ __all__ = [
     "square",
     "tan",
     "tanh",
+    "tensor_max",
+    "tensor_mean",
+    "tensor_sum",
     "trunc",
     "where",
 ]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from opreg.core.dtypes import FLOAT64, DType
 from opreg.device.context import activated, array_module
@@ -25,7 +26,7 @@ def evaluate(
     xp: Any,
     nodes: Sequence[Expression],
     real: DType,
-    scalars: Sequence[float],
+    scalars: Sequence[float] | NDArray[np.float64],
     leaf: Callable[..., Any],
 ) -> dict[Expression, Any]:
     """The value of each node, in order. leaf(node, *arguments) gives those that drivers supply."""

@@ -1,8 +1,10 @@
 """The straight-line graph that a rule is traced into."""
 
 import enum
+import functools
+import operator
 import weakref
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from opreg.core.forking import forkable_lock
@@ -27,6 +29,24 @@ class Level(enum.IntEnum):
     ELEMENT = 2
 
 
+class Axes(enum.IntEnum):
+    """What a value has one of. Or-ing two gives the axes of what is computed from both."""
+
+    GLOBAL = 0
+    TENSOR = 1
+    ROW = 3
+    COLUMN = 5
+    ELEMENT = 7
+
+    @property
+    def level(self) -> Level:
+        """Kernels walk along rows, so a value for each column changes at each element."""
+        return Level.ELEMENT if self > Axes.ROW else Level(self is Axes.ROW)
+
+
+_AXES = (Axes.GLOBAL, Axes.ROW, Axes.ELEMENT)
+
+
 class Expression:
     """An immutable node. Equal nodes are one object, so repeats merge and kernels hash quickly.
 
@@ -36,15 +56,17 @@ class Expression:
     scalar     run-time number `value`   position     the element's place in the first operand
     row_width  elements in a row         block_start  whether the row is the first of its block
     row_sum    its argument's sum along the row; row_max is alike
+
+    A rule's trace may also have the nodes of `reductions.py`, which no kernel does.
     """
 
-    __slots__ = ("__weakref__", "arguments", "kind", "level", "name", "value")
+    __slots__ = ("__weakref__", "arguments", "axes", "kind", "level", "name", "value")
 
     def __init__(
-        self, name: str, arguments: tuple["Expression", ...], kind: Kind, level: Level, value: Any
+        self, name: str, arguments: tuple["Expression", ...], kind: Kind, axes: Axes, value: Any
     ) -> None:
         self.name, self.arguments, self.value = name, arguments, value
-        self.kind, self.level = kind, level
+        self.kind, self.axes, self.level = kind, axes, axes.level
 
 
 _interned: weakref.WeakValueDictionary[Any, Expression] = weakref.WeakValueDictionary()
@@ -56,22 +78,31 @@ def expression(
     *arguments: Expression,
     kind: Kind = Kind.REAL,
     level: Level | None = None,
+    axes: Axes | None = None,
     value: Any = None,
 ) -> Expression:
-    """The one node with these fields. Its level is by default the highest of its arguments'."""
-    if level is None:
-        level = max((argument.level for argument in arguments), default=Level.UNIFORM)
-    key = (name, arguments, kind, level, repr(value))  # repr tells 0.0 from -0.0, and equates NaNs
+    """The one node with these fields. Without a level or axes, it varies as its arguments do."""
+    if level is not None:
+        axes = _AXES[level]
+    elif axes is None:
+        axes = Axes(functools.reduce(operator.or_, (each.axes for each in arguments), 0))
+    key = (name, arguments, kind, axes, repr(value))  # repr tells 0.0 from -0.0, and equates NaNs
     with _interning:
-        return _interned.setdefault(key, Expression(name, arguments, kind, level, value))
+        return _interned.setdefault(key, Expression(name, arguments, kind, axes, value))
 
 
-def ordered(roots: Iterable[Expression], within: Level = Level.UNIFORM) -> list[Expression]:
-    """Every node behind roots, each after its arguments. Nodes below `within` count as leaves."""
+def ordered(
+    roots: Iterable[Expression], within: Level = Level.UNIFORM, known: Container[Expression] = ()
+) -> list[Expression]:
+    """Every node behind roots, each after its arguments.
+
+    Nodes below `within`, and those that are known, count as leaves.
+    """
     done: dict[Expression, None] = {}
     stack = list(roots)[::-1]
     while stack:
-        arguments = stack[-1].arguments if stack[-1].level >= within else ()
+        node = stack[-1]
+        arguments = node.arguments if node.level >= within and node not in known else ()
         waiting = [argument for argument in arguments if argument not in done]
         if waiting:
             stack += waiting[::-1]

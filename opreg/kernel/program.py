@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import enum
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -68,6 +68,10 @@ class Kernel:
         return ordered([*(value for _, value in self.stores), *filter(None, [self.when])])
 
     @functools.cached_property
+    def written(self) -> frozenset[int]:
+        return frozenset(number for number, _ in self.stores)
+
+    @functools.cached_property
     def indexed(self) -> list[int]:
         """The operands that come with an index array."""
         return [at for at, operand in enumerate(self.operands) if operand.reach is Reach.INDEXED]
@@ -99,7 +103,7 @@ class Launch:
 
     executable: Executable
     operands: Sequence[Dense]
-    scalars: array.array[float]
+    scalars: array.array[float] | NDArray[np.float64]
     """Read afresh at each run."""
     count: int
     """Elements for the dense driver, rows for the row driver."""
@@ -124,32 +128,25 @@ def run_each(steps: Sequence[Callable[[], None]]) -> None:
 class Batch:
     """Launches that do not depend on each other, packed once by their back end to run as one.
 
-    It keeps them, and so their arrays, alive. The operands in `slots` may move: `point` gives
-    each the address that stands at its slot. This base class packs nothing.
+    It keeps them, and so their arrays, alive. The `moving` operands may take other addresses,
+    which count from the next call of `point`. This base class packs nothing.
     """
 
-    def __init__(self, launches: Sequence[Launch], slots: Mapping[Dense, int]) -> None:
+    def __init__(self, launches: Sequence[Launch], moving: Container[Dense] = ()) -> None:
         self.launches = launches
         self.run: Callable[[], None] = functools.partial(run_each, launches)
+        self._moving: list[tuple[memoryview, int, Dense]] = []
 
-    def point(self, addresses: NDArray[np.int64]) -> None:
-        """Takes effect in `run`, which may be another function afterwards."""
+    def _track(
+        self, words: memoryview, first: int, launch: Launch, moving: Container[Dense]
+    ) -> None:
+        """Notes that a launch's operands are packed in words, from the first on."""
+        numbered = enumerate(launch.operands, first)
+        self._moving += [(words, at, operand) for at, operand in numbered if operand in moving]
 
-
-def moving_words(
-    launches: Sequence[Launch], slots: Mapping[Dense, int], firsts: Sequence[int]
-) -> NDArray[np.int64]:
-    """Two rows: where packed launches hold the operands that may move, and their slots.
-
-    firsts has the word at which each launch's first operand is.
-    """
-    pairs = [
-        (first + at, slots[operand])
-        for launch, first in zip(launches, firsts, strict=True)
-        for at, operand in enumerate(launch.operands)
-        if operand in slots
-    ]
-    return np.array(pairs, np.int64).reshape(-1, 2).T.copy()
+    def point(self) -> None:
+        for words, at, operand in self._moving:
+            words[at] = operand.address
 
 
 class Executable:

@@ -2,17 +2,38 @@
 
 from __future__ import annotations
 
+import contextvars
+import dataclasses
 import numbers
+import operator
 from collections.abc import Callable
-from typing import Any, NoReturn, Self, TypeAlias
+from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 
 import numpy as np
 
 from opreg.core.errors import OpregTypeError
-from opreg.kernel.expression import Expression, Kind, expression
+from opreg.core.inference import Shape
+from opreg.kernel.expression import Axes, Expression, Kind, expression
 from opreg.kernel.primitives import PRIMITIVES
 
-Value: TypeAlias = "Tensor | float"
+
+@dataclasses.dataclass
+class Tracing:
+    """What is noted of the update rule that is being traced."""
+
+    shape: Shape
+    """The parameter's."""
+    global_sums: int = 0
+    condition: Expression | None = None
+
+
+tracing = contextvars.ContextVar[Tracing | None]("tracing", default=None)
+
+
+def current_tracing(what: str) -> Tracing:
+    if (found := tracing.get()) is None:
+        raise OpregTypeError(f"{what} is for update rules")
+    return found
 
 
 def constant(value: float, kind: Kind = Kind.REAL) -> Expression:
@@ -63,9 +84,26 @@ class Tensor:
 
     __slots__ = ("expression",)
     __array_priority__ = 1000  # so that a NumPy scalar on the left defers to us
+    _axes: ClassVar[Axes] = Axes.ELEMENT
 
     def __init__(self, node: Expression) -> None:
         self.expression = node
+
+    @property
+    def ndim(self) -> int:
+        """The parameter's number of axes. It is a Python int, so a rule can branch on it."""
+        return len(current_tracing("ndim").shape)
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        """The parameter's sizes. They reach the kernel at run time, but compare as ints do."""
+        return tuple(Size(axis, size) for axis, size in enumerate(current_tracing("shape").shape))
+
+    @property
+    def size(self) -> Tensor:
+        """The parameter's number of elements, at run time."""
+        current_tracing("size")
+        return measure("elements")
 
     __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swapped=True)
@@ -131,14 +169,46 @@ class Tensor:
         raise OpregTypeError("a traced value is no NumPy array; use opreg.kernel's functions")
 
 
+Value: TypeAlias = Tensor | float
+
+
+def measure(what: int | str) -> Tensor:
+    """The size of an axis of the parameter, or its "elements", "rows", "columns" or "height"."""
+    return Tensor(expression("size", axes=Axes.TENSOR, value=what))
+
+
+def _comparison(name: str) -> Callable[[Size, Any], Any]:
+    def method(self: Size, other: Any) -> Any:
+        if isinstance(other, Tensor) and not isinstance(other, Size):
+            return getattr(Tensor, name)(self, other)
+        return getattr(operator, name)(self._known, getattr(other, "_known", other))
+
+    return method
+
+
+class Size(Tensor):
+    """One size of the parameter. As a constant, it would make each shape compile a kernel."""
+
+    __slots__ = ("_known",)
+
+    def __init__(self, axis: int, known: int) -> None:
+        self.expression, self._known = measure(axis).expression, known
+
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("__lt__", "__le__", "__gt__", "__ge__"))
+    __eq__, __ne__ = map(_comparison, ("__eq__", "__ne__"))
+
+
 class State(Tensor):
     """An input that the rule updates in place, by `state[...] = value` or `state += value`."""
 
-    __slots__ = ()
+    __slots__ = ("_assigned",)
+
+    def __init__(self, node: Expression) -> None:
+        self.expression, self._assigned = node, False
 
     def __setitem__(self, key: Any, value: Value) -> None:
         _check_whole(key)
-        self.expression = as_expression(value)
+        self.expression, self._assigned = as_expression(value), True
 
     def _become(self, value: Tensor) -> Self:
         self[...] = value
@@ -161,6 +231,28 @@ class RowState(State):
     """A state with one value for each row of the weight. Assign it row_mean() or row_sum()."""
 
     __slots__ = ()
+    _axes = Axes.ROW
+
+
+class ColumnState(State):
+    """A state with one value for each column. Assign it column_mean() or column_sum()."""
+
+    __slots__ = ()
+    _axes = Axes.COLUMN
+
+
+class TensorState(State):
+    """A state of one number for each parameter. Assign it what norm() or tensor_sum() give."""
+
+    __slots__ = ()
+    _axes = Axes.TENSOR
+
+
+class GlobalState(State):
+    """A state of one number for the whole optimizer. Assign it what global_sum() gives."""
+
+    __slots__ = ()
+    _axes = Axes.GLOBAL
 
 
 def _check_whole(key: Any) -> None:

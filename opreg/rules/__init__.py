@@ -2,6 +2,6 @@
 
 from opreg.rules.arrays import array_op
 from opreg.rules.elementwise import elementwise_op
-from opreg.rules.update import update_op, variant_of
+from opreg.rules.update import update_op
 
-__all__ = ["array_op", "elementwise_op", "update_op", "variant_of"]
+__all__ = ["array_op", "elementwise_op", "update_op"]

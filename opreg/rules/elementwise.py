@@ -50,6 +50,8 @@ class ElementwiseRule:
 class ElementwiseRunner(Runner):
     """Runs the compiled kernel, on inputs that may need broadcasting."""
 
+    compiled = True
+
     def __init__(self, call: Call, formula: Formula | None = None) -> None:
         super().__init__(call)
         out, shapes = call.outputs[0], [spec.shape for spec in call.inputs]

@@ -1,17 +1,18 @@
 """Derives, from an update op, the op that updates many weights in one call."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from opreg.core.errors import OpregValueError
 from opreg.core.params import REQUIRED, Param, Params
 from opreg.core.parsers import Int, Tuple
 from opreg.core.record import Input, Op
-from opreg.kernel.program import run_each
-from opreg.runtime.compute import Call, Runner, Step, on_every_device
+from opreg.runtime.compute import Call, Runner, Step, Steps, on_every_device
 from opreg.runtime.dispatch import Plan, plan_for
+from opreg.runtime.packing import interleaved
 
 
 def multi_of(
@@ -27,9 +28,15 @@ def multi_of(
     `each` names the tuples that take the place of the parameters that differ between weights,
     as in {"lr": "lrs"}. `count` names the parameter that holds the number of weights.
     """
-    groups = _Groups(op, each, count)
+    groups = _Groups(op, name, each, count)
     params = [
-        Param(each[param.name], Tuple(param.parser), REQUIRED, f"Each weight's {param.name}.")
+        Param(
+            each[param.name],
+            Tuple(param.parser),
+            REQUIRED,
+            f"Each weight's {param.name}.",
+            runtime=True,
+        )
         if param.name in each
         else param
         for param in op.params
@@ -48,7 +55,6 @@ def multi_of(
         infer_storage=groups.infer_storage,
         compute=on_every_device(groups.runner, groups.runner),
         gradient=None,
-        check=groups.check,
         count_inputs=lambda arrays: {count: max(1, arrays // groups.size)},
         list_inputs=groups.list_inputs,
     )
@@ -57,26 +63,26 @@ def multi_of(
 class _Groups:
     """Splits a call into one call of the single op for each weight."""
 
-    def __init__(self, op: Op, each: Mapping[str, str], count: str) -> None:
+    def __init__(self, op: Op, name: str, each: Mapping[str, str], count: str) -> None:
+        self.name = name
         self.op, self.each, self.count, self.size = op, each, count, len(op.inputs)
 
-    def check(self, params: Params) -> None:
+    def list_inputs(self, params: Params) -> list[Input]:
         for name in self.each.values():
             if len(params[name]) != params[self.count]:
                 raise OpregValueError(
                     f"{name} has {len(params[name])} values for {params[self.count]} weights"
-                )
-
-    def list_inputs(self, params: Params) -> list[Input]:
+                ).within(self.name)
         return [
             dataclasses.replace(item, name=f"{item.name}_{number}")
             for number in range(params[self.count])
             for item in self.op.inputs
         ]
 
-    def params_of(self, params: Params, number: int) -> Params:
+    def params_of(self, params: Params) -> Params:
+        """The first weight's. The others differ from them only in run-time numbers."""
         values = {
-            name: params[self.each[name]][number] if name in self.each else params[name]
+            name: params[self.each[name]][0] if name in self.each else params[name]
             for name in self.op.params_by_name
         }
         return Params(values, self.op.runtime_params)
@@ -90,8 +96,9 @@ class _Groups:
         """The rule for shapes or dtypes that applies the single op's to each weight."""
 
         def infer_all(params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
+            single = self.params_of(params)
             found = [
-                infer(self.params_of(params, number), group, [outputs[number]])
+                infer(single, group, [outputs[number]])
                 for number, group in enumerate(self.split(params, inputs))
             ]
             own = [item for group, _ in found for item in group[: self.size]]
@@ -100,10 +107,8 @@ class _Groups:
         return infer_all
 
     def infer_storage(self, params: Params, stypes: Sequence[str]) -> list[str] | None:
-        found = [
-            self.op.infer_storage(self.params_of(params, number), group)
-            for number, group in enumerate(self.split(params, stypes))
-        ]
+        single = self.params_of(params)
+        found = [self.op.infer_storage(single, group) for group in self.split(params, stypes)]
         return [each[0] if each else "default" for each in found] if any(found) else None
 
     def runner(self, call: Call) -> Runner:
@@ -113,21 +118,30 @@ class _Groups:
 class _MultiUpdate(Runner):
     def __init__(self, call: Call, groups: _Groups) -> None:
         super().__init__(call)
-        self.groups = groups
+        self.groups, self.single = groups, groups.params_of(call.params)
         self.plans: list[Plan] = [
-            plan_for(groups.op, groups.params_of(call.params, number), specs, call.ctx)
-            for number, specs in enumerate(groups.split(call.params, call.inputs))
+            plan_for(groups.op, self.single, specs, call.ctx)
+            for specs in groups.split(call.params, call.inputs)
         ]
         self.in_place = [(number * groups.size,) for number in range(len(self.plans))]
         self.description = f"{self.plans[0].runner.description}, {len(self.plans)} weights"
-        self.latest: tuple[Params | None, list[Params]] = None, []
+        self.compiled = all(plan.runner.compiled and not plan.warning for plan in self.plans)
+        names = [groups.each.get(name, name) for name in groups.op.runtime_params]
+        firsts = [call.params.place_of(name, call.op.runtime_params) for name in names]
+        own = [name in groups.each for name in groups.op.runtime_params]
+        self.places = np.array(firsts, np.intp) + np.outer(range(len(self.plans)), own)
+        """Where in the call's scalars each number of each weight is."""
 
     def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
-        seen, singles = self.latest
-        if seen is not params:
-            singles = [self.groups.params_of(params, number) for number in range(len(outputs))]
-            self.latest = params, singles
-        parts = zip(self.plans, singles, self.groups.split(params, inputs), outputs, strict=True)
-        return functools.partial(
-            run_each, [plan.prepare(single, group, [out]) for plan, single, group, out in parts]
-        )
+        numbers: Any = np.empty(self.places.shape)
+        steps, given = [], np.frombuffer(params.scalars)
+        parts = zip(self.plans, numbers, self.groups.split(params, inputs), outputs, strict=True)
+        for plan, scalars, group, out in parts:
+            single = self.single.with_numbers({}, ())
+            single.scalars = scalars
+            steps.append(plan.prepare(single, group, [out]))
+
+        def spread() -> None:
+            given.take(self.places, out=numbers)
+
+        return Steps([spread, interleaved(steps)])

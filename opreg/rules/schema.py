@@ -27,8 +27,8 @@ class Schema(NamedTuple):
     """Positional arguments are inputs, and keyword-only ones parameters."""
 
     inputs: tuple[Input, ...]
-    classes: tuple[Any, ...]
-    """What each input is annotated as."""
+    hints: tuple[tuple[Any, list[Any]], ...]
+    """For each input, and then the result: its bare type, and its other annotations."""
     params: tuple[Param, ...]
     doc: str
 
@@ -36,7 +36,7 @@ class Schema(NamedTuple):
 def schema_of(function: Callable[..., Any], *, skip: int = 0, own: tuple[str, ...] = ()) -> Schema:
     """Leaves out the first `skip` arguments and the keywords in `own`, which the family passes."""
     hints = _hints(function)
-    inputs, classes, params = [], [], []
+    inputs, own_hints, params = [], [], []
     for argument in list(inspect.signature(function).parameters.values())[skip:]:
         name, hint = argument.name, hints.get(argument.name)
         if name in own or argument.kind is argument.VAR_KEYWORD:
@@ -53,10 +53,11 @@ def schema_of(function: Callable[..., Any], *, skip: int = 0, own: tuple[str, ..
         item = next((extra for extra in extras if isinstance(extra, Input)), Input())
         variadic = argument.kind is argument.VAR_POSITIONAL
         inputs.append(replace(item, name=name, doc=doc or item.doc, variadic=variadic))
-        classes.append(base)
+        own_hints.append((base, extras))
     if any(item.variadic for item in inputs) and all(param.name != COUNT for param in params):
         params.append(Param(COUNT, parsers.Int(1), doc="The number of inputs."))
-    return Schema(tuple(inputs), tuple(classes), tuple(params), inspect.getdoc(function) or "")
+    own_hints.append(_unwrap(hints.get("return"))[::2])
+    return Schema(tuple(inputs), tuple(own_hints), tuple(params), inspect.getdoc(function) or "")
 
 
 def params_of(function: Callable[..., Any]) -> tuple[Param, ...]:
@@ -79,6 +80,13 @@ def _unwrap(hint: Any) -> tuple[Any, str, list[Any]]:
     base, *extras = typing.get_args(hint)
     texts = [extra for extra in extras if isinstance(extra, str)]
     return base, texts[-1] if texts else "", [e for e in extras[::-1] if not isinstance(e, str)]
+
+
+def without_none(hint: Any) -> tuple[Any, str, list[Any]] | None:
+    """X of the hint `X | None`, unwrapped."""
+    others = [each for each in typing.get_args(hint) if each is not type(None)]
+    either = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    return _unwrap(others[0]) if either and len(others) == 1 else None
 
 
 def _param(argument: inspect.Parameter, hint: Any) -> Param:

@@ -10,10 +10,12 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+import cachetools
 import numpy as np
 
 from opreg.core.dtypes import INT64, DType, is_float, widened
 from opreg.core.errors import OpregTypeError
+from opreg.core.forking import forkable_lock
 from opreg.core.inference import Shape
 from opreg.device.context import Context, activated, array_module
 from opreg.kernel.backends import executable_for
@@ -97,7 +99,9 @@ def _operand(shape: Shape, whole: Shape, dtype: DType, cut: int) -> Operand:
     return Operand(dtype, level, reach)
 
 
-@functools.lru_cache(maxsize=32)
+@cachetools.cached(
+    cachetools.LRUCache(16 << 20, lambda index: index.array.nbytes + 1024), lock=forkable_lock()
+)
 def _row_index(own: Shape, whole: Shape, ctx: Context) -> Dense:
     xp = array_module(ctx)
     with activated(ctx):

@@ -6,21 +6,20 @@ from typing import Any, TypeVar, overload
 
 from opreg.core.errors import OpregTypeError
 from opreg.core.params import Param
-from opreg.core.parsers import Bool, Float, Int
-from opreg.core.record import Input, Op
-from opreg.core.registry import register
-from opreg.kernel.tracer import RowState, State, Tensor
-from opreg.rules.schema import is_number, schema_of
-from opreg.rules.update_rule import GRADIENT, LAZY, SCALE, SEED, WEIGHT, UpdateRule
+from opreg.core.parsers import Bool
+from opreg.core.record import Input, Op, WhenGiven
+from opreg.core.registry import get_op, register
+from opreg.kernel.expression import Axes
+from opreg.kernel.tracer import State
+from opreg.rules.layouts import Initial, Layout, Width
+from opreg.rules.schema import is_number, schema_of, without_none
+from opreg.rules.update_rule import GRADIENT, LAZY, WEIGHT, Function, UpdateRule
 from opreg.rules.update_runners import DenseUpdate, sparse_update
 from opreg.runtime.compute import on_every_device
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _LAZY = Param(LAZY, Bool(), True, "With a row_sparse gradient, update only the rows that it lists.")
-_SEED = Param(SEED, Int(0, 2**32 - 1), 0, "Seeds the rounding; vary it each step.", runtime=True)
-_SCALE = Param(SCALE, Float(), 1.0, "Multiplies the gradient before all else.", runtime=True)
-_MASTER = Input("weight32", "A float32 copy of the weight, which the rule reads.", mutated=True)
 _DOCS = {
     WEIGHT: "The weight. Pass it as out, too, to update it in place.",
     GRADIENT: "Its gradient.",
@@ -37,6 +36,7 @@ def update_op(
     lazy_rows: bool = False,
     outputs: tuple[str, ...] = ("output",),
     replace: bool = False,
+    stacked: bool = False,
 ) -> Callable[[F], F]: ...
 def update_op(
     function: F | None = None,
@@ -47,105 +47,108 @@ def update_op(
     lazy_rows: bool = False,
     outputs: tuple[str, ...] = ("output",),
     replace: bool = False,
+    stacked: bool = False,
 ) -> F | Callable[[F], F]:
     """Registers rule(weight, grad, *states, *, **params), which returns the new weight, as an op.
 
-    The signature is the schema: positional arguments are inputs, those annotated as State or
-    RowState are mutated, and keyword-only ones are parameters. With lazy_rows, a row_sparse
-    gradient updates only the rows it lists, unless the call says lazy_update=False.
+    The signature is the schema: positional arguments are inputs, those annotated as a kind of
+    State are mutated, and keyword-only ones are parameters. With lazy_rows, a row_sparse
+    gradient updates only the rows it lists, unless the call says lazy_update=False. A row is
+    all but the first axis or, with stacked, the last axis of a stack of matrices.
     The rule itself is returned, so that other rules can call it. It also has the op, as `.op`.
     """
 
     def declare(rule: F) -> F:
-        op = _record(rule, name or rule.__name__, aliases, lazy_rows, outputs)
-        rule.op = register(op, replace=replace)  # type: ignore[attr-defined]
+        op = record_of(rule, name, lazy_rows=lazy_rows, outputs=outputs, stacked=stacked)
+        rule.op = register(dataclasses.replace(op, aliases=aliases), replace=replace)  # type: ignore[attr-defined]
         return rule
 
     return declare(function) if function else declare
 
 
-def _record(
-    function: Callable[..., Any],
-    name: str,
-    aliases: tuple[str, ...],
-    lazy_rows: bool,
-    outputs: tuple[str, ...],
+def update_rule(*, lazy_rows: bool = False, stacked: bool = False) -> Callable[[F], F]:
+    """As update_op, but the op gets no name in the registry, so no stored graph can rest on it."""
+
+    def declare(rule: F) -> F:
+        rule.op = record_of(rule, lazy_rows=lazy_rows, stacked=stacked)  # type: ignore[attr-defined]
+        return rule
+
+    return declare
+
+
+def op_of(rule: object) -> Op:
+    """The update op that has this name, or this function as its rule; or the op itself."""
+    op = get_op(rule) if isinstance(rule, str) else getattr(rule, "op", rule)
+    if not (isinstance(op, Op) and isinstance(op.rule, UpdateRule)):
+        raise OpregTypeError(f"expected a rule declared with update_op, not {rule!r:.80}")
+    return op
+
+
+def record_of(
+    function: Function,
+    name: str | None = None,
+    *,
+    lazy_rows: bool = False,
+    outputs: tuple[str, ...] = ("output",),
+    stacked: bool = False,
 ) -> Op:
-    schema = schema_of(function)
-    classes = tuple(kind if kind in (State, RowState) else Tensor for kind in schema.classes)
-    if not classes or classes[WEIGHT] is not Tensor or any(i.variadic for i in schema.inputs):
+    """The op of a rule, not yet registered."""
+    schema, name = schema_of(function), name or function.__name__
+    *hints, (_, returned) = schema.hints
+    inputs = tuple(map(_layout, range(len(hints)), schema.inputs, hints))
+    weight = inputs[WEIGHT].input if inputs else None
+    if not weight or weight.mutated or weight.when or any(i.variadic for i in schema.inputs):
         raise OpregTypeError(
             f"{name}: a rule takes fixed inputs, the first being the weight, a Tensor"
         )
-    inputs = tuple(
-        dataclasses.replace(
-            item,
-            mutated=kind is not Tensor,
-            doc=item.doc or (_DOCS.get(at, "") if kind is Tensor else "A state of the optimizer."),
-        )
-        for at, (item, kind) in enumerate(zip(schema.inputs, classes, strict=True))
-    )
-    params = tuple(
+    own = tuple(
         dataclasses.replace(param, runtime=is_number(param), accepts_array=is_number(param))
         for param in schema.params
     )
-    rule = UpdateRule(
-        function,
-        names=tuple(item.name for item in inputs),
-        classes=classes,
-        keywords=tuple(param.name for param in params),
-        numbers=tuple(param.name for param in params if param.runtime),
-        outputs=len(outputs),
+    flags = tuple(
+        Param(when.flag, Bool(), False, f"Whether there is {each.name}. Giving it implies that.")
+        for each in inputs
+        if isinstance(when := each.input.when, WhenGiven)
     )
+    result = next((extra for extra in returned if isinstance(extra, Layout)), Layout())
+    params, keywords = own + (_LAZY,) * lazy_rows + flags, tuple(param.name for param in own)
+    rule = UpdateRule(
+        function, inputs, tuple(map(result.named, outputs)), params, keywords, stacked
+    )
+    return op_with(rule, name, schema.doc)
+
+
+def _layout(position: int, item: Input, hint: tuple[Any, list[Any]]) -> Layout:
+    """An input's layout, from its class and from any Layout or Initial among its annotations."""
+    (kind, extras), doc, when = hint, item.doc, item.when
+    if inner := without_none(kind):
+        kind, doc, extras = inner[0], doc or inner[1], extras + inner[2]
+        when = when or WhenGiven(f"with_{item.name}")
+    is_state = isinstance(kind, type) and issubclass(kind, State)
+    axes = kind._axes if is_state else Axes.ELEMENT
+    layout = Layout(axes=axes, dtype=Width.ANY if axes <= Axes.TENSOR else Width.SAME)
+    for extra in reversed(extras):
+        if isinstance(extra, Layout):
+            layout = extra
+        elif isinstance(extra, Initial):
+            layout = dataclasses.replace(layout, initial=extra.value)
+    doc = doc or ("A state of the optimizer." if is_state else _DOCS.get(position, ""))
+    item = dataclasses.replace(item, mutated=is_state, doc=doc, when=when)
+    return dataclasses.replace(layout, input=item)
+
+
+def op_with(rule: UpdateRule, name: str, doc: str) -> Op:
+    """The op that runs a rule."""
     return Op(
         name=name,
-        doc=schema.doc,
-        aliases=aliases,
-        inputs=inputs,
-        params=(*params, _LAZY) if lazy_rows else params,
-        outputs=outputs,
+        doc=doc,
+        inputs=tuple(each.input for each in rule.inputs),
+        params=rule.params,
+        outputs=tuple(each.name for each in rule.outputs),
+        infer_shape=rule.infer_shape,
+        infer_type=rule.infer_type,
+        infer_storage=rule.infer_storage,
         compute=on_every_device(DenseUpdate, sparse_update),
         gradient=None,
-        **_fields_of(rule),
-    )
-
-
-def _fields_of(rule: UpdateRule) -> dict[str, Any]:
-    inference = ("infer_shape", "infer_type", "infer_storage")
-    return {"rule": rule, **{field: getattr(rule, field) for field in inference}}
-
-
-def variant_of(
-    op: Op,
-    name: str,
-    *,
-    master: bool = False,
-    following: bool = False,
-    mixed: bool = False,
-    stochastic: bool = False,
-    scaled: bool = False,
-) -> Op:
-    """An unregistered op with the rule of an update op, at other precisions.
-
-    master adds the input weight32 and makes the states float32; with following, weight32 counts
-    only where it still rounds to the 16-bit weight. mixed lets each state be float32 or 16-bit,
-    whatever the weight is. stochastic adds the parameter seed, for 16-bit stores. scaled adds
-    gradient_scale, as the last parameter.
-    """
-    base: UpdateRule = op.rule
-    rule = dataclasses.replace(
-        base,
-        names=base.names + (_MASTER.name,) * master,
-        classes=base.classes + (State,) * master,
-        numbers=base.numbers + (SEED,) * stochastic + (SCALE,) * scaled,
-        master=master,
-        mixed=mixed,
-        stochastic=stochastic,
-        scaled=scaled,
-        following=following,
-    )
-    inputs = op.inputs + (_MASTER,) * master
-    params = op.params + (_SEED,) * stochastic + (_SCALE,) * scaled
-    return dataclasses.replace(
-        op, name=name, aliases=(), inputs=inputs, params=params, **_fields_of(rule)
+        rule=rule,
     )

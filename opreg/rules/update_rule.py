@@ -1,169 +1,167 @@
-"""An update rule: how it is inferred, and how it becomes a kernel."""
+"""An update rule: how it is inferred, and how it is traced."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
-from opreg.core.dtypes import FLOAT32, FLOAT64, DType, is_float, widened
-from opreg.core.errors import OpregTypeError, OpregValueError
-from opreg.core.inference import Shapes, Types, common_shape, first_known, is_known, size_of
-from opreg.core.params import FROM_INPUT, Params
-from opreg.kernel.expression import Expression, Level
+from opreg.core.dtypes import FLOAT32, FLOAT64, DType, is_float
+from opreg.core.errors import OpregTypeError, warn
+from opreg.core.inference import Shape, Shapes, Types, common_shape, first_known
+from opreg.core.params import FROM_INPUT, Param, Params
+from opreg.kernel.expression import Axes, Expression, expression
 from opreg.kernel.functions import where
-from opreg.kernel.program import Kernel, Operand, Reach, load, scalar
-from opreg.kernel.rounding import noise, round_stochastically, rounds_to
-from opreg.kernel.tracer import RowState, State, Tensor, as_expression
+from opreg.kernel.program import Kernel, Reach, scalar
+from opreg.kernel.rounding import noise, round_stochastically
+from opreg.kernel.tracer import State, Tensor, Tracing, Value, as_expression, tracing
+from opreg.rules.layouts import Encoding, Layout, Width
+from opreg.rules.stages import GRADIENT, Stage, Trace, stages_of
 from opreg.storage import ORDERED_SLICES, SUMMED_SLICES
 
-WEIGHT, GRADIENT = 0, 1
-LAZY, SEED, SCALE = "lazy_update", "seed", "gradient_scale"
+__all__ = ["GRADIENT", "LAZY", "REACHES", "SEED", "WEIGHT", "Function", "UpdateRule"]
+
+WEIGHT = 0
+LAZY, SEED = "lazy_update", "seed"
 REACHES = {"row_sparse": Reach.DIRECT, SUMMED_SLICES: Reach.SUMMED, ORDERED_SLICES: Reach.IN_TURN}
 """How the row driver reads each storage type of a sparse gradient."""
 
+Function: TypeAlias = Callable[..., Value | tuple[Value, ...]]
 
-@dataclass(frozen=True)
+_NUMBER = Layout(axes=Axes.GLOBAL, dtype=Width.ANY)  # a parameter that comes as an array
+_ADVICE = {
+    Axes.ROW: "one value a row: use row_mean or row_sum",
+    Axes.COLUMN: "one value a column: use column_mean or column_sum",
+    Axes.TENSOR: "one value: use tensor_mean, tensor_sum, tensor_max or norm",
+    Axes.GLOBAL: "one value for all parameters: use global_sum",
+}
+
+
+@dataclass(frozen=True, eq=False)
 class UpdateRule:
     """A function (weight, gradient, *others, **params) that returns the new weight."""
 
-    function: Callable[..., Any]
-    names: tuple[str, ...]
-    classes: tuple[type[Tensor], ...]
-    """Tensor, State or RowState, for each input of the op."""
+    function: Function
+    inputs: tuple[Layout, ...]
+    outputs: tuple[Layout, ...]
+    params: tuple[Param, ...]
     keywords: tuple[str, ...]
-    numbers: tuple[str, ...]
-    """The op's run-time parameters."""
-    outputs: int = 1
-    master: bool = False
-    """The last input is a float32 copy of the weight, which the rule sees in its place."""
-    mixed: bool = False
-    """States may have another float type than the weight."""
-    stochastic: bool = False
-    """Values stored in 16 bits are rounded stochastically."""
-    scaled: bool = False
-    """The gradient is multiplied by a run-time number before the rule sees it."""
-    following: bool = False
-    """The master copy gives way wherever something else has written to the weight."""
+    """Those of the op's parameters that the function takes."""
+    stacked: bool = False
+    """The weight is a stack of matrices in its last two axes, rather than one of its first."""
+
+    def present(self, params: Params) -> list[Layout]:
+        """The inputs of one call, but for the numbers that come as arrays."""
+        return [each for each in self.inputs if not each.input.when or each.input.when(params)]
+
+    def _layouts(self, params: Params, inputs: int) -> list[Layout]:
+        own = self.present(params)
+        return [*own, *[_NUMBER] * (inputs - len(own)), *self.outputs]
 
     def infer_shape(self, params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shapes, Shapes]:
-        whole = [s for s, kind in zip(inputs, self.classes, strict=False) if kind is not RowState]
-        shape = common_shape([*whole, *outputs])
-        if shape == () and RowState in self.classes:
-            raise OpregValueError("a weight of rank 0 has no rows")
-        found = []
-        for kind, given in zip(self.classes, inputs, strict=False):
-            # A state per row may be a vector or, as in MXNet, a column.
-            per_row = shape and (shape[0], *(1,) * (len(given or (0,)) - 1))
-            found.append(per_row if kind is RowState else shape)
-        for given in inputs[len(self.classes) :]:
-            found.append(
-                given if given is not None and is_known(given) and size_of(given) == 1 else (1,)
-            )
-        return found, [shape] * len(outputs)
+        pairs = list(zip(self._layouts(params, len(inputs)), [*inputs, *outputs], strict=True))
+        weight = common_shape([given for each, given in pairs if each.axes is Axes.ELEMENT])
+        found = [each.inferred_shape(weight, given, stacked=self.stacked) for each, given in pairs]
+        return found[: len(inputs)], found[len(inputs) :]
 
     def infer_type(self, params: Params, inputs: Types, outputs: Types) -> tuple[Types, Types]:
-        own = list(zip(inputs, self.classes, strict=False))
-        loose = [kind is not Tensor and (self.master or self.mixed) for _, kind in own]
-        dtype = first_known(
-            [*(t for t, free in zip(inputs, loose, strict=False) if not free), *outputs]
-        )
-        for name, (given, _) in zip(self.names, own, strict=True):
-            if given is not None and not is_float(given):
-                raise OpregTypeError(f"{name} must hold floats, not {given}")
-        wide = None if dtype is None else widened(dtype)
-        found: list[DType | None] = []
-        for (given, _), free in zip(own, loose, strict=True):
-            narrow = self.mixed and given is not None and given.itemsize == 2 and dtype != FLOAT64
-            found.append(dtype if not free else given if narrow else wide)
-        if self.master:
-            found[len(own) - 1] = wide
-        return [*found, *inputs[len(own) :]], [dtype] * len(outputs)
+        pairs = list(zip(self._layouts(params, len(inputs)), [*inputs, *outputs], strict=True))
+        for each, given in pairs[: len(inputs)]:
+            if each is not _NUMBER and given is not None and not is_float(given):
+                raise OpregTypeError(f"{each.name} must hold floats, not {given}")
+        weight = first_known([given for each, given in pairs if each.dtype is Width.SAME])
+        found = [
+            given if each is _NUMBER else each.inferred_dtype(weight, given)
+            for each, given in pairs
+        ]
+        return found[: len(inputs)], found[len(inputs) :]
 
     def infer_storage(self, params: Params, stypes: Sequence[str]) -> list[str] | None:
         """The sparse kernel needs a sparse gradient. The weight and states may be row_sparse."""
-        if len(self.classes) <= GRADIENT or self.classes[GRADIENT] is not Tensor:
+        layouts = self._layouts(params, len(stypes))
+        if len(self.inputs) <= GRADIENT or self.inputs[GRADIENT].input.mutated:
             return None
-        for at, stype in enumerate(stypes):
-            written = at == WEIGHT or (at < len(self.classes) and self.classes[at] is not Tensor)
-            allowed = REACHES if at == GRADIENT else ("default", "row_sparse")[: 1 + written]
+        for at, (each, stype) in enumerate(zip(layouts, stypes, strict=False)):
+            in_rows = at == WEIGHT or (each.input.mutated and each.axes in (Axes.ROW, Axes.ELEMENT))
+            allowed = REACHES if at == GRADIENT else ("default", "row_sparse")[: 1 + in_rows]
             if stype not in allowed:
                 return None
-        return [stypes[WEIGHT]] if self.outputs == 1 else None
-
-    def kernel(
-        self, name: str, params: Params, dtypes: Sequence[DType], reach: Reach | None
-    ) -> Kernel:
-        """The kernel on the inputs, then the outputs. With a reach, it visits listed rows."""
-        operands = [self._operand(at, dtype, reach) for at, dtype in enumerate(dtypes)]
-        operands += [operands[WEIGHT]] * self.outputs
-        tensors = [kind(load(at, operands[at])) for at, kind in enumerate(self.classes)]
-        values = self._values(params, operands)
-        arguments = self._arguments(tensors, values, dtypes[WEIGHT])
-        returned = self.function(*arguments, **{key: values[key] for key in self.keywords})
-        results = returned if isinstance(returned, tuple) else (returned,)
-        if returned is None or len(results) != self.outputs:
-            raise OpregTypeError(
-                f"the rule must return {self.outputs} value(s), the new weight first"
-            )
-        if self.master:
-            tensors[-1][...] = results[0]
-
-        real = FLOAT64 if dtypes[WEIGHT] == FLOAT64 else FLOAT32
-        stores = [
-            (at, self._settled(at, state, real))
-            for at, state in enumerate(tensors)
-            if isinstance(state, State) and state.expression is not load(at, operands[at])
+        like_weight = [(each.axes, each.dtype) for each in self.outputs] == [
+            (Axes.ELEMENT, Width.SAME)
         ]
-        stores += [(at, as_expression(result)) for at, result in enumerate(results, len(dtypes))]
-        if self.stochastic:
-            stores = self._rounded(stores, operands, values[SEED], len(dtypes))
-        return Kernel(name, tuple(operands), tuple(stores), real)
+        return [stypes[WEIGHT]] if like_weight else None
 
-    def _arguments(
-        self, tensors: list[Tensor], values: dict[str, Any], dtype: DType
-    ) -> list[Tensor]:
-        arguments = [tensors[-1][...], *tensors[1:-1]] if self.master else list(tensors)
-        if self.following:
-            master, weight = arguments[WEIGHT], tensors[WEIGHT]
-            arguments[WEIGHT] = where(rounds_to(master, weight, dtype), master, weight)
-        if self.scaled:
-            arguments[GRADIENT] = values[SCALE] * arguments[GRADIENT]
-        return arguments
+    def trace(self, name: str, params: Params, dtypes: Sequence[DType], shape: Shape) -> Trace:
+        """Runs the function on traced values. The trace's arrays are the inputs, then outputs."""
+        layouts, count = self._layouts(params, len(dtypes)), len(dtypes)
+        outputs = self.infer_type(params, dtypes, [None] * len(self.outputs))[1]
+        types = [*dtypes, *(dtypes[WEIGHT] if each is None else each for each in outputs)]
+        arrays = [expression("load", axes=each.axes, value=at) for at, each in enumerate(layouts)]
+        own = self.present(params)
+        tensors = {
+            each.name: (State if each.input.mutated else Tensor)(array)
+            for each, array in zip(own, arrays, strict=False)
+        }
+        values = self._values(params, arrays[len(own) : count])
+        token = tracing.set(noted := Tracing(shape))
+        try:
+            arguments = [tensors.get(each.name) for each in self.inputs]
+            returned = self.function(*arguments, **{key: values[key] for key in self.keywords})
+        finally:
+            tracing.reset(token)
+        results = returned if isinstance(returned, tuple) else (returned,)
+        if returned is None or len(results) != len(self.outputs):
+            raise OpregTypeError(
+                f"the rule must return {len(self.outputs)} value(s), the new weight first"
+            )
 
-    def _operand(self, at: int, dtype: DType, reach: Reach | None) -> Operand:
-        if at >= len(self.classes):
-            return Operand(dtype, Level.UNIFORM)
-        level = Level.ROW if self.classes[at] is RowState else Level.ELEMENT
-        if reach is None:
-            return Operand(dtype, level)
-        return Operand(dtype, level, reach if at == GRADIENT else Reach.INDEXED)
+        real, stores = FLOAT64 if dtypes[WEIGHT] == FLOAT64 else FLOAT32, {}
+        for at, (state, tensor) in enumerate(tensors.items()):
+            if isinstance(tensor, State) and not tensor._assigned:
+                warn(f"{name} never writes its state {state}; assign it as {state}[...] = value")
+            if tensor.expression is not arrays[at]:
+                stores[at] = _flushed(tensor, FLOAT64 if types[at] == FLOAT64 else real)
+        stores.update(enumerate((Tensor(as_expression(each)) for each in results), count))
+        streams = 0
+        for at, value in stores.items():
+            layout = layouts[at]
+            if value.expression.axes | layout.axes != layout.axes:
+                raise OpregTypeError(f"{layout.name} holds {_ADVICE[layout.axes]}")
+            if layout.encoding is Encoding.STOCHASTIC and types[at].itemsize == 2:
+                stores[at] = round_stochastically(value, types[at], noise(values[SEED], streams))
+                streams += 1
+        return Trace(
+            name,
+            tuple(zip(arrays, types, strict=True)),
+            tuple((arrays[at], value.expression) for at, value in stores.items()),
+            real,
+            noted.condition,
+        )
 
-    def _values(self, params: Params, operands: Sequence[Operand]) -> dict[str, Any]:
+    def _values(self, params: Params, fed: Sequence[Expression]) -> dict[str, Tensor]:
         """The parameters as the rule sees them: numbers are traced, the rest are themselves."""
-        values, at = dict(params), len(self.classes)
-        for number, name in enumerate(self.numbers):
+        values, arrays = dict(params), iter(fed)
+        for number, name in enumerate(param.name for param in self.params if param.runtime):
             if params[name] is FROM_INPUT:
-                values[name] = Tensor(load(at, operands[at]))
-                at += 1
+                values[name] = Tensor(next(arrays))
             elif params[name] is not None:
                 values[name] = scalar(number)
         return values
 
-    def _settled(self, at: int, state: State, real: DType) -> Expression:
-        """A decaying average would stay subnormal for ever, which is slow on many processors."""
-        if self.classes[at] is RowState and state.expression.level is Level.ELEMENT:
-            raise OpregTypeError(f"{self.names[at]} holds one value a row: use row_mean or row_sum")
-        return where(abs(state) < float(np.finfo(real).tiny), 0, state).expression
+    def stages(
+        self, name: str, params: Params, dtypes: Sequence[DType], reach: Reach | None
+    ) -> Sequence[Stage]:
+        """Its kernels on a matrix. With a reach, they visit listed rows."""
+        return stages_of(self.trace(name, params, dtypes, (2, 2)), reach, False, reach is not None)
 
-    def _rounded(
-        self, stores: list[tuple[int, Expression]], operands: list[Operand], seed: Tensor, out: int
-    ) -> list[tuple[int, Expression]]:
-        rounded, stream = [], 0
-        for at, node in stores:
-            value, dtype = Tensor(node), operands[at].dtype
-            if dtype.itemsize == 2 and not (self.master and at == out):
-                value = round_stochastically(value, dtype, noise(seed, stream))
-                stream += 1
-            rounded.append((at, value.expression))
-        return rounded
+    def kernel(
+        self, name: str, params: Params, dtypes: Sequence[DType], reach: Reach | None
+    ) -> Kernel:
+        """Of those, the last that visits the elements: the one that writes the weight."""
+        stages = self.stages(name, params, dtypes, reach)
+        return [stage.kernel for stage in stages if stage.over is Axes.ELEMENT][-1]
+
+
+def _flushed(state: Tensor, real: DType) -> Tensor:
+    """A decaying average would stay subnormal for ever, which is slow on many processors."""
+    return where(abs(state) < float(np.finfo(real).tiny), 0, state)

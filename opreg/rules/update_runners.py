@@ -1,68 +1,114 @@
 """Runs an update rule on a dense gradient, on a sparse one's rows, or on every row."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from opreg.core.params import Params
 from opreg.device.context import CPU, activated, array_module
 from opreg.kernel.backends import executable_for
-from opreg.kernel.expression import Level
+from opreg.kernel.expression import Axes, Level
 from opreg.kernel.program import Launch, Reach
+from opreg.rules.launches import Launches, Matrix, Operands
+from opreg.rules.stages import Stage, stages_of
 from opreg.rules.update_rule import GRADIENT, LAZY, REACHES, WEIGHT, UpdateRule
 from opreg.runtime.compute import Call, Runner, Step
+from opreg.runtime.totals import Part
 from opreg.storage import Dense, RowSlices, RowSparse, assign
 
 BLOCK = 1 << 20  # elements of a sparse gradient that are made dense at a time
 
 
-class _UpdateRunner(Runner):
+class DenseUpdate(Runner):
     in_place = ((WEIGHT,),)
+    compiled = True
 
     def __init__(self, call: Call, reach: Reach | None = None) -> None:
         super().__init__(call)
         rule: UpdateRule = call.op.rule
-        self.kernel = rule.kernel(call.op.name, call.params, [s.dtype for s in call.inputs], reach)
-        self.executable = executable_for(self.kernel, call.ctx)
-        self.description = f"{self.executable.backend} kernel"
-
-
-class DenseUpdate(_UpdateRunner):
-    def __init__(self, call: Call) -> None:
-        super().__init__(call)
-        weight = call.inputs[WEIGHT]
-        self.count, self.width = weight.size, 1
-        if self.kernel.by_rows and weight.shape:
-            self.count, self.width = weight.shape[0], weight.width
+        weight, dtypes = call.inputs[WEIGHT], [spec.dtype for spec in call.inputs]
+        self.stacked = rule.stacked and len(weight.shape) > 2
+        sparse = any(spec.stype != "default" for spec in call.inputs)
+        trace = rule.trace(call.op.name, call.params, dtypes, weight.shape)
+        self.stages = stages_of(trace, reach, self.stacked, sparse)
+        self.executables = [executable_for(stage.kernel, call.ctx) for stage in self.stages]
+        self.description = f"{self.executables[0].backend} kernel"
+        if len(self.stages) > 1:
+            self.description = f"{len(self.stages)} {self.description}s"
+        self.plain = len(self.stages) == 1 and all(k.name == "load" for k in self.stages[0].keys)
+        """It is one kernel on the call's own arrays, as most rules are."""
+        self.plain &= self.stages[0].over is Axes.ELEMENT and not self.stacked
+        keys = [key for stage in self.stages for key in stage.keys]
+        self.fixed_axes = int(any(s.kernel.by_rows and not s.kernel.ragged for s in self.stages))
+        """The rule would give the same with all but so many leading axes in another order."""
+        if rule.stacked or any(
+            k.axes is Axes.COLUMN or (k.name == "size" and k.value != "elements") for k in keys
+        ):
+            self.fixed_axes = len(weight.shape)
 
     def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
-        return Launch(self.executable, (*inputs, *outputs), params.scalars, self.count, self.width)
+        return self.rounds(params, inputs, outputs, None)[0]
+
+    def rounds(
+        self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any], part: Part | None
+    ) -> Sequence[Step]:
+        return self._rounds(params, Operands((*inputs, *outputs), inputs[WEIGHT].spec.shape), part)
+
+    def _rounds(self, params: Params, operands: Operands, part: Part | None) -> Sequence[Step]:
+        if self.plain:  # This gives what Launches would, at a third of the cost.
+            (executable,), (arrays, shape, indexes, groups) = self.executables, operands
+            kernel, spec = executable.kernel, arrays[WEIGHT].spec
+            extent = (shape[0], spec.width) if kernel.by_rows and shape else (spec.size, 1)
+            own = [indexes[at] for at in kernel.indexed]
+            return [Launch(executable, arrays, params.scalars, *extent, own, groups)]
+        return self._staged(Launches(params, operands, self.call.ctx, self.stacked, part))
+
+    def _staged(self, launches: Launches) -> Sequence[Step]:
+        for stage, executable in zip(self.stages, self.executables, strict=True):
+            launches.add(stage, executable)
+        return launches.rounds
 
 
-class ListedRowsUpdate(_UpdateRunner):
-    """Touches only the rows that the gradient lists. Its steps suit that gradient alone."""
+class _SparseUpdate(DenseUpdate):
+    """Its steps suit one gradient alone, and update the weight in place."""
+
+    compiled = False
+
+    def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
+        (out,) = outputs
+        if out is inputs[WEIGHT]:
+            return self.rounds(params, inputs, outputs, None)[0]
+
+        def on_a_copy() -> None:
+            assign(out, inputs[WEIGHT])
+            self.prepare(params, [out, *inputs[1:]], outputs)()
+
+        return on_a_copy
+
+
+class ListedRowsUpdate(_SparseUpdate):
+    """Acts as if the rows that the gradient lists were the whole parameter."""
 
     def __init__(self, call: Call) -> None:
         super().__init__(call, REACHES[call.inputs[GRADIENT].stype])
         self.description += ", listed rows"
 
-    def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
-        out, gradient = outputs[0], inputs[GRADIENT]
-        if out is not inputs[WEIGHT]:
-            return _on_a_copy(self, params, inputs, out)
-        rows, operands = gradient.rows, [*inputs, out]
-        operands[GRADIENT] = gradient.values
-        indexes = []
-        for at in self.kernel.indexed:
-            stored = isinstance(operands[at], RowSparse)
-            indexes.append(operands[at].locate(rows) if stored else rows)
-            if stored:
-                operands[at] = operands[at].values
+    def rounds(
+        self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any], part: Part | None
+    ) -> Sequence[Step]:
+        gradient, arrays = inputs[GRADIENT], [*inputs, *outputs]
+        rows, arrays[GRADIENT] = gradient.rows, gradient.values
+        indexes = [rows] * len(arrays)
+        for at, each in enumerate(arrays):
+            if isinstance(each, RowSparse):
+                arrays[at], indexes[at] = each.placed(rows)
         groups = gradient.groups if isinstance(gradient, RowSlices) else None
-        count, width = rows.spec.size, out.spec.width
-        return Launch(self.executable, operands, params.scalars, count, width, indexes, groups)
+        shape = (rows.spec.size, *gradient.spec.shape[1:])
+        return self._rounds(params, Operands(arrays, shape, indexes, groups), part)
 
 
-class EveryRowUpdate(_UpdateRunner):
+class EveryRowUpdate(_SparseUpdate):
     """Acts as on the dense gradient, of which it holds one block at a time."""
 
     def __init__(self, call: Call, warning: str) -> None:
@@ -70,59 +116,63 @@ class EveryRowUpdate(_UpdateRunner):
         self.warning = warning
         self.description += ", every row"
 
-    def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
-        if outputs[0] is not inputs[WEIGHT]:
-            return _on_a_copy(self, params, inputs, outputs[0])
-        return lambda: self._update(params, [*inputs, *outputs])
-
-    def _update(self, params: Params, operands: list[Any]) -> None:
-        gradient, ctx = operands[GRADIENT], self.call.ctx
-        if isinstance(gradient, RowSlices):
-            gradient = gradient.summed()
-        operands[GRADIENT] = None
-        operands = [each.filled() if isinstance(each, RowSparse) else each for each in operands]
-        (total, *rest), width = gradient.spec.shape, gradient.spec.width
-        rows, values = gradient.rows.array, gradient.values.array
-        # Finding a block's rows would make a GPU wait, so there the table is one block.
-        size = max(1, BLOCK // max(1, width) if ctx is CPU else total)
-        for start in range(0, total, size):
-            count = min(size, total - start)
-            listed = (
-                slice(*rows.searchsorted([start, start + count])) if size < total else slice(None)
-            )
-            with activated(ctx):
-                dense = array_module(ctx).zeros((count, *rest), values.dtype)
-                dense[rows[listed] - start] = values[listed]
-            block = [
-                Dense(dense)
-                if storage is None
-                else storage
-                if operand.level is Level.UNIFORM
-                else storage.view(storage.array[start : start + count])
-                for storage, operand in zip(operands, self.kernel.operands, strict=True)
-            ]
-            extent = (count, width) if self.kernel.by_rows else (count * width, 1)
-            Launch(self.executable, block, params.scalars, *extent)()
+    def rounds(
+        self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any], part: Part | None
+    ) -> Sequence[Step]:
+        gradient, arrays = inputs[GRADIENT], [*inputs, *outputs]
+        gradient = gradient.summed() if isinstance(gradient, RowSlices) else gradient
+        arrays[GRADIENT] = gradient.values
+        arrays = [each.filled() if isinstance(each, RowSparse) else each for each in arrays]
+        operands = Operands(arrays, gradient.spec.shape)
+        launches = _InBlocks(params, operands, self.call.ctx, self.stacked, part)
+        launches.gradient = gradient
+        return self._staged(launches)
 
 
-def _on_a_copy(runner: Runner, params: Params, inputs: Sequence[Any], out: Any) -> Step:
-    def step() -> None:
-        assign(out, inputs[WEIGHT])
-        runner.prepare(params, [out, *inputs[1:]], [out])()
+class _InBlocks(Launches):
+    gradient: RowSparse
 
-    return step
+    def wrapped(self, stage: Stage, launch: Launch) -> Step:
+        keys = [(key.name, key.value) for key in stage.keys]
+        if ("load", GRADIENT) not in keys:
+            return launch
+        at = keys.index(("load", GRADIENT))
+        return functools.partial(_run_in_blocks, launch, at, self.gradient, self.matrix)
+
+
+def _run_in_blocks(launch: Launch, number: int, gradient: RowSparse, matrix: Matrix) -> None:
+    """Runs a launch whose operand of that number is to be the dense gradient."""
+    spec, kernel, depth = gradient.spec, launch.executable.kernel, launch.depth
+    (total, *rest), rows, values = spec.shape, gradient.rows.array, gradient.values.array
+    # Finding a block's rows would make a GPU wait, so there the table is one block.
+    size = max(1, BLOCK // max(1, spec.width * depth) if spec.ctx is CPU else total) * depth
+    for start in range(0, total, size):
+        count = min(size, total - start)
+        listed = slice(*rows.searchsorted([start, start + count])) if size < total else slice(None)
+        with activated(spec.ctx):
+            dense = array_module(spec.ctx).zeros((count, *rest), values.dtype)
+            dense[rows[listed] - start] = values[listed]
+            first, block = start * matrix.rows // total, list(launch.operands)
+            for at, (storage, operand) in enumerate(zip(block, kernel.operands, strict=True)):
+                if at != number and operand.level and operand.reach is not Reach.FIRST:
+                    row = first // depth if operand.reach is Reach.BLOCK else first
+                    skipped = row * matrix.columns if operand.level is Level.ELEMENT else row
+                    block[at] = storage.view(storage.array.reshape(-1)[skipped:])
+        block[number] = Dense(dense)
+        dataclasses.replace(launch, operands=block, count=launch.count * count // total)()
 
 
 def sparse_update(call: Call) -> Runner:
     """As in MXNet, an update is lazy only if the weight and its states are stored alike."""
-    if not call.params.get(LAZY):
+    rule, weight = call.op.rule, call.inputs[WEIGHT]
+    if not call.params.get(LAZY) or (rule.stacked and len(weight.shape) > 2):
         return EveryRowUpdate(call, "")
-    weight = call.inputs[WEIGHT]
-    for item, spec in zip(call.declared, call.inputs, strict=True):
-        if item.mutated and spec.stype != weight.stype:
+    for layout, spec in zip(rule.present(call.params), call.inputs, strict=False):
+        in_rows = layout.input.mutated and layout.axes in (Axes.ROW, Axes.ELEMENT)
+        if in_rows and spec.stype != weight.stype:
             return EveryRowUpdate(
                 call,
                 f"{call.op.name} updates every row, because {call.declared[WEIGHT].name} has "
-                f"{weight.stype} storage and {item.name} has {spec.stype}",
+                f"{weight.stype} storage and {layout.name} has {spec.stype}",
             )
     return ListedRowsUpdate(call)

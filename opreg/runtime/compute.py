@@ -12,10 +12,19 @@ from opreg.core.params import MODE, Params
 from opreg.core.record import COUNT, Input, Op
 from opreg.device.context import Context, activated, array_module
 from opreg.device.memory import overlap
+from opreg.runtime.totals import Part
 from opreg.storage import Dense, Spec, Storage, assign, converted, empty
 
 Step: TypeAlias = Callable[[], None]
 """Work that has been checked, and only needs doing."""
+
+
+class Steps(list[Step]):
+    """Steps in order, as one. A prepared call sees into them, and packs their launches."""
+
+    def __call__(self) -> None:
+        for step in self:
+            step()
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,8 @@ class Runner:
     description = "array function"
     lasting = False
     """Its steps look at what sparse operands store only when they run, so they can be kept."""
+    compiled = False
+    """Its steps take numbers from params.scalars, and dense operands by address, as they run."""
     warning = ""
     """Given at every call, where sparse input costs as much as dense."""
 
@@ -51,6 +62,12 @@ class Runner:
     def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
         """The step that fills outputs. Preparing it changes no value."""
         raise NotImplementedError
+
+    def rounds(
+        self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any], part: Part
+    ) -> Sequence[Step]:
+        """The same as part of a joint step, cut wherever it needs a sum over all the parts."""
+        return [self.prepare(params, inputs, outputs)]
 
     def produce(self, params: Params, inputs: Sequence[Storage]) -> Sequence[Storage]:
         """Computes into fresh storage."""

@@ -1,5 +1,6 @@
 """The one path from an op and its operands to a compute function. Both fronts use it."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,15 +11,18 @@ from opreg.core.errors import (
     OpregTypeError,
     OpregValueError,
     StorageFallbackWarning,
+    placed,
     warn,
 )
 from opreg.core.inference import SHAPE, TYPE, is_known, refine
 from opreg.core.params import Params
 from opreg.core.record import Input, Op
 from opreg.device.context import CPU, Context, current_context
+from opreg.device.memory import note_writes
 from opreg.kernel.backends import overriding_backend
 from opreg.runtime.compute import Call, Runner, Step
 from opreg.runtime.staging import REQUESTS, is_direct, staged
+from opreg.runtime.totals import Part
 from opreg.storage import Spec, Storage, empty, spec_of
 
 MAX_PLANS = 1024  # per op, so that ever-changing shapes do not leak
@@ -49,11 +53,25 @@ class Plan:
             warn(self.warning, StorageFallbackWarning)
         if request == "write" and is_direct(self, inputs, outputs):
             return self.runner.prepare(params, inputs, outputs)
-        try:
+
+        def rounds_of(sources: Sequence[Storage], targets: Sequence[Storage]) -> list[Step]:
+            return [self.runner.prepare(params, sources, targets)]
+
+        with placed(self.call.op.name):
             self._check_outputs(outputs, request)
-            return staged(self, params, inputs, outputs, request)
-        except OpregError as error:
-            raise error.within(self.call.op.name) from None
+            return staged(self, inputs, outputs, request, rounds_of, early=False)[0]
+
+    def rounds(
+        self, params: Params, inputs: Sequence[Storage], outputs: Sequence[Storage], part: Part
+    ) -> Sequence[Step]:
+        """As prepare, for an update that is part of a joint step."""
+        if self.warning:
+            warn(self.warning, StorageFallbackWarning)
+        rounds_of = functools.partial(self.runner.rounds, params, part=part)
+        if is_direct(self, inputs, outputs):
+            return rounds_of(inputs, outputs)
+        with placed(self.call.op.name):
+            return staged(self, inputs, outputs, "write", rounds_of, early=True)
 
     def run(
         self,
@@ -65,21 +83,20 @@ class Plan:
         """Runs one call, into outputs or into fresh storage."""
         if outputs is not None:
             self.prepare(params, inputs, outputs, request)()
-            self.note_writes(inputs, outputs)
+            note_writes(
+                [each.memory for each in self.written(inputs, () if request == "null" else outputs)]
+            )
         elif self.warning or self.mutated or not all(storage.owner for storage in inputs):
             outputs = [empty(spec) for spec in self.outputs]
             self.prepare(params, inputs, outputs)()
-            self.note_writes(inputs, ())
+            note_writes([inputs[at].memory for at in self.mutated])
         else:
             outputs = self.runner.produce(params, inputs)
         return outputs
 
-    def note_writes(self, inputs: Sequence[Storage], outputs: Sequence[Storage]) -> None:
-        """Tells autograd that a step has written its states and these outputs."""
-        for storage in outputs:
-            storage.memory.version += 1
-        for position in self.mutated:
-            inputs[position].memory.version += 1
+    def written(self, inputs: Sequence[Storage], outputs: Sequence[Storage]) -> list[Storage]:
+        """These outputs, and the call's states."""
+        return [*outputs, *[inputs[at] for at in self.mutated]]
 
     def _check_outputs(self, outputs: Sequence[Storage], request: str) -> None:
         if request not in REQUESTS:

@@ -6,15 +6,18 @@ temporaries, as do the add and null requests. All other calls go direct.
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from opreg.core.errors import OpregValueError
-from opreg.core.params import Params
 from opreg.device.memory import overlaps_itself
+from opreg.kernel.program import run_each
 from opreg.runtime.compute import Step
 from opreg.storage import Dense, Storage, accumulate, assign, empty, shares_memory
+from opreg.storage.overlap import are_apart
+from opreg.storage.placeholder import Placeholder
 
 if TYPE_CHECKING:
     from opreg.runtime.dispatch import Plan
@@ -33,16 +36,33 @@ def is_direct(plan: Plan, inputs: Sequence[Storage], outputs: Sequence[Storage])
             return False
         owners.add(storage.owner)
         expected += 1
+    replaced = set(plan.mutated)
     for storage, safe in zip(outputs, plan.runner.in_place):  # noqa: B905
         if safe and storage is inputs[safe[0]]:
             expected -= 1
-    return len(owners) == expected and None not in owners
+            replaced.add(safe[0])
+    if len(owners) == expected and None not in owners:
+        return True
+    written = [*outputs, *[inputs[at] for at in plan.mutated]]
+    read = [storage for at, storage in enumerate(inputs) if at not in replaced]
+    usable = all(map(_is_plain, read)) and all(map(_is_plain_and_writable, written))
+    return usable and are_apart(written, read)
 
 
 def staged(
-    plan: Plan, params: Params, inputs: Sequence[Storage], outputs: Sequence[Storage], request: str
-) -> Step:
-    """The step for any call. Its result is that of reading every input before writing anything."""
+    plan: Plan,
+    inputs: Sequence[Storage],
+    outputs: Sequence[Storage],
+    request: str,
+    rounds_of: Callable[[Sequence[Storage], Sequence[Storage]], Sequence[Step]],
+    *,
+    early: bool,
+) -> Sequence[Step]:
+    """The rounds of any call. Its result is that of reading every input before writing anything.
+
+    rounds_of prepares it on plain operands: at once if early, and otherwise, in one round, only
+    when those have their values.
+    """
     declared = plan.call.declared
     written = [(declared[at].name, inputs[at]) for at in plan.mutated]
     _check_writable(written)
@@ -77,12 +97,13 @@ def staged(
     copied = [at for at, storage in enumerate(inputs) if sources[at] is not storage]
     apart = [(o, t) for o, t in zip(outputs, targets, strict=True) if not _same_elements(o, t)]
     if not copied and not apart:
-        return plan.runner.prepare(params, sources, targets)
+        return rounds_of(sources, targets)
 
-    def step() -> None:
+    def fetch() -> None:
         for at in copied:
             assign(sources[at], inputs[at])
-        plan.runner.prepare(params, sources, targets)()
+
+    def deliver() -> None:
         for at in copied:
             if declared[at].mutated:
                 assign(inputs[at], sources[at])
@@ -92,13 +113,18 @@ def staged(
             elif request == "add":
                 accumulate(output, target)
 
-    return step
+    *first, last = (
+        rounds_of(sources, targets) if early else [lambda: rounds_of(sources, targets)[0]()]
+    )
+    # These are not Steps, so that no other call comes between a copy and its use.
+    whole = [*([fetch, each] for each in first), [fetch, last, deliver]]
+    return [functools.partial(run_each, steps) for steps in whole]
 
 
 def _check_writable(written: Sequence[tuple[str, Storage]]) -> None:
     for name, storage in written:
         if isinstance(storage, Dense) and storage.owner is None:
-            if not getattr(storage.array.flags, "writeable", True):
+            if not _is_writable(storage):
                 raise OpregValueError(f"{name} is read-only")
             if overlaps_itself(storage.array):
                 raise OpregValueError(f"{name} cannot be written: its elements overlap each other")
@@ -111,6 +137,16 @@ def _check_writable(written: Sequence[tuple[str, Storage]]) -> None:
 
 def _is_plain(storage: Storage) -> bool:
     return not isinstance(storage, Dense) or storage.plain
+
+
+def _is_writable(storage: Storage) -> bool:
+    if storage.owner or not isinstance(storage, Dense) or isinstance(storage, Placeholder):
+        return True
+    return getattr(storage.array.flags, "writeable", True)
+
+
+def _is_plain_and_writable(storage: Storage) -> bool:
+    return _is_plain(storage) and _is_writable(storage)
 
 
 def _same_elements(first: Storage, second: Storage) -> bool:

@@ -19,7 +19,7 @@ from opreg.device.memory import Memory, address_of, allocate
 class Spec:
     """An array without its values. Equal specs are one object, so plans are quick to look up."""
 
-    __slots__ = ("__weakref__", "ctx", "dtype", "shape", "size", "stype", "width")
+    __slots__ = ("__weakref__", "ctx", "dtype", "nbytes", "shape", "size", "stype", "width")
 
     def __init__(self, shape: Shape, dtype: DType, stype: str, ctx: Context) -> None:
         if len(shape) > MAX_RANK or min(shape, default=0) < 0:
@@ -30,6 +30,7 @@ class Spec:
             raise OpregValueError(f"a {stype} array cannot have the shape {shape}")
         self.shape, self.dtype, self.stype, self.ctx = shape, dtype, stype, ctx
         self.size = math.prod(shape)
+        self.nbytes = self.size * dtype.itemsize
         self.width = math.prod(shape[1:])
         """The number of elements in a row."""
 

@@ -41,7 +41,9 @@ class Column:
         ctx = self.dense.spec.ctx
         note_writes([self.dense.memory])
         with activated(ctx):
-            self.dense.array[_on(places, ctx)] = moved(values, ctx) if np.ndim(values) else values
+            self.dense.array[_on(places, ctx)] = (
+                values if np.isscalar(values) else moved(values, ctx)
+            )
 
 
 def _on(places: Ids | slice, ctx: Context) -> Array:

@@ -4,11 +4,9 @@ import functools
 import time
 from collections.abc import Sequence
 
-from opreg.core.errors import OpregError
 from opreg.device.context import wait_for
-from opreg.device.memory import Memory
-from opreg.runtime.compute import Step
-from opreg.storage import Dense, Outline, Storage
+from opreg.runtime.prepared import Prepared, Work
+from opreg.storage import Storage
 from sym.execution import simplifying
 from sym.execution.buffers import assign_buffers
 from sym.execution.fusion import fuse
@@ -35,47 +33,35 @@ class Program:
         self._instructions = listing.instructions
         self._storages = assign_buffers(listing, reuse=optimize)
         self.outputs = [self._storages[value] for value in listing.results]
-        self._steps: tuple[list[tuple[str, Step]], ...] = ([], [])
-        self._written: tuple[set[Memory], ...] = ({s.memory for s in self.outputs}, set())
+        self._works: tuple[list[tuple[str, Work]], ...] = ([], [])
         for each in self._instructions:
-            self._steps[each.phase].append((each.name, self._step(each)))
-            written = [*each.overwritten(), *each.outputs]
-            self._written[each.phase].update(value.home.memory for value in written if value.home)
-
-    def _step(self, each: Instruction) -> Step:
-        inputs = [self._storages[value] for value in each.inputs]
-        outputs = [self._storages[value] for value in each.outputs]
-        prepare = functools.partial(each.plan.prepare, each.params, inputs, outputs, each.request)
-        dense = all(isinstance(storage, Dense | Outline) for storage in inputs + outputs)
-        if dense or (each.plan.runner.lasting and not each.plan.warning):
-            try:
-                return prepare()
-            except OpregError as error:
-                raise error.within(f"node {each.name!r}") from None
-        return lambda: prepare()()  # What a sparse array stores changes from run to run.
+            inputs = [self._storages[value] for value in each.inputs]
+            outputs = [self._storages[value] for value in each.outputs]
+            work = Work(
+                each.plan, each.params, inputs, outputs, each.request, f"node {each.name!r}"
+            )
+            self._works[each.phase].append((each.name, work))
+        self._phases = [Prepared([work for _, work in works]) for works in self._works]
 
     def reads(self, storage: Storage) -> bool:
         return any(value.home is storage for value in self._storages)
 
     def run(self, phase: int, seconds: dict[str, float] | None = None) -> None:
         """Runs one phase. Given seconds, adds each step's time to it."""
-        for memory in self._written[phase]:
-            memory.version += 1
-        name = ""
-        try:
-            if seconds is None:
-                for name, step in self._steps[phase]:  # noqa: B007 - for the error below
-                    step()
-                return
-            devices = {each.plan.call.ctx for each in self._instructions}
-            for name, step in self._steps[phase]:
-                start = time.perf_counter()
-                step()
-                for ctx in devices:
-                    wait_for(ctx)
-                seconds[name] = seconds.get(name, 0.0) + time.perf_counter() - start
-        except OpregError as error:
-            raise error.within(f"node {name!r}") from None
+        if seconds is None:
+            self._phases[phase].run()
+            return
+        devices = {each.plan.call.ctx for each in self._instructions}
+        for name, prepared in self._one_by_one[phase]:
+            start = time.perf_counter()
+            prepared.run()
+            for ctx in devices:
+                wait_for(ctx)
+            seconds[name] = seconds.get(name, 0.0) + time.perf_counter() - start
+
+    @functools.cached_property
+    def _one_by_one(self) -> list[list[tuple[str, Prepared]]]:
+        return [[(name, Prepared([work])) for name, work in works] for works in self._works]
 
     def describe(self) -> str:
         """The steps with their kernels, storage types, fallbacks and bytes."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from operators.recipes import caffe2 as recipes
+from operators.dialects import caffe2
 from opreg.core.errors import OpregValueError, warn
 from sym.nets.net import Blob, GradientSlice, Net, as_blob
 from sym.optim.base import ParameterInfo
@@ -99,9 +99,11 @@ class AdagradOptimizer(AlphaBuilder):
         outputs = [] if isinstance(grad, GradientSlice) else names[:shown]
         by_rarity = self.rowWise and self.counter_halflife > 0 and self.weight_decay != 0
         if self.rowWise:
-            recipe = recipes.row_adagrad(self.epsilon, masked=masked, by_rarity=by_rarity)
+            kind = "rare_" if by_rarity else "masked_" if masked else ""
+            recipe = caffe2.recipe(kind + "row_adagrad", epsilon=self.epsilon)
         else:
-            recipe = recipes.adagrad(self.epsilon, self.decay, masked=masked, opened=bool(outputs))
+            kind = "masked_" if masked else "open_" if outputs else ""
+            recipe = caffe2.recipe(kind + "adagrad", epsilon=self.epsilon, decay=self.decay)
         history, *decays = self._states(init, param, recipe)
         inputs, scalars = [param, self._gradient(net, info), history, *decays], {"lr": lr}
         if self._pruning:

@@ -1,27 +1,20 @@
 """The steps from which the built-in optimizers are put together."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from operators.recipes import Recipe
 from opreg.core.errors import OpregValueError
 from opreg.core.parsers import Float, parsed
-from opreg.core.record import Op
-from opreg.rules.update import variant_of
+from opreg.kernel.expression import Axes
+from opreg.rules.recipes import Recipe
+from opreg.rules.variants import with_wide_states
 from sym.nets.net import Blob, GradientSlice, Net
 from sym.optim.base import Optimizer, ParameterInfo
 from sym.optim.slices import for_update
 
 _NO_LIMIT = float(np.finfo(np.float32).max)
-
-
-@functools.cache
-def _with_wide_states(op: Op) -> Op:
-    """Squares underflow in 16 bits, so such a weight has float32 states."""
-    return variant_of(op, op.name, mixed=True)
 
 
 def require_slice(info: ParameterInfo, option: str) -> None:
@@ -64,8 +57,8 @@ class Builder(Optimizer):
 
     def _states(self, init: Net, param: str, recipe: Recipe) -> list[Blob]:
         return [
-            self._state(init, param, slot.name, value=slot.initial, per_row=slot.per_row)
-            for slot in recipe.states
+            self._state(init, param, each.name, value=each.initial, per_row=each.axes is Axes.ROW)
+            for each in recipe.states(())
         ]
 
     def _gradient(self, net: Net, info: ParameterInfo) -> str:
@@ -82,8 +75,9 @@ class Builder(Optimizer):
         **scalars: Blob,
     ) -> None:
         """Appends the recipe's op, in place on its first input."""
-        op, outputs = _with_wide_states(recipe.op), [inputs[0], *more_outputs]
-        net._append(op, inputs, outputs, **recipe.scalars(None), **scalars)
+        # Squares underflow in 16 bits, so such a weight has float32 states.
+        op, outputs = with_wide_states(recipe.op), [inputs[0], *more_outputs]
+        net._append(op, inputs, outputs, **recipe.keywords(1), **scalars)
 
     def _apply(self, net: Net, init: Net, info: ParameterInfo, recipe: Recipe, lr: Blob) -> None:
         """Creates the recipe's states, and appends its step."""

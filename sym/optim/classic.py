@@ -5,7 +5,7 @@ Each passes its unknown keywords to build_lr.
 
 from typing import Any
 
-from operators.recipes import caffe2 as recipes
+from operators.dialects.caffe2 import recipe
 from opreg.core.errors import OpregValueError
 from opreg.device.context import current_context
 from sym.nets.net import GradientSlice, Net
@@ -40,7 +40,8 @@ class SgdOptimizer(Builder):
         ctx = current_context()
         one = f"ONE_{int(ctx.device_type == 'gpu')}_{ctx.device_id}"
         self._aux_params.shared.append(init._ensure("_full", [], one, shape=(1,), value=1.0))
-        self._apply(net, init, info, recipes.sgd(self.momentum, self.nesterov), lr)
+        moving = recipe("momentum", momentum=self.momentum, nesterov=self.nesterov)
+        self._apply(net, init, info, recipe("sgd") if self.momentum == 0 else moving, lr)
 
     def scale_learning_rate(self, scale: float) -> None:
         self.base_learning_rate *= scale
@@ -67,8 +68,8 @@ class SignumOptimizer(AlphaBuilder):
         if self.alpha <= 0:
             return
         lr, _ = self._rate(net, init, info, self.alpha)
-        recipe = recipes.signum(self.momentum, self.weight_decay, self.wd_lh)
-        self._apply(net, init, info, recipe, lr)
+        signum = recipe("signum", momentum=self.momentum, wd=self.weight_decay, wd_lh=self.wd_lh)
+        self._apply(net, init, info, signum, lr)
 
 
 class AdamOptimizer(AlphaBuilder):
@@ -103,8 +104,8 @@ class AdamOptimizer(AlphaBuilder):
         self._aux_params.shared.append(iteration)
         name = self.make_unique_blob_name("corrected_lr")
         lr = net._ensure("_adam_rate", [lr, iteration], name, beta1=self.beta1, beta2=self.beta2)
-        recipe = recipes.adam(self.beta1, self.beta2, self.epsilon, self.rowWise)
-        self._apply(net, init, info, recipe, lr)
+        numbers = {"beta1": self.beta1, "beta2": self.beta2, "epsilon": self.epsilon}
+        self._apply(net, init, info, recipe("row_adam" if self.rowWise else "adam", **numbers), lr)
 
 
 class RmsPropOptimizer(AlphaBuilder):
@@ -129,7 +130,8 @@ class RmsPropOptimizer(AlphaBuilder):
         if isinstance(info.grad, GradientSlice):
             raise OpregValueError("the gradient must be dense, not a GradientSlice")
         lr, _ = self._rate(net, init, info, self.alpha)
-        self._apply(net, init, info, recipes.rmsprop(self.decay, self.momentum, self.epsilon), lr)
+        rmsprop = recipe("rmsprop", decay=self.decay, momentum=self.momentum, epsilon=self.epsilon)
+        self._apply(net, init, info, rmsprop, lr)
 
 
 class AdadeltaOptimizer(AlphaBuilder):
@@ -152,4 +154,4 @@ class AdadeltaOptimizer(AlphaBuilder):
         if self.alpha <= 0:
             return
         lr, _ = self._rate(net, init, info, self.alpha)
-        self._apply(net, init, info, recipes.adadelta(self.decay, self.epsilon), lr)
+        self._apply(net, init, info, recipe("adadelta", rho=self.decay, epsilon=self.epsilon), lr)

@@ -39,9 +39,9 @@ def cases_of(op, inputs, keywords):
     reaches += [r for s, r in REACHES.items() if op.infer_storage(params, ["default", s, *others])]
     table = []
     for dtype in FLOATS:
-        own = len(op.rule.classes)
+        own = len(op.rule.present(params))
         given = [dtype, *[None] * (own - 1), *(array.dtype for array in inputs[own:])]
-        dtypes, _ = op.infer_type(params, given, [None] * op.rule.outputs)
+        dtypes, _ = op.infer_type(params, given, [None] * len(op.rule.outputs))
         kernels = [op.rule.kernel(op.name, params, dtypes, reach) for reach in reaches]
         table.append([Case(kernel, params, inputs) for kernel in kernels])
     return table

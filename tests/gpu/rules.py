@@ -11,7 +11,8 @@ from opreg.core.params import FROM_INPUT
 from opreg.kernel import row_mean, row_sum, sqrt
 from opreg.kernel.program import Reach
 from opreg.kernel.rows import gathering_kernel, pooling_kernel
-from opreg.rules.update import _record, variant_of
+from opreg.rules import variants
+from opreg.rules.update import record_of
 from tests.gpu.cases import Case, cases_of
 from tests.gpu.dtypes import BFLOAT16
 
@@ -24,15 +25,15 @@ def _row_wise(weight: Tensor, grad: Tensor, history: RowState, trace: State, *, 
     return weight + (1 - lr) * step
 
 
-ROW_WISE = _record(_row_wise, "row_wise", (), True, ("output",))
+ROW_WISE = record_of(_row_wise, "row_wise", lazy_rows=True)
 
 
 def _values(count):
     return list(np.random.default_rng(0).uniform(0.5, 2, (count, 97)).astype("float32"))
 
 
-def _adam(dtypes, reach=None, lr=0.1, keywords=(), **variant):
-    op = variant_of(opreg.get_op("adam_update"), "adam_variant", **variant)
+def _adam(dtypes, reach=None, lr=0.1, keywords=(), variant=lambda op: op):
+    op = variant(opreg.get_op("adam_update"))
     params = op.parse({"lr": lr, "wd": 0.01, **dict(keywords)})
     return Case(op.rule.kernel(op.name, params, dtypes, reach), params, _values(len(dtypes)))
 
@@ -48,10 +49,12 @@ def driver_cases():
     seeded = {"seed": 2**32 - 5}
     for half in (FLOAT16, BFLOAT16):
         cases += [
-            _adam([half, half, FLOAT32, FLOAT32, FLOAT32], master=True),
-            _adam([half] * 4, keywords=seeded, stochastic=True),
-            _adam([half] * 4, Reach.DIRECT, keywords=seeded, stochastic=True),
-            _adam([FLOAT32, FLOAT32, half, half], mixed=True),
+            _adam([half, half, FLOAT32, FLOAT32, FLOAT32], variant=variants.with_master),
+            _adam([half] * 4, keywords=seeded, variant=variants.rounding_stochastically),
+            _adam(
+                [half] * 4, Reach.DIRECT, keywords=seeded, variant=variants.rounding_stochastically
+            ),
+            _adam([FLOAT32, FLOAT32, half, half], variant=variants.with_wide_states),
         ]
     for rate in (FLOAT32, FLOAT64, FLOAT16, BFLOAT16, INT64, np.dtype("uint8")):
         cases.append(_adam([*[FLOAT32] * 4, rate], lr=FROM_INPUT))

@@ -156,7 +156,7 @@ def test_a_row_beyond_32_bits_is_reached(gpu):
 
 
 def together(launches):
-    return launches[0].executable.batch(launches, {}).run
+    return launches[0].executable.batch(launches).run
 
 
 def many_runs(ctx):

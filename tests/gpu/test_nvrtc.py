@@ -13,6 +13,7 @@ from opreg.kernel.cuda import source_of
 from opreg.kernel.cuda.drivers import PRELUDE, symbol_of
 from opreg.kernel.cuda.launching import OPTIONS
 from opreg.kernel.cuda.tasks import TaskLayout
+from opreg.kernel.expression import Level
 from opreg.kernel.primitives import PRIMITIVES
 from opreg.tools.cli import main
 from tests.gpu.cases import batches, every_case, rotating_cases
@@ -49,7 +50,8 @@ def check(cases, target, batched=False):
     entries = dict(re.findall(r"\.entry kernel_(\d+)\((.*?)(?=\.entry|\.func|\Z)", ptx, re.DOTALL))
     for number, case in enumerate(cases):
         text, used = entries[str(number)], {node.name for node in case.kernel.nodes}
-        assert "st.global.v4.u32" in text, case
+        stored = {case.kernel.operands[at].level for at in case.kernel.written}
+        assert Level.ELEMENT not in stored or "st.global.v4.u32" in text, case
         assert "load" not in used or "ld.global.v4.u32" in text, case
         assert used & ANGLES or ".local" not in text, case
         assert not re.search(r"\b(atom|red)\.", text), case

@@ -172,3 +172,12 @@ def test_a_multi_op_refuses_a_weight_that_is_listed_twice():
         nd.multi_sgd_update(
             weight, grad, weight, grad, lrs=(1, 1), wds=(0, 0), out=[weight, weight]
         )
+
+
+def test_centered_rmsprop_survives_a_steady_gradient():
+    """Its variance rounds below zero."""
+    weight, states = nd.zeros(64), [nd.zeros(64) for _ in range(3)]
+    grad = nd.array(np.linspace(0.5, 3, 64))
+    for _ in range(300):
+        nd.rmspropalex_update(weight, grad, *states, lr=1e-6, gamma1=0.9, out=weight)
+    assert (weight.asnumpy() < 0).all()

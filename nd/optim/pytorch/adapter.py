@@ -19,6 +19,7 @@ from opreg.core.inference import Shape
 from opreg.device import threads
 
 _TENSORS = tensors.Tensors()
+_BUFFER = "momentum_buffer"
 _REFUSED = {
     "capturable": "step counts live on the host, so a CUDA graph cannot capture a step",
     "differentiable": "autograd cannot see into the kernels",
@@ -126,7 +127,13 @@ class Optimizer(HasMethod, torch.optim.Optimizer):
             return super().state_dict()
 
     def _exported(self, param: Any, state: dict[str, Any]) -> dict[str, Any]:
-        return {k: _count(v) if k == STEP else v for k, v in state.items()}
+        # PyTorch's SparseAdam counts in an int.
+        count = int if self._method.name == "sparse_adam" else _count
+        state = {name: count(value) if name == STEP else value for name, value in state.items()}
+        # Its Nesterov step cannot add a dense buffer to a sparse gradient.
+        if self._method.name == "sgd" and param in self._engine.sparse and _BUFFER in state:
+            state[_BUFFER] = state[_BUFFER].to_sparse(1)
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Matches parameters by name if both sides have names, and keeps the states' precision.

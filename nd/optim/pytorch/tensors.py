@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from nd.optim.front import Survey
+from nd.optim.front import IRREGULAR, Survey
 from nd.optim.pytorch.layouts import Layouts
 from opreg.core.dtypes import FLOAT64, FLOAT_NAMES, INT64, DType, as_dtype
 from opreg.core.errors import OpregTypeError, OpregValueError, placed
@@ -112,10 +112,17 @@ class Tensors:
         def survey() -> Survey:
             gradients = [param.grad for param in params]
             layouts = layouts_of(gradients)
-            if layouts_of.regular:
-                return Survey(gradients, layouts, list(map(_address, gradients)))
-            pairs = zip(gradients, layouts, strict=True)
-            return Survey(gradients, layouts, [_address(g) if dense else 0 for g, dense in pairs])
+            if layouts_of.regular and all(addresses := list(map(_address, gradients))):
+                return Survey(gradients, layouts, addresses)
+            addresses = [
+                _address(g) if dense else 0 for g, dense in zip(gradients, layouts, strict=True)
+            ]
+            # Without an address it is empty, or has been freed, which gradient() reports.
+            layouts = [
+                each and (each if at else IRREGULAR)
+                for each, at in zip(layouts, addresses, strict=True)
+            ]
+            return Survey(gradients, layouts, addresses)
 
         return survey
 

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import functools
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from opreg.device.context import Context, activated
 from opreg.device.gpus import load_cupy
 from opreg.kernel import arrays
 from opreg.kernel.cuda.drivers import source_of, symbol_of
 from opreg.kernel.cuda.tasks import FIRST_OPERAND, THREADS, TaskLayout
-from opreg.kernel.program import Batch, Executable, Kernel, Launch, moving_words, run_each
+from opreg.kernel.program import Batch, Executable, Kernel, Launch, run_each
 
 if typing.TYPE_CHECKING:
     from opreg.storage import Dense
@@ -27,7 +26,8 @@ OPTIONS = ("--std=c++17", "--fmad=false")
 class _Grid:
     """Launches of one kernel on one device, as one launch on the device."""
 
-    def __init__(self, launches: Sequence[Launch], slots: Mapping[Dense, int]) -> None:
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self.launches = launches
         self.executable = typing.cast(Compiled, launches[0].executable)
         layout, self.ctx = self.executable.layout, launches[0].operands[0].spec.ctx
         self.capacity = 1 if len(launches) == 1 else layout.capacity
@@ -38,12 +38,10 @@ class _Grid:
             self.blocks += blocks
         ends = range(layout.size, len(self.packed) + 1, layout.size)
         self.scalars = [
-            (slice(end - 8 * layout.scalars, end), memoryview(launch.scalars)[: layout.scalars])
+            (slice(end - 8 * layout.scalars, end), np.frombuffer(launch.scalars)[: layout.scalars])
             for end, launch in zip(ends, launches, strict=True)
         ]
         self.packed += layout.unused * (self.capacity - len(launches))
-        firsts = [(end - layout.size) // 8 + FIRST_OPERAND for end in ends]
-        self.moving = moving_words(launches, slots, firsts) if slots else np.zeros((2, 0), np.int64)
 
     def __call__(self) -> None:
         raw, argument = self.executable.function(self.capacity)
@@ -56,23 +54,23 @@ class _Grid:
 class Grids(Batch):
     """As few launches on the device as can hold the tasks."""
 
-    def __init__(self, launches: Sequence[Launch], slots: Mapping[Dense, int]) -> None:
+    def __init__(self, launches: Sequence[Launch], moving: Container[Dense] = ()) -> None:
         alike: dict[tuple[Compiled, Context], list[Launch]] = {}
         for launch in launches:
             if launch.count:
                 executable = typing.cast(Compiled, launch.executable)
                 alike.setdefault((executable, launch.operands[0].spec.ctx), []).append(launch)
-        self._grids = [
-            _Grid(group[start : start + executable.layout.capacity], slots)
+        grids = [
+            _Grid(group[start : start + executable.layout.capacity])
             for (executable, _), group in alike.items()
             for start in range(0, len(group), executable.layout.capacity)
         ]
-        self.launches, self.run = launches, functools.partial(run_each, self._grids)
-
-    def point(self, addresses: NDArray[np.int64]) -> None:
-        for grid in self._grids:
-            places, slots = grid.moving
-            np.frombuffer(grid.packed, np.int64)[places] = addresses[slots]
+        super().__init__(launches)
+        self.run = functools.partial(run_each, grids)
+        for grid in grids if moving else ():
+            words, length = memoryview(grid.packed).cast("q"), grid.executable.layout.size // 8
+            for number, launch in enumerate(grid.launches):
+                self._track(words, number * length + FIRST_OPERAND, launch, moving)
 
 
 class Compiled(Executable):
@@ -91,7 +89,7 @@ class Compiled(Executable):
 
     def run(self, launch: Launch) -> None:
         if launch.count:
-            _Grid([launch], {})()
+            _Grid([launch])()
 
 
 def compile_kernel(kernel: Kernel) -> Executable:

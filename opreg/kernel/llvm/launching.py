@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
+import array
 import ctypes
 import functools
-import itertools
 import re
 import struct
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
+from opreg.device.memory import address_of
 from opreg.kernel.llvm.drivers import Word, render
 from opreg.kernel.llvm.machine import CONVERTS_HALVES, compile_functions, fresh_symbol
 from opreg.kernel.llvm.sharing import PER_THREAD, run_tasks
-from opreg.kernel.program import Batch, Executable, Kernel, Launch, moving_words
+from opreg.kernel.program import Batch, Executable, Kernel, Launch
 
 if typing.TYPE_CHECKING:
     from opreg.storage import Dense
@@ -38,31 +36,22 @@ def _symbol(kernel: Kernel) -> str:
 class Tasks(Batch):
     """One native call, in which the threads share all the launches."""
 
-    def __init__(self, launches: Sequence[Launch], slots: Mapping[Dense, int]) -> None:
-        self.launches = launches
-        self._compiled = [typing.cast(Compiled, launch.executable) for launch in launches]
-        self._tasks = [each.task(at) for each, at in zip(self._compiled, launches, strict=True)]
-        self._slots = slots
-        self._elements = sum(launch.count * launch.width for launch in launches)
-        self._take(b"".join(self._tasks))
-
-    def _take(self, tasks: bytes) -> None:
-        if len(self.launches) == 1 and self._elements < 2 * PER_THREAD:
-            function, count = self._compiled[0].function, self.launches[0].count
-            self.run = functools.partial(function, tasks, 0, count)
-        else:
-            self.run = functools.partial(run_tasks, tasks, self._elements)
-
-    @functools.cached_property
-    def _words(self) -> tuple[NDArray[np.int64], ...]:
-        starts = itertools.accumulate((len(task) // 8 for task in self._tasks[:-1]), initial=0)
-        moving = moving_words(self.launches, self._slots, [at + len(Word) for at in starts])
-        return np.frombuffer(bytearray().join(self._tasks), np.int64), *moving
-
-    def point(self, addresses: NDArray[np.int64]) -> None:
-        words, places, slots = self._words
-        words[places] = addresses[slots]
-        self._take(words.tobytes())
+    def __init__(self, launches: Sequence[Launch], moving: Container[Dense] = ()) -> None:
+        super().__init__(launches)
+        compiled = [typing.cast(Compiled, launch.executable) for launch in launches]
+        tasks = [each.task(launch) for each, launch in zip(compiled, launches, strict=True)]
+        packed, first = bytearray().join(tasks), len(Word)
+        words = memoryview(packed).cast("q")
+        for task, launch in zip(tasks, launches, strict=True) if moving else ():
+            self._track(words, first, launch, moving)
+            first += len(task) // 8
+        buffer = (ctypes.c_char * len(packed)).from_buffer(packed)
+        elements = sum(launch.count * launch.width for launch in launches)
+        self.run = functools.partial(run_tasks, buffer, elements)
+        if len(launches) == 1 and elements < 2 * PER_THREAD:
+            # Arguments that have their C types already need no prototype, which saves time.
+            function = ctypes.CFUNCTYPE(None)(compiled[0].address)
+            self.run = functools.partial(function, buffer, _word(0), _word(launches[0].count))
 
 
 class Compiled(Executable):
@@ -72,7 +61,7 @@ class Compiled(Executable):
         super().__init__(kernel)
         symbol = fresh_symbol(_symbol(kernel))
         (self.address,) = compile_functions(render(kernel, symbol, CONVERTS_HALVES), symbol)
-        self.function = _KernelFunction(self.address)
+        self._function = _KernelFunction(self.address)
         self._length = len(Word) + len(kernel.operands) + len(kernel.indexed)
         self._pack = struct.Struct(f"{self._length}q").pack
 
@@ -80,6 +69,7 @@ class Compiled(Executable):
         """The launch as native code reads it. It holds addresses: keep the launch alive."""
         groups, depth = launch.groups, launch.depth
         grain = (CHUNK // (launch.width * depth or 1) or 1) * depth
+        scalars = launch.scalars
         return self._pack(
             self._length,
             self.address,
@@ -89,7 +79,7 @@ class Compiled(Executable):
             launch.width,
             depth,
             launch.count * launch.width - launch.lacking,
-            launch.scalars.buffer_info()[0],
+            scalars.buffer_info()[0] if isinstance(scalars, array.array) else address_of(scalars),
             groups.order.address if groups else 0,
             groups.starts.address if groups else 0,
             *[storage.address for storage in (*launch.operands, *launch.indexes)],
@@ -98,7 +88,7 @@ class Compiled(Executable):
     def run(self, launch: Launch) -> None:
         elements = launch.count * launch.width
         if elements < 2 * PER_THREAD:
-            self.function(self.task(launch), 0, launch.count)
+            self._function(self.task(launch), 0, launch.count)
         else:
             run_tasks(self.task(launch), elements)
 

@@ -164,7 +164,7 @@ done:
 """
 
 
-def run_tasks(tasks: bytes, elements: int) -> None:
+def run_tasks(tasks: bytes | ctypes.Array[ctypes.c_char], elements: int) -> None:
     """Runs packed tasks that cover so many elements in all, and returns once all are done."""
     lead, assist = _loops()
     helpers = min(threads.get_num_threads(), elements // PER_THREAD) - 1

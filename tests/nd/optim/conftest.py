@@ -1,7 +1,7 @@
 import pytest
 
-from opreg.kernel.batches import Batch
-from opreg.kernel.program import Launch
+from opreg.kernel.program import Batch
+from opreg.runtime import prepared
 from tests.nd.optim.fronts import ARRAYS, DROP_IN
 
 
@@ -13,12 +13,14 @@ def front(request):
 @pytest.fixture
 def native_calls(monkeypatch):
     """Lists each call into kernels, as the launches that it ran."""
-    calls, at, launch = [], Batch.at, Launch.__call__
+    calls, packed = [], prepared.packed
 
-    def noted_at(batch, addresses):
-        step = at(batch, addresses)
-        return lambda: (calls.append(batch._launches), step())
+    class Noted(Batch):
+        def __init__(self, batch):
+            self.point, self.run = batch.point, lambda: (calls.append(batch.launches), batch.run())
 
-    monkeypatch.setattr(Batch, "at", noted_at)
-    monkeypatch.setattr(Launch, "__call__", lambda own: (calls.append([own]), launch(own)))
+    def noted(steps, slots):
+        return [Noted(step) if isinstance(step, Batch) else step for step in packed(steps, slots)]
+
+    monkeypatch.setattr(prepared, "packed", noted)
     return calls

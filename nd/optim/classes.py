@@ -1,0 +1,89 @@
+"""Makes a front's optimizer classes: those that are declared, and those for users' own rules."""
+
+import dataclasses
+import importlib
+import pkgutil
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from nd.optim.members import MASTER, STEP
+from nd.optim.method import Handling, HasMethod, Method
+from operators import optimizers
+from opreg.core.errors import OpregTypeError, OpregValueError, did_you_mean, placed
+from opreg.core.record import Op, WhenGiven
+from opreg.rules.layouts import Initial, Width
+from opreg.rules.recipes import Recipe, declared, step_counts
+from opreg.rules.update import op_of
+
+Base = TypeVar("Base", bound=HasMethod)
+
+_RESERVED = {*Handling._fields, "params", "param_names"}
+
+
+def declared_classes(base: type[Base], module: str) -> dict[str, type[Base]]:
+    """A subclass of base, said to be in that module, for each declaration."""
+    for found in pkgutil.iter_modules(optimizers.__path__):
+        importlib.import_module(f"{optimizers.__name__}.{found.name}")
+    classes: dict[str, type[Base]] = {}
+    for name, function, extends in declared.values():
+        parent = classes[extends] if extends else base
+        classes[name] = _class(name, parent, Method.of(function), module, function.__doc__)
+    return classes
+
+
+def class_from_rule(
+    base: type[Base], rule: Any, name: str | None, states: Mapping[str, Any] | None
+) -> type[Base]:
+    """Called by each front's from_rule, in whose caller's module the class is said to be."""
+    try:
+        op = op_of(rule)
+    except OpregTypeError:
+        raise OpregTypeError(
+            f"from_rule needs a rule declared with update_op, not {rule!r:.80}"
+        ) from None
+    with placed(f"from_rule: {op.name}"):
+        method = _method_of(op, states or {}, _RESERVED | set(base._extras))
+    # As with namedtuple, instances can then be pickled if the class is bound to its own name.
+    return _class(name or op.name, base, method, sys._getframe(2).f_globals.get("__name__"), op.doc)
+
+
+def _class(
+    name: str, base: type[Base], method: Method, module: str | None, doc: str | None
+) -> type[Base]:
+    fields = {"__module__": module, "__doc__": doc}
+    return types.new_class(name, (base,), {"method": method}, lambda own: own.update(fields))
+
+
+def _method_of(op: Op, given: Mapping[str, Any], reserved: set[str]) -> Method:
+    inputs, outputs = op.rule.inputs, op.rule.outputs
+    if (
+        [each.input.mutated for each in inputs] != [False, False, *[True] * (len(inputs) - 2)]
+        or [each.dtype for each in outputs] != [Width.SAME]
+        or any(each.dtype is Width.WIDE for each in inputs)
+    ):
+        raise OpregValueError("it must take a weight, a gradient and states, and return the weight")
+    taken = (reserved & set(op.params_by_name)) | ({STEP, MASTER} & set(op.mutated_inputs))
+    if taken:
+        raise OpregValueError(f"optimizers use the name {min(taken)!r} themselves; rename it")
+    for name, initial in given.items():
+        if name not in op.mutated_inputs:
+            raise OpregValueError(
+                f"it has no state {name!r}{did_you_mean(name, op.mutated_inputs)}"
+            )
+        with placed(name):
+            Initial(initial)
+    flags = {item.when.flag: item.name for item in op.inputs if isinstance(item.when, WhenGiven)}
+
+    def recipe(**options: Any) -> Recipe:
+        present = [name for flag, name in flags.items() if options.pop(flag)]
+        return Recipe(op, options, initial=initials, optional=present)
+
+    initials = dict(given)
+    own = [
+        dataclasses.replace(param, default=True) if flags.get(param.name) in given else param
+        for param in op.params
+        if param.name not in step_counts(op)
+    ]
+    return Method(op.name, recipe, own, ["lr"] if "lr" in op.params_by_name else [])

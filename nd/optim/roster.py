@@ -1,0 +1,200 @@
+"""What the engine keeps between steps: the parameters' members, and the call that updates them."""
+
+import itertools
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nd.optim.front import Front, Survey
+from nd.optim.members import Member
+from nd.optim.method import Setup
+from nd.optim.states import NO_STATE, Snapshot, State, same_objects
+from opreg.core.errors import OpregError
+from opreg.kernel.expression import Axes
+from opreg.rules.update_rule import GRADIENT, REACHES, SEED
+from opreg.runtime.compute import Step
+from opreg.runtime.dispatch import Plan
+from opreg.runtime.numbers import Numbers
+from opreg.runtime.prepared import Prepared, Work
+from opreg.storage import Dense, Spec, Storage, empty
+from opreg.storage.placeholder import Placeholder
+
+Groups = Sequence[Mapping[str, Any]]
+
+
+def label_of(group: Mapping[str, Any], number: int, at: int) -> str:
+    """How messages name a parameter."""
+    names = group.get("param_names", ())
+    return f"parameter {names[at]!r}" if at < len(names) else f"parameter {at} of group {number}"
+
+
+class Update(NamedTuple):
+    """The prepared call, and all that it rests on. Parameters go by their place in the roster."""
+
+    prepared: Prepared
+    layouts: list[Any]
+    """Of the gradients."""
+    fetched: dict[int, tuple[Spec, str]]
+    """The gradients for which an address will not do, with their specs and labels."""
+    cohorts: list[tuple[int, int, Numbers]]
+    """Like parameters of one age share their numbers: a group's number, one of them, and those."""
+    active: NDArray[np.bool_]
+
+
+class Roster:
+    """The parameters of all groups in a row. Each is a member from its first gradient on."""
+
+    def __init__(self, front: Front, outline: object, groups: Groups, sparse: set[Any]) -> None:
+        self._front, self._outline, self._sparse = front, outline, sparse
+        self._params = _params_of(groups)
+        self._survey = front.surveyor(self._params)
+        self._counts = np.zeros(len(self._params), front.count_dtype)
+        self._members: dict[int, Member] = {}
+        self._newcomers: list[int] = []
+        self._shared: dict[str, Any] | None = None
+        self._plans: dict[int, tuple[object, Plan, list[Storage]]] = {}
+        self._update: Update | None = None
+        self._in_place: Callable[[], bool] | None = None
+
+    def holds(self, outline: object, groups: Groups, states: MutableMapping[Any, Any]) -> bool:
+        return (
+            outline == self._outline
+            and same_objects(_params_of(groups), self._params)
+            and self._snapshot.holds(states)
+            and bool(self._in_place and self._in_place())
+        )
+
+    def fed(
+        self, setups: Sequence[Setup], groups: Groups, states: MutableMapping[Any, Any]
+    ) -> tuple[Update, Step]:
+        """The step on the present gradients. It makes every check, and changes nothing visible."""
+        survey, update = self._survey(), self._update
+        storages = self._renewed(update, setups, survey) if update else None
+        if update is None or storages is None:
+            update, storages = self._prepare(setups, groups, states, survey)
+            self._update = update
+        return update, update.prepared.feed(survey.addresses, storages)
+
+    def _renewed(
+        self, update: Update, setups: Sequence[Setup], survey: Survey
+    ) -> dict[int, Storage] | None:
+        """Gives the kept call this step's numbers, and fetches gradients, if it still serves."""
+        if survey.layouts != update.layouts or self._counts.tobytes() != self._expected:
+            return None
+        for number, at, numbers in update.cohorts:
+            if not numbers.update(self._keywords(setups[number], at)):
+                return None
+        storages = {}
+        for at, (spec, label) in update.fetched.items():
+            try:
+                gradient = self._front.gradient(survey.gradients[at])
+            except OpregError as error:
+                raise error.within(label) from None
+            if gradient.spec is not spec and not _both_sparse(gradient.spec, spec):
+                return None
+            storages[at] = self._members[at].arranged(gradient)
+        return storages
+
+    def _keywords(self, setup: Setup, at: int) -> dict[str, object]:
+        member = self._members[at]
+        seeded = SEED in member.op.params_by_name
+        return setup.keywords(int(self._counts.item(at)) + 1, seeded=seeded) | member.flags
+
+    def _prepare(
+        self,
+        setups: Sequence[Setup],
+        groups: Groups,
+        states: MutableMapping[Any, Any],
+        survey: Survey,
+    ) -> tuple[Update, dict[int, Storage]]:
+        places = ((n, i) for n, group in enumerate(groups) for i in range(len(group["params"])))
+        cohorts: dict[object, tuple[int, int, Numbers]] = {}
+        works, slots, fetched, storages = [], dict[Storage, int](), {}, {}
+        for at, (number, within) in enumerate(places):
+            if (layout := survey.layouts[at]) is None:
+                continue
+            label, setup = label_of(groups[number], number, within), setups[number]
+            try:
+                member = self._members.get(at) or self._admit(setup, at, states)
+                key = (number, member.op, self._counts.item(at), *member.flags.values())
+                if key not in cohorts:
+                    keywords = self._keywords(setup, at)
+                    cohorts[key] = (
+                        number,
+                        at,
+                        Numbers(member.op, keywords, member.op.parse(keywords)),
+                    )
+                params = cohorts[key][2].params
+                # Only the gradients that are not plain are looked at again.
+                if (known := self._plans.get(at)) is None or known[0] != (layout, params.static):
+                    gradient = self._front.gradient(survey.gradients[at])
+                    plan, inputs = member.planned(params, gradient)
+                    seen = inputs[GRADIENT]
+                    by_address = bool(layout) and isinstance(seen, Dense) and seen.plain
+                    if not by_address:
+                        fetched[at], storages[at] = (gradient.spec, label), seen
+                    (self._sparse.discard if isinstance(seen, Dense) else self._sparse.add)(
+                        self._params[at]
+                    )
+                    inputs[GRADIENT] = _stand_in(seen)
+                    known = self._plans[at] = (
+                        (layout, params.static) if by_address else None,
+                        plan,
+                        inputs,
+                    )
+            except OpregError as error:
+                raise error.within(label) from None
+            _, plan, (weight, model, *others) = known
+            stand_in = _stand_in(model)  # The old one still has the last gradient's address.
+            slots[stand_in] = at
+            works.append(Work(plan, params, [weight, stand_in, *others], [weight], label=label))
+        arrays = [
+            each for at in slots.values() for each in (self._params[at], *self._members[at].states)
+        ]
+        prepared = Prepared(works, slots, joint=True, note=self._front.write_noter(arrays))
+        active = np.array([layout is not None for layout in survey.layouts], np.bool_)
+        return Update(prepared, survey.layouts, fetched, list(cohorts.values()), active), storages
+
+    def _admit(self, setup: Setup, at: int, states: MutableMapping[Any, Any]) -> Member:
+        if self._shared is None:
+            common = [each.name for each in setup.recipe.states(()) if each.axes is Axes.GLOBAL]
+            known = [states.get(param, NO_STATE) for param in reversed(self._params) if common]
+            self._shared = {name: each[name] for each in known for name in common if name in each}
+        param, cell = self._params[at], self._counts[at : at + 1].reshape(())
+        state = states.get(param, NO_STATE)
+        self._members[at] = Member(self._front, setup, param, state, cell, self._shared)
+        self._newcomers.append(at)
+        return self._members[at]
+
+    def commit(self, states: MutableMapping[Any, Any]) -> None:
+        """Counts the step, shows users the new members' states, and notes what all rest on."""
+        if self._newcomers or self._in_place is None:
+            for at in self._newcomers:
+                states.setdefault(self._params[at], State()).update(self._members[at].entries)
+            self._newcomers = []
+            self._snapshot: Snapshot = Snapshot(self._params, states)
+            self._in_place = self._front.watcher(
+                [self._params[at] for at in self._members],
+                [array for member in self._members.values() for array in member.states],
+            )
+        if self._update:
+            self._counts += self._update.active
+        self._expected: bytes = self._counts.tobytes()
+
+
+def _params_of(groups: Groups) -> list[Any]:
+    return list(itertools.chain.from_iterable(group["params"] for group in groups))
+
+
+def _both_sparse(first: Spec, second: Spec) -> bool:
+    """Whether two specs differ only in how they store rows."""
+    return {first.stype, second.stype} <= REACHES.keys() and first.but(stype=second.stype) is second
+
+
+def _stand_in(gradient: Storage) -> Storage:
+    """What a prepared call holds in a gradient's place."""
+    return (
+        Placeholder(gradient, moves=True) if isinstance(gradient, Dense) else empty(gradient.spec)
+    )

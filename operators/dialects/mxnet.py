@@ -1,0 +1,195 @@
+"""The classes of mx.optimizer, as a table.
+
+A class's options go to its rule by name, beside lr, wd, rescale_grad, clip_gradient and
+lazy_update. Where that is not all, a function from them to a Recipe stands in the rule's place.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from operators.optimizers.lion import lion_update
+from operators.optimizers.signsgd import signsgd_update
+from operators.optimizers.signum import signum_update
+from operators.updates import adam, adaptive, lamb, leaders, sgd
+from operators.updates.formulas import bias_correction, filled_share
+from opreg.core.errors import OpregValueError
+from opreg.rules.recipes import Keywords, Recipe
+from opreg.rules.update_rule import Function
+
+
+class Row(NamedTuple):
+    doc: str
+    rule: Callable[..., Any]
+    options: Mapping[str, object]
+    """The constructor's own arguments in order, with their defaults."""
+    on_master: Function | None = None
+    """Its rule under multi_precision, where that is not simply the rule on the master weight."""
+    rate: float | None = None
+    """The rate without a learning_rate or a scheduler, if it is not Optimizer's."""
+    reads: tuple[str, ...] = ()
+    """Further attributes of Optimizer that it is given."""
+    tuple_state: bool = False
+    """Its state is a tuple even if it is one array."""
+
+    def recipe(self, **options: object) -> Recipe:
+        return Recipe(self.rule, options) if hasattr(self.rule, "op") else self.rule(**options)
+
+
+ATTRIBUTES = {"eps": "float_stable_eps"}
+"""The arguments that are kept, and passed on, under another name."""
+
+
+def _with_momentum(rule: Function) -> Callable[..., Recipe]:
+    def recipe(*, momentum: float, **rest: Any) -> Recipe:
+        return (
+            Recipe(rule, {"momentum": momentum, **rest})
+            if momentum
+            else Recipe(sgd.sgd_update, rest)
+        )
+
+    return recipe
+
+
+def _signum(*, momentum: float, wd: float, wd_lh: float, **rest: Any) -> Recipe:
+    if not momentum:  # Both decays then act on the weight directly.
+        return Recipe(signsgd_update, {"wd": wd + wd_lh, **rest})
+    return Recipe(signum_update, {"momentum": momentum, "wd": wd, "wd_lh": wd_lh, **rest})
+
+
+def _adagrad(*, float_stable_eps: float, **rest: Any) -> Recipe:
+    return Recipe(adaptive.adagrad_update, {"epsilon": float_stable_eps, **rest})
+
+
+def _group_adagrad(*, float_stable_eps: float, wd: float, **rest: Any) -> Recipe:
+    if wd:
+        raise OpregValueError(f"GroupAdaGrad has no weight decay, so wd must be 0, not {wd}")
+    return Recipe(adaptive.group_adagrad_update, {"epsilon": float_stable_eps, **rest})
+
+
+def _rmsprop(*, centered: bool, gamma2: float, clip_weights: float | None, **rest: Any) -> Recipe:
+    rest["clip_weights"] = clip_weights or -1.0
+    if centered:
+        return Recipe(adaptive.rmspropalex_update, {"gamma2": gamma2, **rest})
+    return Recipe(adaptive.rmsprop_update, rest)
+
+
+def _adadelta(*, lr: float, **rest: Any) -> Recipe:
+    return Recipe(adaptive.adadelta_update, rest)
+
+
+def _ftml(*, clip_gradient: float, **rest: Any) -> Recipe:
+    return Recipe(leaders.ftml_update, {"clip_grad": clip_gradient, **rest})
+
+
+def _lamb(
+    *, lower_bound: float | None, upper_bound: float | None, lazy_update: bool, **rest: Any
+) -> Recipe:
+    bounds = {"lower_bound": lower_bound or -1.0, "upper_bound": upper_bound or -1.0}
+    return Recipe(lamb.lamb_update, rest | bounds)
+
+
+def _adam(*, lr: float, **rest: Any) -> Recipe:
+    betas = rest["beta1"], rest["beta2"]
+    return Recipe(adam.adam_update, lambda step: {**rest, "lr": lr * bias_correction(*betas, step)})
+
+
+def _adamw(*, lr: float, **rest: Any) -> Recipe:
+    """The learning rate goes in as eta, so that it scales the decay too."""
+    betas, rest["eta"] = (rest["beta1"], rest["beta2"]), lr
+    return Recipe(adam.adamw_update, lambda step: {**rest, "lr": bias_correction(*betas, step)})
+
+
+def _adamax(*, lr: float, **rest: Any) -> Recipe:
+    beta1 = rest["beta1"]
+    return Recipe(adam.adamax_update, lambda step: {**rest, "lr": lr / filled_share(beta1, step)})
+
+
+def _nadam(*, schedule_decay: float, begin_num_update: int, **rest: Any) -> Recipe:
+    """Each weight follows the momentum schedule by its own step count."""
+
+    def momentum(step: int) -> float:
+        return float(rest["beta1"] * (1 - 0.5 * 0.96 ** (step * schedule_decay)))
+
+    def numbers(step: int) -> Keywords:
+        product = 1.0
+        for earlier in range(begin_num_update + 1, step + 1):
+            product *= momentum(earlier)
+            if 1 - product == 1:  # It can no longer matter, which takes some fifty steps.
+                break
+        now, later = momentum(step), momentum(step + 1)
+        grad_share, mean_share = (1 - now) / (1 - product), later / (1 - product * later)
+        return {**rest, "grad_share": grad_share, "mean_share": mean_share}
+
+    return Recipe(adam.nadam_update, numbers)
+
+
+_ADAM = {"learning_rate": 0.001, "beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8}
+
+CLASSES = {
+    "SGD": Row(
+        "Gradient descent, by sgd_update or, with momentum, sgd_mom_update.",
+        _with_momentum(sgd.sgd_mom_update), {"momentum": 0.0, "lazy_update": True},
+    ),
+    "NAG": Row(
+        "Gradient descent with Nesterov's momentum, by nag_mom_update.",
+        _with_momentum(sgd.nag_mom_update), {"momentum": 0.0},
+    ),
+    "Signum": Row(
+        "Follows the sign of the momentum, by signum_update, or with none, by signsgd_update.",
+        _signum, {"learning_rate": 0.01, "momentum": 0.9, "wd_lh": 0.0},
+    ),
+    "Lion": Row(
+        "Follows the sign of a blend of momentum and gradient, by lion_update.",
+        lion_update, {"learning_rate": 1e-4, "beta1": 0.9, "beta2": 0.99},
+    ),
+    "Adam": Row(
+        "adam_update with bias correction, which here leaves epsilon unscaled.",
+        _adam, {**_ADAM, "lazy_update": True},
+    ),
+    "AdamW": Row(
+        "Adam whose decay, learning_rate*wd*weight, bypasses the averages. By adamw_update.",
+        _adamw, _ADAM,
+    ),
+    "Adamax": Row(
+        "Adam on the maximum norm, by adamax_update.",
+        _adamax, {"learning_rate": 0.002, "beta1": 0.9, "beta2": 0.999},
+    ),
+    "Nadam": Row(
+        "Adam with Nesterov's momentum, which rises from beta1/2 to beta1. By nadam_update.",
+        _nadam, {**_ADAM, "schedule_decay": 0.004}, reads=("begin_num_update",),
+    ),
+    "LAMB": Row(
+        "Adam's direction, scaled to the norm of each weight, by lamb_update. It is never lazy.",
+        _lamb,
+        {**_ADAM, "epsilon": 1e-6}
+        | {"lower_bound": None, "upper_bound": None, "bias_correction": True},
+        on_master=lamb.lamb_on_master,
+    ),
+    "AdaGrad": Row(
+        "Divides by the root of the summed squared gradients, by adagrad_update.",
+        _adagrad, {"eps": 1e-7},
+    ),
+    "GroupAdaGrad": Row(
+        "AdaGrad with one rate for each row, by group_adagrad_update. It has no decay.",
+        _group_adagrad, {"eps": 1e-5},
+    ),
+    "AdaDelta": Row(
+        "adadelta_update, which has no use for a learning rate.",
+        _adadelta, {"rho": 0.9, "epsilon": 1e-5},
+    ),
+    "RMSProp": Row(
+        "rmsprop_update or, if centered, rmspropalex_update, which alone reads gamma2.",
+        _rmsprop,
+        {"learning_rate": 0.001, "gamma1": 0.9, "gamma2": 0.9, "epsilon": 1e-8}
+        | {"centered": False, "clip_weights": None},
+        tuple_state=True,
+    ),
+    "Ftrl": Row(
+        "Follow the regularised leader, by ftrl_update. The default learning rate is 0.1.",
+        leaders.ftrl_update, {"lamda1": 0.01, "learning_rate": None, "beta": 1}, rate=0.1,
+    ),
+    "FTML": Row(
+        "Follow the moving leader, by ftml_update.",
+        _ftml, {"beta1": 0.6, "beta2": 0.999, "epsilon": 1e-8},
+    ),
+}  # fmt: skip

@@ -1,0 +1,43 @@
+"""Adadelta (Zeiler, 2012)."""
+
+from typing import Annotated
+
+from operators.optimizers.common import (
+    Penalty,
+    Size,
+    Squares,
+    penalised,
+)
+from operators.updates.formulas import (
+    adadelta_step,
+)
+from opreg import Decay, Epsilon, Momentum, Rate, State, Tensor, update_op
+from opreg.rules.recipes import Recipe, optimizer
+
+
+@update_op(lazy_rows=True)
+def _torch_adadelta_update(
+    weight: Tensor,
+    grad: Tensor,
+    squares: Squares,
+    moves: Annotated[State, "The running average of the squared update."],
+    *,
+    lr: Rate,
+    rho: Momentum = 0.9,
+    epsilon: Epsilon = 1e-6,
+    wd: Penalty = None,
+) -> Tensor:
+    """Adadelta: weight = weight - lr*g*sqrt(moves + epsilon)/sqrt(squares + epsilon)."""
+    return weight - lr * adadelta_step(squares, moves, penalised(grad, weight, wd), rho, epsilon)
+
+
+@optimizer("Adadelta")
+def adadelta(
+    lr: Size = 1.0, rho: Momentum = 0.9, eps: Epsilon = 1e-6, weight_decay: Decay = 0.0
+) -> Recipe:
+    """Adadelta (Zeiler, 2012)."""
+    return Recipe(
+        _torch_adadelta_update,
+        {"lr": lr, "rho": rho, "epsilon": eps, "wd": weight_decay or None},
+        names={"squares": "square_avg", "moves": "acc_delta"},
+    )

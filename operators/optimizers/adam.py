@@ -1,0 +1,98 @@
+"""Adam (Kingma and Ba, 2015), with either kind of decay, and AMSGrad (Reddi et al., 2018)."""
+
+from typing import Annotated
+
+from operators.optimizers.common import (
+    Average,
+    Betas,
+    Penalty,
+    Shrinkage,
+    Size,
+    Squares,
+    penalised,
+    shrunk,
+)
+from operators.updates.formulas import (
+    bias_correction,
+    denominator,
+    filled_share,
+    track_moments,
+)
+from opreg import Decay, Epsilon, Momentum, Rate, State, Tensor
+from opreg.kernel import maximum
+from opreg.rules.recipes import Keywords, Recipe, optimizer
+from opreg.rules.update import update_rule
+
+_NAMES = {"mean": "exp_avg", "var": "exp_avg_sq", "peak": "max_exp_avg_sq"}
+
+
+@update_rule(lazy_rows=True)
+def adam_rule(
+    weight: Tensor,
+    grad: Tensor,
+    mean: Average,
+    var: Squares,
+    peak: Annotated[State | None, "The largest value that var has had."],
+    *,
+    lr: Rate,
+    beta1: Momentum = 0.9,
+    beta2: Momentum = 0.999,
+    epsilon: Epsilon = 1e-8,
+    wd: Penalty = None,
+    shrinkage: Shrinkage = None,
+) -> Tensor:
+    """Adam with either kind of decay. Callers fold bias correction into lr and epsilon.
+
+    weight = (1 - shrinkage)*weight - lr*mean/(sqrt(peak or var) + epsilon)
+    """
+    track_moments(mean, var, penalised(grad, weight, wd), beta1, beta2)
+    if peak is not None:
+        peak[...] = maximum(peak, var)
+    scale = denominator(var if peak is None else peak, outer=epsilon)
+    return shrunk(weight, shrinkage) - lr * mean / scale
+
+
+@optimizer("Adam")
+def adam(
+    lr: Size = 1e-3,
+    betas: Betas = (0.9, 0.999),
+    eps: Epsilon = 1e-8,
+    weight_decay: Decay = 0.0,
+    amsgrad: bool = False,
+    *,
+    decoupled_weight_decay: bool = False,
+) -> Recipe:
+    """Adam (Kingma and Ba, 2015). A sparse gradient updates the rows that it lists."""
+    decay = {"shrinkage": lr * weight_decay} if decoupled_weight_decay else {"wd": weight_decay}
+
+    def numbers(step: int) -> Keywords:
+        return {
+            "lr": lr * bias_correction(betas[0], betas[1], step),
+            "beta1": betas[0],
+            "beta2": betas[1],
+            "epsilon": eps * filled_share(betas[1], step) ** 0.5,
+            **(decay if weight_decay else {}),
+        }
+
+    return Recipe(adam_rule, numbers, names=_NAMES, optional=["peak"] * amsgrad)
+
+
+@optimizer("AdamW", extends="Adam")
+def adamw(
+    lr: Size = 1e-3,
+    betas: Betas = (0.9, 0.999),
+    eps: Epsilon = 1e-8,
+    weight_decay: Decay = 1e-2,
+    amsgrad: bool = False,
+) -> Recipe:
+    """Adam with weight decay that bypasses the moments (Loshchilov and Hutter, 2019)."""
+    return adam(lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True)
+
+
+@optimizer("SparseAdam")
+def sparse_adam(
+    lr: Size = 1e-3, betas: Betas = (0.9, 0.999), eps: Epsilon = 1e-8, *, weight_decay: Decay = 0.0
+) -> Recipe:
+    """Adam whose eps is added before bias correction. It takes dense gradients too."""
+    plain = adam(lr, betas, eps, weight_decay)
+    return Recipe(adam_rule, lambda step: {**plain.keywords(step), "epsilon": eps}, names=_NAMES)

@@ -1,0 +1,67 @@
+"""Stochastic gradient descent, as PyTorch has it: the momentum does not include the rate."""
+
+from typing import Annotated
+
+from operators.optimizers.common import (
+    Buffer,
+    Penalty,
+    Size,
+    penalised,
+)
+from operators.updates.formulas import (
+    momentum_step,
+)
+from operators.updates.sgd import sgd_update
+from opreg import Decay, Momentum, Rate, Tensor, update_op
+from opreg.core.errors import OpregValueError
+from opreg.rules.recipes import Keywords, Recipe, optimizer
+
+
+@update_op(lazy_rows=True)
+def _torch_sgd_mom_update(
+    weight: Tensor,
+    grad: Tensor,
+    buffer: Buffer,
+    *,
+    lr: Rate,
+    momentum: Momentum = 0.0,
+    dampening: Annotated[float, "The share of the gradient that the momentum leaves out."] = 0.0,
+    nesterov: Annotated[bool, "Whether to look one step ahead."] = False,
+    wd: Penalty = None,
+) -> Tensor:
+    """SGD with momentum.
+
+    buffer = momentum*buffer + (1 - dampening)*(grad + wd*weight)
+    weight = weight - lr*buffer
+    """
+    push = (1 - dampening) * penalised(grad, weight, wd)
+    return weight - lr * momentum_step(buffer, push, momentum, nesterov=nesterov)
+
+
+@optimizer("SGD")
+def sgd(
+    lr: Size = 1e-3,
+    momentum: Momentum = 0.0,
+    dampening: Momentum = 0.0,
+    weight_decay: Decay = 0.0,
+    nesterov: bool = False,
+    *,
+    lazy_update: bool = False,
+) -> Recipe:
+    """Gradient descent. Momentum moves rows that a sparse gradient lacks, unless lazy_update."""
+    if nesterov and (dampening or not momentum):
+        raise OpregValueError("nesterov needs a momentum above 0 and a dampening of 0")
+    if not momentum:
+        return Recipe(sgd_update, {"lr": lr, "wd": weight_decay})
+
+    def numbers(step: int) -> Keywords:
+        return {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening if step > 1 else 0.0,  # The buffer starts as the gradient.
+            "nesterov": nesterov,
+            "wd": weight_decay or None,
+            "lazy_update": lazy_update,
+        }
+
+    return Recipe(_torch_sgd_mom_update, numbers, names={"buffer": "momentum_buffer"})

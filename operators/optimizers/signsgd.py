@@ -1,0 +1,35 @@
+"""signSGD (Bernstein et al., 2018)."""
+
+from typing import Annotated
+
+from operators.optimizers.common import (
+    Size,
+)
+from opreg import Bound, Decay, Rate, Rescale, Tensor, update_op
+from opreg.kernel import sign
+from opreg.rules.recipes import Recipe, optimizer
+
+_IGNORED = "Accepted and ignored, as in MXNet."
+
+
+@update_op(lazy_rows=True)
+def signsgd_update(
+    weight: Tensor,
+    grad: Tensor,
+    *,
+    lr: Rate,
+    wd: Decay = 0.0,
+    rescale_grad: Annotated[Rescale, _IGNORED] = 1.0,
+    clip_gradient: Annotated[Bound, _IGNORED] = -1.0,
+) -> Tensor:
+    """Moves each weight by lr against the sign of its gradient. The sign of NaN is 0.
+
+    weight = (1 - lr*wd)*weight - lr*sign(grad)
+    """
+    return (1 - lr * wd) * weight - lr * sign(grad)
+
+
+@optimizer("SignSGD")
+def signsgd(lr: Size = 1e-2, weight_decay: Decay = 0.0) -> Recipe:
+    """Moves each weight by lr against its gradient's sign. The decay is decoupled."""
+    return Recipe(signsgd_update, {"lr": lr, "wd": weight_decay})

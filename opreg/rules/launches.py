@@ -1,0 +1,148 @@
+"""Gives each stage of a rule its arrays and its extent, in one call."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opreg.core.inference import Shape
+from opreg.core.params import Params
+from opreg.device.context import Context, activated
+from opreg.kernel.expression import Axes, Expression
+from opreg.kernel.folds import fold
+from opreg.kernel.program import Executable, Launch
+from opreg.kernel.reductions import GLOBAL_SUM
+from opreg.rules.stages import ALONG_ROW, Stage, parts_of
+from opreg.runtime.compute import Step, Steps
+from opreg.runtime.totals import Part, zeroed
+from opreg.storage import Dense, RowGroups
+
+RUN = 4096  # terms of a flat array that are summed in the kernel's precision; the rest in float64
+
+
+class Matrix(NamedTuple):
+    """The elements that a call visits, as kernels see them."""
+
+    rows: int
+    columns: int
+    height: int
+    """The rows of each matrix in a stack, and otherwise all of them."""
+
+    @classmethod
+    def of(cls, shape: Shape, *, stacked: bool) -> "Matrix":
+        if stacked and len(shape) > 2:
+            return cls(math.prod(shape[:-1]), shape[-1], shape[-2])
+        rows = shape[0] if shape else 1
+        return cls(rows, math.prod(shape[1:]), rows)
+
+
+class Operands(NamedTuple):
+    """A call's inputs and outputs, and how the row driver reaches their rows."""
+
+    arrays: Sequence[Dense]
+    shape: Shape
+    """Of the parameter or, in a lazy update, of the rows that are listed."""
+    indexes: Sequence[Dense] = ()
+    """One for each array, of which those of indexed operands count."""
+    groups: RowGroups | None = None
+
+
+class Launches:
+    """The steps of one call, in rounds. Through its launches it owns all scratch memory."""
+
+    def __init__(
+        self, params: Params, operands: Operands, ctx: Context, stacked: bool, part: Part | None
+    ) -> None:
+        self.params, self.operands, self.ctx, self.part = params, operands, ctx, part
+        self.stacked, self.matrix = stacked, Matrix.of(operands.shape, stacked=stacked)
+        self.scratch: dict[Expression, Dense] = {}
+        self.rounds = [Steps()]
+
+    def add(self, stage: Stage, executable: Executable) -> None:
+        count, width, depth = self._extent(stage)
+        folds = [self._fold(node, stage, count, depth) for node in stage.reduces]
+        arrays = [self._array(key, stage) for key in stage.keys]
+        indexes = [self.operands.indexes[stage.keys[at].value] for at in stage.kernel.indexed]
+        lacking = count * width - math.prod(self.operands.shape) if stage.kernel.ragged else 0
+        scalars, groups = self.params.scalars, self.operands.groups
+        launch = Launch(executable, arrays, scalars, count, width, indexes, groups, depth, lacking)
+        step = self.wrapped(stage, launch)
+        if self.part and stage.over is Axes.GLOBAL:
+            self.part.totals.finale = self.part.totals.finale or step
+            return
+        if self.part and stage.round == len(self.rounds):
+            self.rounds.append(Steps())
+        self.rounds[-1] += [step, *filter(None, folds)]
+        if self.part and self.part.shard and stage.over is Axes.ELEMENT and stage.reduces:
+            results = [(node.name, self.scratch[node]) for node in stage.reduces]
+            self.rounds[-1].append(functools.partial(self.part.shard.combine, results))
+
+    def wrapped(self, stage: Stage, launch: Launch) -> Step:
+        return launch
+
+    def _extent(self, stage: Stage) -> tuple[int, int, int]:
+        """The launch's count, width and depth."""
+        rows, columns, height = self.matrix
+        if stage.over is Axes.COLUMN:
+            return self._matrices() * columns, 1, 1
+        if stage.over is not Axes.ELEMENT:
+            return 1, 1, 1
+        if stage.kernel.ragged:
+            return -(-rows * columns // RUN), RUN, 1
+        if not stage.kernel.by_rows:
+            return rows * columns, 1, 1
+        if not stage.kernel.in_blocks:
+            return rows, columns, 1
+        # With as many blocks as rows in each, neither sum is long, and the scratch is small.
+        return rows, columns, max(height, 1) if self.stacked else max(16, math.isqrt(rows))
+
+    def _matrices(self) -> int:
+        return math.prod(self.operands.shape[:-2]) if self.stacked else 1
+
+    def _fold(self, node: Expression, stage: Stage, count: int, depth: int) -> Step | None:
+        """Finds memory for a reduction's parts and result. Gives the step between the two."""
+        real, columns, step = stage.kernel.real, self.matrix.columns, None
+        if node.name == GLOBAL_SUM and self.part:
+            totals, number, _ = self.part
+            parts, total = totals.term_and_total((stage.round, node.value), number, self.ctx)
+        elif node.name == GLOBAL_SUM:
+            parts = total = zeroed((1,), self.ctx)
+        elif node.name in ALONG_ROW:
+            parts, total = zeroed((count,), self.ctx, real), zeroed((1,), self.ctx)
+            step = fold(ALONG_ROW[node.name], parts, total)
+        elif self.stacked:
+            parts = total = zeroed((self._matrices(), columns), self.ctx, real)
+        else:
+            parts, total = (
+                zeroed((-(-count // depth), columns), self.ctx, real),
+                zeroed((columns,), self.ctx, real),
+            )
+            step = fold(node.name, parts, total)
+        self.scratch[parts_of(node)], self.scratch[node] = parts, total
+        return step
+
+    def _array(self, key: Expression, stage: Stage) -> Dense:
+        if key.name == "load":
+            return self.operands.arrays[int(key.value)]
+        if key.name == "size":
+            return _constant(self._size(key.value), self.ctx)
+        if key not in self.scratch:  # the sums along the rows, which this stage keeps
+            self.scratch[key] = zeroed((self.matrix.rows,), self.ctx, stage.kernel.real)
+        return self.scratch[key]
+
+    def _size(self, what: int | str) -> int:
+        shape = self.operands.shape
+        if self.part and self.part.shard:
+            shape = (self.part.shard.rows, *shape[1:])
+        if isinstance(what, int):
+            return shape[what]
+        matrix = Matrix.of(shape, stacked=self.stacked)
+        return math.prod(shape) if what == "elements" else int(getattr(matrix, what))
+
+
+@functools.lru_cache(maxsize=1024)
+def _constant(number: int, ctx: Context) -> Dense:
+    storage = zeroed((1,), ctx)
+    with activated(ctx):
+        storage.array.fill(number)
+    return storage

@@ -1,0 +1,147 @@
+"""Makes one update op of another, by wrapping its rule or changing its layouts.
+
+None of the results is registered. Each is made once, so that it keeps its plans.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Collection
+from typing import Any
+
+from opreg.core.dtypes import DType
+from opreg.core.params import Param
+from opreg.core.parsers import Bool, Float, Int, Optional
+from opreg.core.record import Input, Op, WhenGiven
+from opreg.kernel.expression import Axes
+from opreg.kernel.functions import isfinite, minimum, sqrt, where
+from opreg.kernel.reductions import global_sum, only_if
+from opreg.kernel.rounding import rounds_to
+from opreg.kernel.tracer import Tensor, Value
+from opreg.rules.layouts import Encoding, Layout, Width
+from opreg.rules.update import op_with
+from opreg.rules.update_rule import SEED, Function, UpdateRule
+
+MASTER = Layout(
+    Input("weight32", "A float32 copy of the weight, which the rule reads.", mutated=True),
+    dtype=Width.WIDE,
+    initial="weight",
+)
+_SEED = Param(SEED, Int(0, 2**32 - 1), 0, "Seeds the rounding; vary it each step.", runtime=True)
+_HANDLING = (
+    Param("maximize", Bool(), False),
+    Param("max_grad_norm", Optional(Float(0)), None, runtime=True),
+    Param("skip_nonfinite", Bool(), False),
+)
+
+
+def _changed(op: Op, **changes: Any) -> Op:
+    return op_with(dataclasses.replace(op.rule, **changes), op.name, op.doc)
+
+
+def _states_in(rule: UpdateRule, dtype: Width) -> tuple[Layout, ...]:
+    return tuple(
+        dataclasses.replace(each, dtype=dtype)
+        if each.input.mutated and each.dtype is Width.SAME
+        else each
+        for each in rule.inputs
+    )
+
+
+@functools.cache
+def with_wide_states(op: Op) -> Op:
+    """Each state may be float32 or 16-bit, whatever the weight is. By default it is wide."""
+    return _changed(op, inputs=_states_in(op.rule, Width.EITHER))
+
+
+@functools.cache
+def with_master(op: Op, following: DType | None = None, function: Function | None = None) -> Op:
+    """Adds the input weight32, which the rule sees in the weight's place, and widens the states.
+
+    Given the weight's dtype as `following`, weight32 gives way wherever something else has written
+    to the weight. A function, which takes weight32 too, replaces the rule's.
+    """
+    rule: UpdateRule = op.rule
+
+    def on_master(weight: Tensor, *others: Any, **params: Any) -> Value | tuple[Value, ...]:
+        *others_, master = others
+        seen = master[...]
+        if following is not None:
+            seen = where(rounds_to(seen, weight, following), seen, weight)
+        results = rule.function(seen, *others_, **params)
+        master[...] = results[0] if isinstance(results, tuple) else results
+        return results
+
+    inputs = (*_states_in(rule, Width.WIDE), MASTER)
+    return _changed(op, function=function or on_master, inputs=inputs)
+
+
+@functools.cache
+def rounding_stochastically(op: Op) -> Op:
+    """Adds the parameter seed, for all that is stored in 16 bits but a weight with a master."""
+    rule: UpdateRule = op.rule
+
+    def noisy(layouts: tuple[Layout, ...]) -> tuple[Layout, ...]:
+        return tuple(
+            dataclasses.replace(each, encoding=Encoding.STOCHASTIC)
+            if each.axes is Axes.ELEMENT
+            else each
+            for each in layouts
+        )
+
+    outputs = rule.outputs if MASTER in rule.inputs else noisy(rule.outputs)
+    return _changed(op, inputs=noisy(rule.inputs), outputs=outputs, params=(*rule.params, _SEED))
+
+
+@functools.cache
+def handling_gradients(op: Op) -> Op:
+    """Adds maximize, max_grad_norm and skip_nonfinite, for an update in place.
+
+    Both of the last need every call of the step to have a max_grad_norm, if only an infinite one.
+    The square of the norm is then the step's first global sum.
+    """
+    rule: UpdateRule = op.rule
+
+    def handled(
+        weight: Tensor,
+        grad: Tensor,
+        *others: Tensor,
+        maximize: bool,
+        max_grad_norm: Tensor | None,
+        skip_nonfinite: bool,
+        **params: Any,
+    ) -> Value | tuple[Value, ...]:
+        if max_grad_norm is not None:
+            norm = sqrt(global_sum(grad * grad))
+            if skip_nonfinite:
+                only_if(isfinite(norm))
+            share = minimum(max_grad_norm / (norm + 1e-6), 1)
+            grad = where(max_grad_norm == math.inf, 1, share) * grad
+        return rule.function(weight, -grad if maximize else grad, *others, **params)
+
+    keywords = (*rule.keywords, *(param.name for param in _HANDLING))
+    return _changed(op, function=handled, params=rule.params + _HANDLING, keywords=keywords)
+
+
+def restricted(op: Op, states: Collection[str] = (), without: Collection[str] = ()) -> Op:
+    """Always has these optional states and never the others, and lacks some parameters."""
+    rule: UpdateRule = op.rule
+    kept = [not each.input.when or each.name in states for each in rule.inputs]
+    flags = [each.input.when.flag for each in rule.inputs if isinstance(each.input.when, WhenGiven)]
+
+    @functools.wraps(rule.function)
+    def function(*given: Tensor, **params: Any) -> Value | tuple[Value, ...]:
+        tensors = iter(given)
+        return rule.function(*(next(tensors) if has else None for has in kept), **params)
+
+    return _changed(
+        op,
+        function=function,
+        inputs=tuple(
+            dataclasses.replace(each, input=dataclasses.replace(each.input, when=None))
+            for each, has in zip(rule.inputs, kept, strict=True)
+            if has
+        ),
+        params=tuple(param for param in rule.params if param.name not in (*flags, *without)),
+        keywords=tuple(name for name in rule.keywords if name not in without),
+    )

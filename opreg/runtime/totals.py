@@ -1,0 +1,82 @@
+"""The sums that span the calls of a joint step, such as the norm of all of a model's gradients."""
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
+
+from opreg.core.dtypes import FLOAT64, DType
+from opreg.core.errors import OpregValueError
+from opreg.core.inference import Shape
+from opreg.device.context import Context, activated
+from opreg.device.memory import allocate
+from opreg.kernel.folds import fold
+from opreg.storage import Dense
+
+Key: TypeAlias = tuple[int, int]
+"""The round in which a sum is taken, and its number in the rule."""
+
+
+class Shard(Protocol):
+    """The hook for a parameter whose rows are spread over several processes."""
+
+    rows: int
+    """Of the whole parameter."""
+
+    def combine(self, results: Sequence[tuple[str, Dense]]) -> None:
+        """Makes each result, of the named reduction on this shard, that on all of them."""
+
+
+def zeroed(shape: Shape, ctx: Context, dtype: DType = FLOAT64) -> Dense:
+    return Dense(allocate(shape, dtype, ctx, zeroed=True), owned=True)
+
+
+class Totals:
+    """Each call stores its term in a place of its own, so the order of a sum is fixed."""
+
+    def __init__(self, calls: int) -> None:
+        self._calls = calls
+        self._sums = collections.defaultdict[Key, dict[Context, tuple[Dense, Dense]]](dict)
+        self._keys: list[set[Key]] = [set() for _ in range(calls)]
+        self.finale: Callable[[], None] | None = None
+        """Stores the states that the calls share, once all have read them."""
+
+    def term_and_total(self, key: Key, call: int, ctx: Context) -> tuple[Dense, Dense]:
+        if ctx not in self._sums[key]:
+            self._sums[key][ctx] = zeroed((self._calls,), ctx), zeroed((1,), ctx)
+        self._keys[call].add(key)
+        terms, total = self._sums[key][ctx]
+        return terms.view(terms.array[call : call + 1]), total
+
+    def steps(self, round_: int) -> list[Callable[[], None]]:
+        """What takes the sums of a round, once every call has stored its terms."""
+        if any(keys != self._keys[0] for keys in self._keys):
+            raise OpregValueError("the rule must call global_sum alike for every parameter")
+        sums = [list(devices.values()) for key, devices in self._sums.items() if key[0] == round_]
+        steps: list[Callable[[], None]] = [fold("row_sum", *pair) for own in sums for pair in own]
+        return steps + [functools.partial(_across_devices, own) for own in sums if len(own) > 1]
+
+    def first(self) -> Dense | None:
+        """The result of the rule's first global_sum."""
+        return next(iter(self._sums[min(self._sums)].values()))[1] if self._sums else None
+
+
+def _across_devices(pairs: Sequence[tuple[Dense, Dense]]) -> None:
+    whole = sum(number_in(total) for _, total in pairs)
+    for _, total in pairs:
+        with activated(total.spec.ctx):
+            total.array.fill(whole)
+
+
+def number_in(storage: Dense) -> float:
+    """On a GPU, this waits."""
+    with activated(storage.spec.ctx):
+        return float(storage.array.item())
+
+
+class Part(NamedTuple):
+    """One call's place in a joint step."""
+
+    totals: Totals
+    number: int
+    shard: Shard | None = None

@@ -1,0 +1,57 @@
+"""Rules with reductions give on the GPU what they give on the CPU, and never wait for it."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import nd
+import opreg
+from nd.runtime.invoke import function_of
+from opreg.core.dtypes import FLOAT32
+from opreg.kernel.cuda import source_of
+from opreg.kernel.folds import folding_kernel
+from opreg.rules.update import op_of
+from tests.gpu.programs import program_of
+from tests.gpu.test_nvrtc import compiled
+from tests.opreg.rules.whole import STATES, everything, stack
+
+
+def results(rule, shapes, ctx, **keywords):
+    arrays = [
+        nd.array(np.random.default_rng(at).normal(size=s), ctx) for at, s in enumerate(shapes)
+    ]
+    function = function_of(op_of(rule))
+    return lambda: [function(*arrays, **keywords), *arrays[2:]]
+
+
+@pytest.mark.parametrize(
+    ("rule", "shapes", "keywords"),
+    [
+        *((everything, [s, s, *STATES(s)], {"lr": 0.1}) for s in [(5, 3), (70, 40), (37, 131)]),
+        (stack, [(3, 4, 8), (3, 4, 8), (3, 4, 1), (3, 1, 8)], {}),
+        *(
+            ("lamb_update", [(n,)] * 2 + [(n,)] * 2, {"lr": 0.1, "t": 900, "wd": 0.1, "beta2": 0})
+            for n in (5, 9001)
+        ),
+    ],
+)
+def test_reductions(rule, shapes, keywords, gpu):
+    ours, theirs = (results(rule, shapes, ctx, **keywords)() for ctx in (gpu, opreg.cpu()))
+    for found, expected in zip(ours, theirs, strict=True):
+        assert_allclose(found.asnumpy(), expected.asnumpy(), rtol=1e-4, atol=1e-5)
+
+
+def test_no_reduction_waits(gpu, record):
+    step = results(everything, [(5, 3), (5, 3), *STATES((5, 3))], gpu, lr=0.1)
+    record.waits.clear()
+    step()
+    assert record.launches
+    assert not record.waits
+
+
+def test_nvrtc_compiles_every_kind_of_stage():
+    op = everything.op
+    kernels = [s.kernel for s in op.rule.stages(op.name, op.parse({"lr": 1}), [FLOAT32] * 6, None)]
+    kernels += [folding_kernel(name, FLOAT32) for name in ("row_sum", "row_max", "column_sum")]
+    ptx, _ = compiled(program_of(list(map(source_of, kernels))), "compute_80")
+    assert ptx.count(".entry") == len(kernels)
