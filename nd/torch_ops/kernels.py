@@ -62,5 +62,7 @@ def _device_of(op: Op, call: Bound) -> torch.device:
     for item, tensor in zip(call.declared, call.inputs, strict=True):
         if tensor is None:
             raise OpregTypeError(f"{op.name}: {item.name} must be given")
+        if tensor.layout is not torch.strided:
+            raise OpregTypeError(f"{op.name}: {item.name} must be dense, not {tensor.layout}")
         devices += [] if item.on_cpu else [tensor.device]
     return devices[0] if devices else torch.device("cpu")

@@ -158,6 +158,8 @@ def test_bad_calls_name_their_cause():
         torch_ops.sgd_update(x, x)
     with pytest.raises(TypeError, match="give lr or lr_tensor"):
         torch_ops.sgd_update(x, x, 0.1, lr_tensor=torch.ones(1))
+    with pytest.raises(TypeError, match="data must be dense"):
+        torch_ops.abs(x.to_sparse())
     with pytest.raises(TypeError, match="complex64.* is not a supported dtype"):
         torch_ops.abs(x.cfloat())
 
