@@ -9,6 +9,7 @@ from nd.kvstore.vote import vote
 from nd.ndarray import NDArray, storage_of, wrap
 from nd.optim import Optimizer
 from nd.optim.members import STEP
+from nd.optim.optimizer import scheduled
 from nd.optim.roster import label_of
 from nd.runtime.invoke import function_of
 from nd.sparse import RowSparseNDArray
@@ -36,7 +37,7 @@ class DataParallel:
         self._momenta: dict[NDArray, NDArray] = {}
         with self._world.agreed("DataParallel") as facts:
             self._votes = parsed("by", Choice("mean", "vote"), by) == "vote"
-            facts += [f"the {by}", check_optimizer(optimizer)]
+            facts += [f"the {by}", check_optimizer(optimizer), *options_of(optimizer)]
         self._has_own_momenta = self._votes and bool(
             optimizer._method.read(optimizer.param_groups[0]).recipe.vote
         )
@@ -80,6 +81,7 @@ class DataParallel:
         with self._world.agreed("DataParallel.step") as facts:
             if self._votes:
                 refuse_norms(self.optimizer, "a vote keeps only signs")
+            facts += options_of(self.optimizer)
             for label, param, group in self._members():
                 if (grad := param.grad) is not None:
                     check_alike(label, storage_of(param).spec, storage_of(grad).spec)
@@ -125,6 +127,15 @@ def check_optimizer(optimizer: Any) -> str:
     if not isinstance(optimizer, Optimizer):
         raise OpregTypeError(f"expected an optimizer of nd.optim, not {type(optimizer).__name__}")
     return type(optimizer).__name__
+
+
+def options_of(optimizer: Optimizer, *, sharded: bool = False) -> Iterator[str]:
+    """Ranks that differ in these would drift apart. Only copies must round alike."""
+    for number, group in enumerate(optimizer.param_groups):
+        options = optimizer._method.parse(group | scheduled(group))
+        if sharded or not options["stochastic_rounding"]:
+            del options["seed"]
+        yield from (f"{name}={value!r} in group {number}" for name, value in options.items())
 
 
 def refuse_norms(optimizer: Optimizer, reason: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nd.arrays.creation import array
-from nd.kvstore.parallel import check_optimizer, refuse_norms
+from nd.kvstore.parallel import check_optimizer, options_of, refuse_norms
 from nd.kvstore.rows import Route
 from nd.kvstore.store import KVStore, world_of
 from nd.kvstore.sums import check_alike, shares_for_owners
@@ -91,6 +91,7 @@ class ShardedTable:
             with world.agreed("ShardedTable.update") as facts:
                 facts.append(self._fact)
                 refuse_norms(self.optimizer, "each rank sees only its own rows")
+                facts += options_of(self.optimizer, sharded=True)
                 flat, given = self._checked(ids), storage_of(grad)
                 wanted = spec.but(shape=(*ids.shape, *self.shape[1:]), stype="default")
                 check_alike("the result of lookup(ids)", wanted, given.spec)

@@ -76,7 +76,7 @@ class Optimizer(HasMethod):
             group.setdefault("schedule_step", 0)
             if "lr" in group:
                 group.setdefault("initial_lr", group["lr"])
-            self._method.read(group | _scheduled(group))
+            self._method.read(group | scheduled(group))
             listed = vars(self).get("_listed") or _Listed(self.param_groups)
             listed.check(group, len(self.param_groups))
         self.param_groups.append(group)
@@ -96,7 +96,7 @@ class Optimizer(HasMethod):
         """Updates the parameters that have a gradient. Returns what closure does, called first."""
         loss = None if closure is None else closure()
         with placed(type(self).__name__):
-            rates = [_scheduled(group) for group in self.param_groups]
+            rates = [scheduled(group) for group in self.param_groups]
             for group, rate in zip(self.param_groups, rates, strict=True):
                 group.update(rate)
             taken = self._engine.step(self.param_groups, self.state, voted=self._voted)
@@ -144,7 +144,7 @@ class Optimizer(HasMethod):
     ) -> None:
         matched = saved.match(self._method, self.param_groups, source, shape_of)
         for options in matched.options:
-            self._method.read(options | _scheduled(options))
+            self._method.read(options | scheduled(options))
         # The old states go first, so that two sets are never in memory at once.
         self._engine = Engine(self._method, _ARRAYS)
         self.state.clear()
@@ -167,7 +167,7 @@ def _copy_for(array: NDArray, param: NDArray) -> NDArray:
     return wrap(converted(storage, storage.spec.but(ctx=param.context)))
 
 
-def _scheduled(group: Mapping[str, Any]) -> dict[str, Any]:
+def scheduled(group: Mapping[str, Any]) -> dict[str, Any]:
     """What a group's schedule, if it has one, makes of it for the coming step."""
     schedule = group.get("schedule")
     if schedule is None:

@@ -105,8 +105,10 @@ def broadcast_shapes(params: Params, *shapes: PartialShape) -> PartialShape:
     """NumPy's broadcasting, on shapes that may have unknown sizes."""
     result = []
     for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
-        fixed = set(sizes) - {1, None}
-        if len(fixed) > 1:
+        fixed = [
+            size for size in sizes if size is not None and size != 1
+        ]  # PyTorch's have no hash.
+        if any(size != fixed[0] for size in fixed[1:]):
             raise OpregValueError(f"shapes {' and '.join(map(describe, shapes))} do not broadcast")
         result.append(fixed.pop() if fixed else None if None in sizes else 1)
     return tuple(reversed(result))

@@ -326,6 +326,25 @@ def checkpoints_resume(kv, folder, older=None):
             np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-5)
 
 
+def check_ranks_must_have_the_same_options(kv):
+    if kv.num_workers == 1:
+        return
+    weight = nd.zeros(2)
+    weight.grad = nd.ones(2)
+    with pytest.raises(ValueError, match=r"rank 0 has lr=1.0 in group 0, but rank 1 has lr=2.0"):
+        mx.kv.DataParallel(optim.SGD([weight], lr=1 + kv.rank), kv)
+    rate = np.float32(1) if kv.rank else 1
+    optimizer = mx.kv.DataParallel(optim.SGD([weight], lr=rate, seed=kv.rank), kv)
+    optimizer.step()
+    optimizer.param_groups[0]["momentum"] = 0.5 * bool(kv.rank)
+    with pytest.raises(ValueError, match=r"rank 1 has momentum=0.5"):
+        optimizer.step()
+    close(weight, -1)
+    table = mx.kv.ShardedTable(kv, TABLE, lambda params: optim.SGD(params, lr=1 + kv.rank))
+    with pytest.raises(ValueError, match=r"rank 1 has lr=2.0"):
+        table.update(nd.zeros(1), nd.ones((1, TABLE[1])))
+
+
 def check_local_rank(kv):
     assert kv.local_rank == kv.rank  # All are on one machine.
 

@@ -98,7 +98,7 @@ def test_one_compiled_graph_serves_every_size(backend):
 
     def loss(x, gamma):
         normal = opreg.torch_ops.LayerNorm(opreg.torch_ops.torch_bent(x), gamma, gamma)
-        return (normal * x).sum()
+        return opreg.torch_ops.broadcast_mul(normal * x, gamma).sum()
 
     torch.compiler.reset()
     compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend=backend)
