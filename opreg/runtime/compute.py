@@ -161,7 +161,7 @@ class _ArrayRunner(Runner):
 
 
 def _borrowed(array: Any, others: Sequence[Storage]) -> bool:
-    buffers = (other.buffer() for other in others)
+    buffers = (other.backing() for other in others)
     return any(type(buffer) is type(array) and overlap(array, buffer) for buffer in buffers)
 
 

@@ -28,7 +28,7 @@ def shares_memory(first: Storage, second: Storage) -> bool:
     (start, stop), (other_start, other_stop) = extent(first), extent(second)
     if stop <= other_start or other_stop <= start:
         return False
-    return first.spec.ctx == second.spec.ctx and overlap(first.buffer(), second.buffer())
+    return first.spec.ctx == second.spec.ctx and overlap(first.backing(), second.backing())
 
 
 def overlapping(storages: Iterable[Storage]) -> dict[Storage, list[Storage]]:

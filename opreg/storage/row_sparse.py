@@ -135,12 +135,6 @@ class RowSparse(Storage):
         keyed.reindex(keyed.size)
         return keyed
 
-    def locate(self, rows: Dense) -> Dense:
-        """Where some rows lie in `values`. Those that were absent are added, as zeros."""
-        self.placed(rows)
-        self._sorted()
-        return self.placed(rows)[1]
-
     def filled(self) -> Dense:
         """Stores every row from now on, and returns the values."""
         if self.rows.spec.size < self.spec.shape[0]:
