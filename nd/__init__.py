@@ -3,8 +3,9 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
+from nd import _internal as _internal
 from nd import autograd, contrib, linalg, op, random, sparse
-from nd.arrays.arranging import concatenate, moveaxis, split_v2
+from nd.arrays.arranging import concatenate, moveaxis
 from nd.arrays.creation import arange, array, empty, eye, full, linspace, ones, zeros
 from nd.interop import from_dlpack, from_numpy, to_dlpack_for_read, to_dlpack_for_write, waitall
 from nd.ndarray import NDArray
@@ -28,6 +29,7 @@ from operators.syntax import (
     multiply,
     not_equal,
     power,
+    split_v2,
     subtract,
     true_divide,
 )
@@ -36,7 +38,7 @@ from opreg.tools.reference import KeptNamespace as _KeptNamespace
 if TYPE_CHECKING:
     from nd import files as files
     from nd import optim as optim
-    from nd.files import load, save
+    from nd.files import load, load_frombuffer, save
     from nd.op import *  # noqa: F403 - from its stub
 
 __all__ = [
@@ -64,6 +66,7 @@ __all__ = [
     "linalg",
     "linspace",
     "load",
+    "load_frombuffer",
     "logical_and",
     "logical_or",
     "logical_xor",
@@ -95,6 +98,6 @@ __dir__ = _namespace.names
 def __getattr__(name: str) -> Any:
     if name in ("files", "optim"):  # Neither is needed for a first update.
         return _import_module(f"nd.{name}")
-    if name in ("load", "save"):
+    if name in ("load", "load_frombuffer", "save"):
         return getattr(_import_module("nd.files"), name)
     return _namespace.find(name)

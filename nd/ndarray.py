@@ -214,12 +214,29 @@ class NDArray(Handle, Arithmetic, holds=Dense):
             raise OpregTypeError("reshape: give the shape once, as sizes or as a tuple")
         if shape is None:
             shape = sizes[0] if len(sizes) == 1 else sizes
-        if type(self._storage) is not Dense:
-            result: NDArray = call("Reshape", self, shape=shape, reverse=reverse)
-            return result
-        op = get_op("Reshape")
-        params = op.parse({"shape": shape, "reverse": reverse})
-        return self._viewed_as(plan_for(op, params, [self._storage.spec]).outputs[0].shape)
+        dense = type(self._storage) is Dense
+        result: NDArray = self._reshaped_by("Reshape", dense, shape=shape, reverse=reverse)
+        return result
+
+    def _reshaped_by(self, op_name: str, inplace: bool, **params: Any) -> Any:
+        if not inplace:
+            return call(op_name, self, **params)
+        op = get_op(op_name)
+        return self._viewed_as(
+            plan_for(op, op.parse(params), [self._storage.spec]).outputs[0].shape
+        )
+
+    def flatten(self, inplace: bool = False, **params: Any) -> Any:
+        """The op flatten, which copies; with inplace, a view."""
+        return self._reshaped_by("flatten", inplace, **params)
+
+    def squeeze(self, axis: Any = None, inplace: bool = False, **params: Any) -> Any:
+        """The op squeeze, which copies; with inplace, a view."""
+        return self._reshaped_by("squeeze", inplace, axis=axis, **params)
+
+    def expand_dims(self, axis: int, inplace: bool = False, **params: Any) -> Any:
+        """The op expand_dims, which copies; with inplace, a view."""
+        return self._reshaped_by("expand_dims", inplace, axis=axis, **params)
 
     def _viewed_as(self, shape: Shape) -> NDArray:
         dense = self if type(self._storage) is Dense else self.tostype("default")

@@ -30,6 +30,7 @@ __all__ = [
     "multiply",
     "not_equal",
     "power",
+    "split_v2",
     "subtract",
     "true_divide",
 ]
@@ -122,6 +123,17 @@ logical_or = _test("logical_or", lambda a, b: a or b)
 logical_xor = _test("logical_xor", lambda a, b: bool(a) != bool(b))
 
 
+def split_v2(ary: Any, indices_or_sections: Any, axis: int = 0, squeeze_axis: bool = False) -> Any:
+    """Splits into so many equal parts, or before each of some indices, as NumPy's split does."""
+    if not isinstance(ary, Arithmetic):
+        raise OpregTypeError(f"split_v2 takes an array or a symbol, not {type(ary).__name__}")
+    if isinstance(indices_or_sections, list | tuple):
+        cuts: dict[str, Any] = {"indices": (0, *indices_or_sections)}
+    else:
+        cuts = {"indices": (), "sections": indices_or_sections}
+    return ary._apply("_split_v2", axis=axis, squeeze_axis=squeeze_axis, **cuts)
+
+
 def _reflected(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     return lambda self, other: function(other, self)
 
@@ -206,6 +218,7 @@ class Arithmetic:
     broadcast_axes, tile, repeat = map(_fluent, ("broadcast_axes", "tile", "repeat"))
     slice, slice_axis, slice_like = map(_fluent, ("slice", "slice_axis", "slice_like"))
     split, pad, take, pick, one_hot = map(_fluent, ("split", "pad", "take", "pick", "one_hot"))
+    split_v2 = split_v2
     diag, astype = map(_fluent, ("diag", "cast"))
     depth_to_space, space_to_depth = map(_fluent, ("depth_to_space", "space_to_depth"))
     zeros_like, ones_like = map(_fluent, ("zeros_like", "ones_like"))

@@ -20,7 +20,7 @@ from opreg.core.params import Param
 from opreg.core.record import Input, Op
 from opreg.core.registry import get_op, list_ops, register
 from opreg.device import launcher
-from opreg.device.context import Context, cpu, current_context, gpu
+from opreg.device.context import Context, cpu, cpu_pinned, cpu_shared, current_context, gpu
 from opreg.device.gpus import num_gpus
 from opreg.device.threads import get_num_threads, set_num_threads
 from opreg.kernel import clip
@@ -60,6 +60,9 @@ _FRONTS = {
     "kvstore": "nd.kvstore",
     "io": "nd.io",
     "metric": "nd.metric",
+    "operator": "nd.operator",
+    "callback": "sym.callback",
+    "test_utils": "sym.test_utils",
     "init": "nd.initializer",
     "initializer": "nd.initializer",
     "sym": "sym",
@@ -72,7 +75,7 @@ _FRONTS = {
     "module": "sym.module",
     "testing": "opreg.testing",
 }
-_MEMBERS = {"AttrScope": "sym"}
+_MEMBERS = dict.fromkeys(("AttrScope", "is_np_shape", "np_shape", "set_np_shape"), "sym")
 sys.meta_path.insert(0, Aliases(__name__, _FRONTS))
 
 __all__ = [
@@ -104,6 +107,8 @@ __all__ = [
     "base",
     "clip",
     "cpu",
+    "cpu_pinned",
+    "cpu_shared",
     "current_context",
     "elementwise_op",
     "get_num_threads",

@@ -1,9 +1,10 @@
 """The symbolic front: graphs of ops, bound to arrays once and run many times."""
 
-from operators.syntax import hypot, maximum, minimum, power
+from operators.syntax import hypot, maximum, minimum, power, split_v2
+from sym import _internal as _internal
 from sym import contrib, linalg, op, optim, random, sparse
 from sym.execution.executor import Executor
-from sym.graph.attributes import AttrScope
+from sym.graph.attributes import AttrScope, is_np_shape, np_shape, set_np_shape
 from sym.graph.creation import Group, Variable, arange, eye, full, linspace, load, ones, zeros
 from sym.graph.creation import _after as _after
 from sym.graph.gradient import grad
@@ -28,19 +29,23 @@ __all__ = [
     "full",
     "grad",
     "hypot",
+    "is_np_shape",
     "linalg",
     "linspace",
     "load",
     "load_json",
     "maximum",
     "minimum",
+    "np_shape",
     "ones",
     "op",
     "optim",
     "pow",
     "power",
     "random",
+    "set_np_shape",
     "sparse",
+    "split_v2",
     "var",
     "zeros",
 ]

@@ -23,7 +23,7 @@ class BatchEndParam(NamedTuple):
     epoch: int
     nbatch: int
     eval_metric: Any
-    locals: Mapping[str, Any]
+    locals: Mapping[str, Any] | None
 
 
 def epoch_path(prefix: PathLike, epoch: int, suffix: str = "params") -> str:
@@ -48,16 +48,24 @@ def save_checkpoint(
     """Writes the files that MXNet's load_checkpoint reads. Each is written whole or not at all."""
     if not isinstance(symbol, Symbol | None):
         raise OpregTypeError(f"symbol must be a Symbol or None, not {type(symbol).__name__}")
-    groups = {"arg": arg_params, "aux": aux_params}
-    arrays = {f"{kind}:{name}": a for kind, group in groups.items() for name, a in group.items()}
-    nd.save(epoch_path(prefix, epoch), arrays)
+    write_params(epoch_path(prefix, epoch), arg_params, aux_params)
     if symbol is not None:
         symbol.save(f"{_text(prefix)}-symbol.json")
 
 
 def load_params(prefix: PathLike, epoch: int) -> tuple[Arrays, Arrays]:
     """The arguments and the auxiliary states of a checkpoint, by name."""
-    path = epoch_path(prefix, epoch)
+    return read_params(epoch_path(prefix, epoch))
+
+
+def write_params(path: PathLike, args: Mapping[str, NDArray], aux: Mapping[str, NDArray]) -> None:
+    groups = {"arg": args, "aux": aux}
+    nd.save(
+        path, {f"{kind}:{name}": a for kind, each in groups.items() for name, a in each.items()}
+    )
+
+
+def read_params(path: PathLike) -> tuple[Arrays, Arrays]:
     loaded: Any = nd.load(path) or {}
     groups: dict[str, Arrays] = {"arg": {}, "aux": {}}
     with naming(path):

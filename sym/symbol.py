@@ -127,14 +127,14 @@ class Symbol(Arithmetic):
 
     def list_attr(self) -> dict[str, str]:
         """The parameters and attributes of the symbol's own node, as text."""
-        return {} if self.name is None else dict(self._heads[0].node.attrs)
+        return {} if self.name is None else attributes.shown(self._heads[0].node.attrs)
 
     def attr_dict(self) -> dict[str, dict[str, str]]:
         """list_attr() of each node in the graph that has any, by its name."""
         table: dict[str, dict[str, str]] = {}
         for node in walk(self._heads):
             if node.attrs:
-                table.setdefault(node.name, {}).update(node.attrs)
+                table.setdefault(node.name, {}).update(attributes.shown(node.attrs))
         return table
 
     def infer_shape(self, *args: Any, **shapes: Any) -> Inferred:
@@ -272,6 +272,8 @@ def only_output(symbol: Any, role: str) -> Output:
 def compose(op: Op, spelling: str, args: Sequence[Any], keywords: dict[str, Any]) -> Symbol:
     """The symbol for a call of op. An unnamed node is named after the spelling that was used."""
     name, out = keywords.pop("name", None), keywords.pop("out", None)
+    if not op.inputs:  # MXNet takes it too, and places the op where the graph is bound.
+        keywords.pop("ctx", None)
     own = {key: as_text(keywords.pop(key)) for key in list(keywords) if attributes.is_users(key)}
     attrs = attributes.scoped({**(keywords.pop("attr", None) or {}), **own})
     bound = bind(op, args, keywords, lambda value: isinstance(value, Symbol))

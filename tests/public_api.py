@@ -20,9 +20,9 @@ MODULES = {
             "lr_scheduler",
             "metric",
         ),
-        *("optim", "optim.pytorch", "optimizer", "random", "sparse", "torch_ops"),
+        *("operator", "optim", "optim.pytorch", "optimizer", "random", "sparse", "torch_ops"),
     ],
-    "sym": ["model", "module", "name", "optim", "visualization"],
+    "sym": ["callback", "model", "module", "name", "optim", "test_utils", "visualization"],
 }
 
 PINNED = {

@@ -1,6 +1,5 @@
 """The functions that MXNet offers in NumPy's manner, on top of its ops."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,15 +30,3 @@ def moveaxis(tensor: NDArray, source: Any, destination: Any) -> NDArray:
     order = tuple(moving[at] if at in moving else next(staying) for at in range(rank))
     result: NDArray = call("transpose", tensor, axes=order)
     return result
-
-
-def split_v2(
-    ary: NDArray, indices_or_sections: Any, axis: int = 0, squeeze_axis: bool = False
-) -> Any:
-    """Splits into so many equal parts, or before each of some indices, as NumPy's split does."""
-    if not isinstance(indices_or_sections, list | tuple):
-        options = {"axis": axis, "squeeze_axis": squeeze_axis}
-        return call("SliceChannel", ary, num_outputs=indices_or_sections, **options)
-    bounds = itertools.pairwise([0, *indices_or_sections, None])
-    parts = [call("slice_axis", ary, axis=axis, begin=begin, end=end) for begin, end in bounds]
-    return [part.squeeze(axis=axis) for part in parts] if squeeze_axis else parts

@@ -9,7 +9,7 @@ import numpy as np
 from nd.arrays.handle import Handle
 from nd.runtime import tape
 from nd.runtime.calls import is_foreign
-from opreg.core.dtypes import FLOAT32, FLOAT64, DType, as_dtype, is_bfloat16, is_float
+from opreg.core.dtypes import FLOAT32, FLOAT64, INT64, DType, as_dtype, is_bfloat16, is_float
 from opreg.core.errors import OpregTypeError, OpregValueError, warn
 from opreg.device.context import CPU, Context, activated, context_of, moved
 from opreg.device.memory import note_writes, overlap
@@ -31,7 +31,7 @@ def _beside(matrix: Any) -> AbstractContextManager[Any]:
     return activated(context_of(data) if is_foreign(data) else CPU)
 
 
-def values_of(source: Any) -> Any:
+def values_of(source: Any, text_as: DType | None = None) -> Any:
     """The numbers in source, as a NumPy or CuPy array that may share its memory."""
     if isinstance(source, Handle):
         return source._storage.to_dense()
@@ -40,7 +40,9 @@ def values_of(source: Any) -> Any:
             return source.toarray()
     try:
         values = source if is_foreign(source) else np.asarray(source)
-    except (ValueError, TypeError, RuntimeError) as error:
+        if text_as is not None and values.dtype.kind in "US":  # as read from a file, unconverted
+            values = values.astype(FLOAT64 if is_float(text_as) else INT64)
+    except (ValueError, TypeError, RuntimeError, OverflowError) as error:
         raise OpregValueError(f"{source!r:.80} is not an array of numbers: {error}") from None
     if values.dtype.kind not in "biuf" and not is_bfloat16(values.dtype):
         raise OpregTypeError(f"an array holds real numbers of up to 64 bits, not {source!r:.80}")

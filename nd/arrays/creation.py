@@ -43,7 +43,7 @@ def array(source_array: Any, ctx: Context | None = None, dtype: Any = None) -> N
         source = source_array._storage
         dtype = chosen_dtype(source.buffer(), dtype, source.spec.dtype)
         return source_array.detach()._converted(dtype=dtype, ctx=ctx)
-    values = values_of(source_array)
+    values = values_of(source_array, text_as=FLOAT32 if dtype is None else as_dtype(dtype))
     return wrap(copied(values, ctx, chosen_dtype(values, dtype)))
 
 

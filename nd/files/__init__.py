@@ -1,18 +1,19 @@
 """Saves, loads and converts files of arrays: MXNet's .params, safetensors and npz."""
 
+import io
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from nd.files import formats
+from nd.files import formats, params
 from nd.files.contents import Contents, stored
 from nd.files.kinds import kind_of
 from nd.ndarray import NDArray, storage_of, wrap
 from opreg.core.errors import OpregTypeError, OpregValueError
 from opreg.core.files import PathLike, naming
 
-__all__ = ["convert", "kind_of", "load", "save"]
+__all__ = ["convert", "kind_of", "load", "load_frombuffer", "save"]
 
 
 def load(fname: PathLike) -> Any:
@@ -21,7 +22,18 @@ def load(fname: PathLike) -> Any:
     The content tells the format. An array that MXNet saved before it had a shape comes as None.
     """
     with formats.opened(fname) as contents:
-        arrays = [storage and wrap(storage) for storage in formats.read_all(contents)]
+        return _arrays_of(contents)
+
+
+def load_frombuffer(buf: bytes) -> Any:
+    """As load(), from the bytes of a .params file."""
+    if not isinstance(buf, bytes | bytearray | memoryview):
+        raise OpregTypeError(f"load_frombuffer takes bytes, not {type(buf).__name__}")
+    return _arrays_of(params.scan(io.BytesIO(buf)))
+
+
+def _arrays_of(contents: Contents) -> Any:
+    arrays = [storage and wrap(storage) for storage in formats.read_all(contents)]
     return arrays if contents.names is None else dict(zip(contents.names, arrays, strict=True))
 
 

@@ -31,7 +31,7 @@ from opreg.runtime.compute import Call, Runner, Step, array_compute, on_every_de
 from opreg.storage import Dense
 
 _OVER = (0, 2)
-_RECTIFIED = "_contrib_BatchNormWithReLU"
+_RECTIFIED, _SYNCHRONIZED = "_contrib_BatchNormWithReLU", "_contrib_SyncBatchNorm"
 _MIN_WIDTH = 4  # With shorter rows, the list of their channels rivals the data in size.
 
 Calibration = Annotated[float | None, "Noted for quantized inference; floats do not use it."]
@@ -85,6 +85,16 @@ def _rectified(xp: Any, *arrays: Array, **params: Any) -> tuple[Array, Array, Ar
     return xp.maximum(out, 0, out=out), mean, factor
 
 
+@functools.wraps(batch_norm)
+def _synchronized(xp: Any, *arrays: Array, **params: Any) -> tuple[Array, Array, Array]:
+    out, mean, factor = batch_norm(xp, *arrays, **params)
+    if not params["output_mean_var"]:
+        return out, mean, factor
+    if params["use_global_stats"] or not params["is_train"] or not out.size:
+        return out, mean, arrays[-1]
+    return out, mean, centre(blocked(arrays[0], params["axis"]), _OVER)[2].ravel()
+
+
 @functools.cache
 def inference_kernels(dtype: DType, fix_gamma: bool, rectify: bool) -> tuple[Kernel, Kernel]:
     """One kernel on the inputs and the output, and one on the statistics and their outputs."""
@@ -133,9 +143,11 @@ class _FixedStatistics(Runner):
 def _compute(call: Call) -> Runner:
     params, data = call.params, call.inputs[0]
     width = math.prod(data.shape[params.axis % len(data.shape) + 1 :])
-    if (params.use_global_stats or not params.is_train) and data.size and width >= _MIN_WIDTH:
+    fixed = (params.use_global_stats or not params.is_train) and data.size and width >= _MIN_WIDTH
+    if fixed and not (call.op.name == _SYNCHRONIZED and params.output_mean_var):
         return _FixedStatistics(call, width)
-    return array_compute(_rectified if call.op.name == _RECTIFIED else batch_norm)(call)
+    variants = {_RECTIFIED: _rectified, _SYNCHRONIZED: _synchronized}
+    return array_compute(variants.get(call.op.name, batch_norm))(call)
 
 
 def _infer_shape(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shapes, Shapes]:
@@ -151,13 +163,15 @@ def _infer_type(params: Params, inputs: Types, outputs: Types) -> tuple[Types, T
 
 
 def _gradient(forward: Forward, grad: Any, *unused: Any) -> list[Any]:
-    ops, fixed = forward.ops, forward.fix_gamma
+    ops, fixed, factor = forward.ops, forward.fix_gamma, forward.output_at(2)
+    if forward.output_mean_var and "ndev" in forward.params:  # SyncBatchNorm gave the variance.
+        factor = (factor + forward.eps).rsqrt()
     data, gamma, beta = ops._backward_normalization(
         grad,
         forward.data,
         ops.ones_like(forward.gamma) if fixed else forward.gamma,
         forward.output_at(1),
-        forward.output_at(2),
+        factor,
         axis=forward.axis,
         over=_OVER,
         frozen=forward.use_global_stats,
@@ -197,8 +211,8 @@ _declare(
     gradient=lambda forward, grad, *_: _gradient(forward, grad * (forward.output > 0)),
 )
 _declare(
-    "_contrib_SyncBatchNorm",
+    _SYNCHRONIZED,
     Param("ndev", parsers.Int(1), 1, "How many devices shared the batch in MXNet."),
     Param("key", parsers.Text(), "", "The name by which those devices met."),
-    doc="BatchNorm, since here the whole batch is on one device.",
+    doc="BatchNorm, whose output `var` is the variance itself. Each device uses its own items.",
 )

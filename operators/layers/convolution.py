@@ -92,6 +92,14 @@ def _output_size(params: Params, axis: int, size: int, transposed: bool) -> int:
     return full - 2 * pad + adj
 
 
+def _input_size(params: Params, axis: int, size: int | None) -> int | None:
+    """The size that a convolution turns into this one. With a stride, several would."""
+    stride, dilate, pad = (_setting(params, name, axis) for name in ("stride", "dilate", "pad"))
+    if size is None or stride > 1:
+        return None
+    return max(size - 1 + span(params.kernel[axis], dilate) - 2 * pad, 1)
+
+
 def _infer_shape(
     transposed: bool, params: Params, inputs: Shapes, outputs: Shapes
 ) -> tuple[Shapes, Shapes]:
@@ -101,6 +109,9 @@ def _infer_shape(
         raise OpregValueError(f"num_group={groups} does not divide the {channels} channels of data")
     if batch is None and outputs[0]:
         batch = outputs[0][0]
+    if outputs[0] and len(outputs[0]) == rank and not transposed:
+        results = enumerate(zip(sizes, to_standard(outputs[0], params.layout)[2:], strict=True))
+        sizes = [_input_size(params, i, n) if own is None else own for i, (own, n) in results]
     weight: PartialShape = (filters, channels and channels // groups)
     if transposed:
         weight = (channels, filters // groups)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from operators.tensor.common import Data
+from operators.tensor.common import Data, dense_result
 from operators.tensor.matrices import multiply
 from operators.tensor.products import left_factor, product_gradient, right_factor
 from opreg import Input, Tensor, array_op, parsers, per_input
@@ -23,7 +23,8 @@ def _infer_shape(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shape
         raise OpregValueError("data needs at least one axis")
     cut = 1 if params.flatten else len(data) - 1
     samples, features = data[:cut], data[cut:]
-    found = [(params.num_hidden, size_of(features)), (params.num_hidden,)]
+    column = len(inputs) > 2 and len(inputs[2] or ()) == 2  # as a row_sparse bias is in MXNet
+    found = [(params.num_hidden, size_of(features)), (params.num_hidden, 1)[: 1 + column]]
     result = (*samples, params.num_hidden)
     if out is not None and len(out) == len(result):
         samples = tuple(b if a is None else a for a, b in zip(samples, out, strict=False))
@@ -33,7 +34,10 @@ def _infer_shape(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shape
 
 
 def _infer_storage(params: Params, stypes: Sequence[str]) -> list[str] | None:
-    return ["default"] if stypes[0] == "csr" and set(stypes[1:]) == {"default"} else None
+    """Making a row_sparse weight dense costs no more than the product, so it is no fallback."""
+    return (
+        None if stypes[0] == "row_sparse" or "csr" in stypes[1:] else dense_result(params, stypes)
+    )
 
 
 def _factor_gradient(side: str) -> Any:
@@ -55,7 +59,7 @@ def _biased(product: Tensor, bias: Tensor) -> Tensor:
     gradient=per_input(
         _factor_gradient("lhs"),
         _factor_gradient("rhs"),
-        lambda forward, grad: grad.sum(axis=-1, exclude=True),
+        lambda forward, grad: grad.sum(axis=-1, exclude=True).reshape_like(forward.bias),
     ),
     on_storage=True,
 )
@@ -64,7 +68,7 @@ def FullyConnected(
     data: Data,
     weight: Annotated[Storage, "One row for each output."],
     bias: Annotated[
-        Dense | None, Input(when=lambda p: not p.no_bias), "One value for each output."
+        Storage | None, Input(when=lambda p: not p.no_bias), "One value, or row, for each output."
     ],
     *,
     num_hidden: Annotated[int, parsers.Int(1), "The number of outputs."],
@@ -72,6 +76,12 @@ def FullyConnected(
     flatten: Annotated[bool, "All axes but the first are features, not only the last."] = True,
     out: Dense,
 ) -> Dense:
-    """data times the transpose of weight, plus bias. data may be csr."""
+    """data times the transpose of weight, plus bias. data may be csr, the others row_sparse."""
     multiply(xp, left_factor(data, False, flatten), right_factor(weight, True), out)
-    return out if bias is None else fill(out, _biased, [out, bias])
+    if bias is not None and not isinstance(bias, Dense):
+        bias = Dense(bias.to_dense())
+    return (
+        out
+        if bias is None
+        else fill(out, _biased, [out, bias], (), [out.spec.shape, (num_hidden,)])
+    )

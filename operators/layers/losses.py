@@ -100,7 +100,7 @@ def _miss(output: Tensor, label: Tensor, scale: Tensor) -> Tensor:
 
 
 def _sign_of_miss(output: Tensor, label: Tensor, scale: Tensor) -> Tensor:
-    return kernel.sign(output - label) * scale
+    return kernel.where(output > label, scale, -scale)
 
 
 @array_op(infer_shape=_regression_shapes, gradient=None, on_storage=True)
@@ -110,7 +110,9 @@ def _regression_backward(
     label: Annotated[Dense, "The targets."],
     *,
     grad_scale: GradScale = 1.0,
-    absolute: Annotated[bool, "Use the sign of the error."] = False,
+    absolute: Annotated[
+        bool, "Use the sign of the error, with -1 for none, as MXNet does."
+    ] = False,
     out: Dense,
 ) -> Dense:
     """The gradient of a regression Output op."""
@@ -240,7 +242,7 @@ def _smooth_l1_gradient(forward: Forward, grad: Any) -> Any:
 
 
 @elementwise_op(infer_type=same_float_type, gradient=per_input(_smooth_l1_gradient))
-def smooth_l1(data: Element, *, scalar: Annotated[float, "The sharpness, s."]) -> Tensor:
+def smooth_l1(data: Element, *, scalar: Annotated[float, "The sharpness, s."] = 1.0) -> Tensor:
     """(s*x)**2 / 2 where abs(x) < 1 / s**2, and abs(x) - 0.5 / s**2 elsewhere."""
     bend = 1 / (scalar * scalar)
     return kernel.where(abs(data) > bend, abs(data) - 0.5 * bend, 0.5 * (scalar * data) ** 2)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 from operators.syntax import Arithmetic
-from operators.tensor.common import Element, stays_sparse
+from operators.tensor.common import Element, beside_dense, stays_sparse, sum_storage
 from opreg import Tensor, elementwise_op, kernel, per_input
 from opreg.core.gradient import Forward, Gradient
 from opreg.core.inference import InferStorage, InferType, dense_only, same_float_type, same_type
@@ -127,21 +127,27 @@ def _binary(
         )
 
 
-def _beside_dense(params: Params, stypes: Sequence[str]) -> list[str] | None:
-    """A dense operand makes the work dense anyway, so a sparse one beside it is no fallback."""
-    return ["default"] if "default" in stypes and len(set(stypes)) > 1 else None
-
-
-def _sum_storage(params: Params, stypes: Sequence[str]) -> list[str] | None:
-    return stays_sparse(params, stypes) or _beside_dense(params, stypes)
-
-
 def _product_storage(params: Params, stypes: Sequence[str]) -> list[str] | None:
     return stays_sparse(params, [stype for stype in stypes if stype != "default"])
 
 
 def _scaled_storage(params: Params, stypes: Sequence[str]) -> list[str] | None:
-    return ["csr"] if tuple(stypes) == ("csr", "default") else _beside_dense(params, stypes)
+    return ["csr"] if tuple(stypes) == ("csr", "default") else beside_dense(params, stypes)
+
+
+def _times(grad: Any, factor: Any) -> Any:
+    """The product, but never sparse on account of the factor: that would make an update lazy."""
+    plain = isinstance(grad, _Spreading) or not isinstance(factor, Arithmetic)
+    return grad * factor if plain else grad._apply("_backward_mul", factor)
+
+
+@elementwise_op(
+    gradient=per_input(lambda x, grad: _times(grad, x.rhs), lambda x, grad: _times(grad, x.lhs)),
+    infer_storage=sum_storage,
+)
+def _backward_mul(lhs: Left, rhs: Right) -> Tensor:
+    """lhs * rhs, which is sparse only if both are."""
+    return lhs * rhs
 
 
 def _log(base: Any) -> Any:
@@ -161,7 +167,7 @@ _binary(
     lambda x, grad: grad,
     lambda x, grad: grad,
     short="add",
-    storage=(_sum_storage, _beside_dense, dense_only),
+    storage=(sum_storage, beside_dense, dense_only),
 )
 _binary(
     "minus",
@@ -171,14 +177,14 @@ _binary(
     lambda x, grad: -grad,
     short="sub",
     reflects=True,
-    storage=(_sum_storage, _beside_dense, dense_only),
+    storage=(sum_storage, beside_dense, dense_only),
 )
 _binary(
     "mul",
     "{} * {}",
     operator.mul,
-    lambda x, grad: grad * x.rhs,
-    lambda x, grad: grad * x.lhs,
+    lambda x, grad: _times(grad, x.rhs),
+    lambda x, grad: _times(grad, x.lhs),
     short="mul",
     storage=(_product_storage, _scaled_storage, stays_sparse),
 )
@@ -190,7 +196,7 @@ _binary(
     lambda x, grad: -grad * (x.lhs / x.rhs / x.rhs),
     short="div",
     reflects=True,
-    storage=(_beside_dense, _scaled_storage, stays_sparse),
+    storage=(beside_dense, _scaled_storage, stays_sparse),
 )
 _binary(
     "mod",
@@ -204,7 +210,7 @@ _binary(
     "power",
     "{} ** {}",
     operator.pow,
-    lambda x, grad: grad * (x.rhs * x.lhs ** (x.rhs - 1)),
+    lambda x, grad: _times(grad, x.rhs) * x.lhs ** (x.rhs - 1),
     lambda x, grad: grad * (x.output * _log(x.lhs)),
     reflects=True,
 )
@@ -214,6 +220,7 @@ _binary(
     kernel.maximum,
     lambda x, grad: grad * (x.lhs >= x.rhs),
     lambda x, grad: grad * (x.lhs < x.rhs),
+    storage=(stays_sparse, dense_only, dense_only),
 )
 _binary(
     "minimum",
@@ -221,14 +228,16 @@ _binary(
     kernel.minimum,
     lambda x, grad: grad * (x.lhs <= x.rhs),
     lambda x, grad: grad * (x.lhs > x.rhs),
+    storage=(stays_sparse, dense_only, dense_only),
 )
 _binary(
     "hypot",
     "sqrt({}**2 + {}**2)",
     _hypot,
-    lambda x, grad: grad * (x.lhs / x.output),
-    lambda x, grad: grad * (x.rhs / x.output),
+    lambda x, grad: _times(grad, x.lhs) / x.output,
+    lambda x, grad: _times(grad, x.rhs) / x.output,
     types=same_float_type,
+    storage=(stays_sparse, dense_only, dense_only),
 )
 
 for _stem, _claim, _rule in (
@@ -248,7 +257,7 @@ for _stem, _claim, _rule in (
 @elementwise_op(
     aliases=("ElementWiseSum",),
     gradient=lambda forward, grad: [grad] * len(forward.needed),
-    infer_storage=_sum_storage,
+    infer_storage=sum_storage,
 )
 def add_n(*args: Annotated[Tensor, "Arrays of one shape."]) -> Tensor:
     """The sum of some arrays. Sparse ones of one storage type give that type."""

@@ -3,8 +3,16 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from operators.tensor.common import Data, Element, ResultType, fixed_type, stays_sparse, written
-from opreg import Array, Input, Tensor, array_op, elementwise_op, output_shape, per_input
+from operators.tensor.common import (
+    Data,
+    Element,
+    ResultType,
+    fixed_type,
+    shape_of_input,
+    stays_sparse,
+    written,
+)
+from opreg import Array, Input, Tensor, array_op, elementwise_op, per_input
 from opreg.core.errors import OpregValueError
 from opreg.core.gradient import Forward, zero_gradient
 from opreg.core.inference import Types, first_known, same_type_except
@@ -95,7 +103,7 @@ def _retain_gradient(forward: Forward, grad: Any) -> Any:
 
 
 @array_op(
-    infer_shape=output_shape(lambda params, data, indices: data, partial=True),
+    infer_shape=shape_of_input(0),
     infer_type=same_type_except(1),
     infer_storage=_retain_storage,
     gradient=per_input(_retain_gradient),

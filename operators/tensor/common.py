@@ -57,6 +57,11 @@ def shape_of_input(position: int) -> InferShape:
     return infer
 
 
+def one_value(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shapes, Shapes]:
+    """The rule that the output has the shape (1,), whatever the inputs have."""
+    return inputs, [(1,)]
+
+
 def fixed_type(dtype: DType | None = None) -> InferType:
     """The rule that the outputs have some dtype, by default the parameter's, and inputs any."""
 
@@ -74,6 +79,15 @@ def stays_sparse(params: Params, stypes: Sequence[str]) -> list[str] | None:
 def dense_result(params: Params, stypes: Sequence[str]) -> list[str] | None:
     """The rule of an op that reads sparse input as it is, and gives a dense result."""
     return None if set(stypes) == {"default"} else ["default"]
+
+
+def beside_dense(params: Params, stypes: Sequence[str]) -> list[str] | None:
+    """A dense operand makes the work dense anyway, so a sparse one beside it is no fallback."""
+    return ["default"] if "default" in stypes and len(set(stypes)) > 1 else None
+
+
+def sum_storage(params: Params, stypes: Sequence[str]) -> list[str] | None:
+    return stays_sparse(params, stypes) or beside_dense(params, stypes)
 
 
 def wide(array: Array) -> Array:

@@ -10,6 +10,7 @@ from operators.tensor.common import (
     checked_integers,
     element,
     fixed_type,
+    one_value,
     stays_sparse,
     written,
 )
@@ -24,6 +25,9 @@ from opreg.storage import Spec, Storage, empty
 
 Size = Annotated[int, parsers.Int(0)]
 Sizes = Annotated[tuple[Size, ...], "The shape of the result."]
+OpenSizes = Annotated[
+    tuple[int, ...], parsers.Tuple(parsers.Int(-1)), "The shape. A graph infers sizes of 0 or -1."
+]
 Measured = Annotated[Spec, Input(shape_only=True), "Any array; its values are not read."]
 
 _MADE: dict[str, Any] = {"infer_type": fixed_type(), "gradient": zero_gradient}
@@ -36,13 +40,13 @@ def _filled(out: Array, value: float) -> Array:
 
 
 @array_op(infer_shape=_given_shape, **_MADE)
-def _zeros(xp: Any, *, shape: Sizes = (), dtype: ResultType = FLOAT32, out: Array) -> Array:
+def _zeros(xp: Any, *, shape: OpenSizes = (), dtype: ResultType = FLOAT32, out: Array) -> Array:
     """An array of zeros."""
     return _filled(out, 0)
 
 
 @array_op(infer_shape=_given_shape, **_MADE)
-def _ones(xp: Any, *, shape: Sizes = (), dtype: ResultType = FLOAT32, out: Array) -> Array:
+def _ones(xp: Any, *, shape: OpenSizes = (), dtype: ResultType = FLOAT32, out: Array) -> Array:
     """An array of ones."""
     return _filled(out, 1)
 
@@ -51,7 +55,7 @@ def _ones(xp: Any, *, shape: Sizes = (), dtype: ResultType = FLOAT32, out: Array
 def _full(
     xp: Any,
     *,
-    shape: Sizes = (),
+    shape: OpenSizes = (),
     dtype: ResultType = FLOAT32,
     value: Annotated[Exact, "The value of every element."],
     out: Array,
@@ -93,7 +97,9 @@ def _arange(
     dtype: ResultType = FLOAT32,
     out: Array,
 ) -> Array:
-    """Evenly spaced values."""
+    """Evenly spaced values. For integers, start and step are truncated first, as in MXNet."""
+    if not is_float(dtype):
+        start, step = math.trunc(start), math.trunc(step)
     count, first = out.size // repeat, 0 if stop is None else start
     if _are_whole(first, step) and _are_whole(last := int(first) + (count - 1) * int(step)):
         values = xp.arange(count, dtype=INT64) * int(step) + int(first)
@@ -170,7 +176,7 @@ def shape_array(xp: Any, data: Measured, *, out: Array) -> Array:
     return written(out, xp.asarray(data.shape, INT64))
 
 
-@array_op(infer_shape=output_shape(lambda params, data: (1,), partial=True), **_MEASURE)
+@array_op(infer_shape=one_value, **_MEASURE)
 def size_array(xp: Any, data: Measured, *, out: Array) -> Array:
     """The number of elements of data, as an int64 vector of one."""
     return _filled(out, data.size)

@@ -1,6 +1,7 @@
 """Selects elements by arrays of indices or conditions. Float indices are truncated."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from operators.tensor.common import (
@@ -24,9 +25,16 @@ from opreg import Array, array_op, output_shape, per_input
 from opreg.core.dtypes import FLOAT32, INT64
 from opreg.core.errors import OpregIndexError, OpregValueError
 from opreg.core.gradient import Forward, zero_gradient
-from opreg.core.inference import PartialShape, Shape, Shapes, common_shape, same_type_except
+from opreg.core.inference import (
+    PartialShape,
+    Shape,
+    Shapes,
+    common_shape,
+    is_known,
+    same_type_except,
+)
 from opreg.core.params import Params
-from opreg.storage import checked_indices
+from opreg.storage import Csr, Dense, checked_indices
 
 Indices = Annotated[Array, "The indices, in any dtype."]
 Mode = Annotated[
@@ -78,13 +86,29 @@ def _backward_op(name: str, rule: Any) -> Declaration:
     return array_op(infer_shape=infer, infer_type=_indexed_type, gradient=per_input(again))
 
 
+def _take_storage(params: Params, stypes: Sequence[str]) -> list[str] | None:
+    by_rows = tuple(stypes) == ("csr", "default") and params.axis == 0 and params.mode != "raise"
+    return ["csr"] if by_rows else None
+
+
+def _taken_rows(xp: Any, a: Csr, indices: Dense, *, mode: str) -> Csr:
+    rows = _positions(xp, indices.array, a.spec.shape[0], mode)
+    counts = xp.diff(a.indptr)[rows]
+    indptr = xp.concatenate([xp.zeros(1, INT64), xp.cumsum(counts)])
+    places = xp.arange(int(indptr[-1]))
+    places += (a.indptr[rows] - indptr[:-1])[xp.searchsorted(indptr, places, side="right") - 1]
+    return Csr(a.values[places], a.columns[places], indptr, (len(rows), a.spec.shape[1]))
+
+
 @array_op(
     infer_shape=output_shape(_taken_shape, partial=True),
     infer_type=_indexed_type,
+    infer_storage=_take_storage,
+    sparse=_taken_rows,
     gradient=_scattering("_take_backward"),
 )
 def take(xp: Any, a: Data, indices: Indices, *, axis: Axis = 0, mode: Mode = "clip") -> Array:
-    """The slices of a at some indices along an axis."""
+    """The slices of a at some indices along an axis. The rows of a csr matrix stay csr."""
     return a.take(_positions(xp, indices, a.shape[axis], mode).reshape(indices.shape), axis)
 
 
@@ -118,9 +142,17 @@ def _picks(xp: Any, index: Array, shape: Shape, axis: int, mode: str) -> tuple[A
     return along(xp, ids.reshape(resized(shape, axis, 1)), axis)
 
 
+def _pick_shape(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shapes, Shapes]:
+    """The index may keep the axis or drop it, so data alone tells the result."""
+    data, index = inputs
+    if data is None or (is_known(data) and is_known(index)):
+        return output_shape(_picked_shape)(params, inputs, outputs)
+    return inputs, [resized(data, params.axis, *[1] * params.keepdims) or (1,)]
+
+
 @array_op(
     aliases=("choose_element_0index",),
-    infer_shape=output_shape(_picked_shape),
+    infer_shape=_pick_shape,
     infer_type=_indexed_type,
     gradient=_scattering("_pick_backward"),
 )

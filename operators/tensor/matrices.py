@@ -43,13 +43,15 @@ def matmul(xp: Any, left: Array, right: Array, out: Array) -> Array:
 
 
 def multiply(xp: Any, left: Factor, right: Factor, out: Storage) -> Storage:
-    """Fills out with a product in which at most one factor is csr."""
-    if isinstance(out, RowSparse):
+    """Fills out, which may have any storage type, with a product."""
+    if isinstance(left.storage, Csr) and isinstance(right.storage, Csr):
+        right = right._replace(storage=Dense(right.storage.to_dense()))
+    if isinstance(out, RowSparse) and isinstance(left.storage, Csr) and left.transposed:
         rows, transposed = used_columns(left.storage)
         values = _csr_product(xp, transposed, right).astype(out.spec.dtype, copy=False)
         stored = Dense.adopt(values.reshape(rows.spec.size, *out.spec.shape[1:]))
         assign(out, RowSparse(stored, rows, out.spec.shape), take_over=True)
-    elif isinstance(out, Csr):
+    elif not isinstance(out, Dense):
         dense = Dense.empty(out.spec.but(stype="default"))
         assign(out, multiply(xp, left, right, dense))
     elif isinstance(left.storage, Csr) and not left.transposed:

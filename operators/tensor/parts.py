@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from operators.tensor.common import Axis, Data, Head, Like, axis_in, resized
 from operators.tensor.reshaping import inserted
-from opreg import Array, array_op, parsers
+from opreg import Array, array_op, output_shape, parsers
 from opreg.core.errors import OpregValueError
 from opreg.core.gradient import Forward
 from opreg.core.inference import PartialShape, Shapes, common_shape, describe, size_of
@@ -14,9 +14,10 @@ from opreg.core.params import Params
 from opreg.storage import Csr
 
 Parts = Annotated[Array, "The arrays to join."]
+SqueezeAxis = Annotated[bool, "Drop the axis, along which each part must have size 1."]
 
 
-def _numbered(count: int) -> list[str]:
+def numbered(count: int) -> list[str]:
     return [f"output{number}" for number in range(count)]
 
 
@@ -85,7 +86,7 @@ def _concat_again(forward: Forward, *grads: Any) -> list[Any]:
 
 
 @array_op(
-    outputs=lambda params: _numbered(params.num_args),
+    outputs=lambda params: numbered(params.num_args),
     count_inputs=lambda count: {"num_args": count - 1},
     infer_shape=_unconcat_shape,
     gradient=_concat_again,
@@ -139,7 +140,7 @@ def _split_gradient(forward: Forward, *grads: Any) -> list[Any]:
 
 @array_op(
     aliases=("split",),
-    outputs=lambda params: _numbered(params.num_outputs),
+    outputs=lambda params: numbered(params.num_outputs),
     infer_shape=_split_shape,
     gradient=_split_gradient,
 )
@@ -149,8 +150,72 @@ def SliceChannel(
     *,
     num_outputs: Annotated[int, parsers.Int(1, 100_000), "The number of parts."],
     axis: Axis = 1,
-    squeeze_axis: Annotated[bool, "Drop the axis, along which each part must have size 1."] = False,
+    squeeze_axis: SqueezeAxis = False,
 ) -> list[Array]:
     """Splits data into equal parts along an axis."""
     parts = _cut(data, axis, [data.shape[axis] // num_outputs] * num_outputs)
     return [part.squeeze(axis) for part in parts] if squeeze_axis else parts
+
+
+def _ranges(params: Params, size: int | None) -> list[tuple[int | None, int | None]]:
+    """The bounds of _split_v2's parts along an axis of some size."""
+    starts = params.indices
+    if params.sections:
+        starts = [at * (size or 0) // params.sections for at in range(params.sections)]
+    return list(itertools.pairwise([*starts, None]))
+
+
+def _uneven_shapes(params: Params, whole: PartialShape) -> list[PartialShape]:
+    if params.sections:
+        return [
+            _part_shape(Params({**params, "num_outputs": params.sections}), whole)
+        ] * params.sections
+    size = whole[axis_in(params.axis, len(whole))]
+    sizes = [size and len(range(size)[slice(*bounds)]) for bounds in _ranges(params, size)]
+    if not params.squeeze_axis:
+        return [resized(whole, params.axis, each) for each in sizes]
+    if set(sizes) - {1, None}:
+        raise OpregValueError(f"only parts of size 1 can be squeezed, not those of sizes {sizes}")
+    return [resized(whole, params.axis) or (1,)] * len(sizes)
+
+
+def _uneven_gradient(forward: Forward, *grads: Any) -> list[Any]:
+    if forward.sections:
+        return _split_gradient(forward, *grads)
+    ops, data, axis = forward.ops, forward.data, forward.axis
+    spread = [
+        ops._unslice(
+            grad.reshape_like(data.slice_axis(axis, start, end)), data, (start,), (end,), axis=axis
+        )
+        for grad, (start, end) in zip(grads, _ranges(forward.params, None), strict=True)
+    ]
+    return [ops.add_n(*spread)]
+
+
+def _check_cuts(params: Params) -> None:
+    if not (params.sections or params.indices):
+        raise OpregValueError("give indices, or at least one section")
+
+
+@array_op(
+    outputs=lambda params: numbered(params.sections or len(params.indices)),
+    check=_check_cuts,
+    infer_shape=output_shape(_uneven_shapes, partial=True),
+    gradient=_uneven_gradient,
+)
+def _split_v2(
+    xp: Any,
+    data: Data,
+    *,
+    indices: Annotated[tuple[int, ...], "Where each part starts."],
+    axis: Axis = 1,
+    squeeze_axis: SqueezeAxis = False,
+    sections: Annotated[int, parsers.Int(0, 100_000), "If not 0: so many equal parts."] = 0,
+) -> list[Array]:
+    """The op behind split_v2."""
+    before = (slice(None),) * axis_in(axis, data.ndim)
+    bounds = _ranges(Params({"indices": indices, "sections": sections}), data.shape[axis])
+    parts = [data[(*before, slice(*pair))] for pair in bounds]
+    return (
+        [p.squeeze(axis) for p in parts] if squeeze_axis and (sections or data.ndim > 1) else parts
+    )

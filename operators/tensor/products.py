@@ -40,12 +40,11 @@ def _dot_shape(params: Params, lhs: PartialShape, rhs: PartialShape) -> PartialS
 def _dot_storage(params: Params, stypes: Sequence[str]) -> list[str] | None:
     usual = None
     if stypes[0] == "csr" and stypes[1] != "csr":
-        usual = "row_sparse" if params.transpose_a else "default"
+        usual = "row_sparse" if params.transpose_a and not params.transpose_b else "default"
     elif tuple(stypes) == ("default", "csr"):
-        usual = "default" if params.transpose_a or params.transpose_b else "csr"
-    if params.forward_stype not in (None, "default", usual):
-        raise OpregValueError(f"dot: {' times '.join(stypes)} cannot give {params.forward_stype}")
-    return [params.forward_stype or usual] if usual else None
+        usual = "default" if params.transpose_a else "csr"
+    asked = None if params.forward_stype == "default" and not usual else params.forward_stype
+    return [stype] if (stype := asked or usual) else None
 
 
 def left_factor(lhs: Storage, transposed: bool, flatten: bool = False) -> Factor:

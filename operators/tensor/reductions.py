@@ -47,7 +47,7 @@ def reduced(shape: PartialShape, axes: Sequence[int], keepdims: bool) -> Partial
     return tuple(size for at, size in enumerate(shape) if at not in axes) or (1,)
 
 
-def _result_shape(params: Params, data: PartialShape) -> PartialShape:
+def result_shape(params: Params, data: PartialShape) -> PartialShape:
     axes = reduced_axes(params.axis, params.get("exclude", False), len(data))
     return reduced(data, axes, params.keepdims)
 
@@ -56,7 +56,7 @@ def _extreme_shape(params: Params, data: PartialShape) -> PartialShape:
     axes = reduced_axes(params.axis, params.get("exclude", False), len(data))
     if any(data[axis] == 0 for axis in axes):
         raise OpregValueError(f"an empty axis of {describe(data)} has no extreme")
-    return _result_shape(params, data)
+    return result_shape(params, data)
 
 
 def _options(forward: Forward) -> dict[str, Any]:
@@ -84,7 +84,7 @@ def _share(grad: Tensor, count: Tensor) -> Tensor:
 
 def _unreduce_shape(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shapes, Shapes]:
     (_, like), outputs = shape_of_input(1)(params, inputs, outputs)
-    return [None if like is None else _result_shape(params, like), like], outputs
+    return [None if like is None else result_shape(params, like), like], outputs
 
 
 def _reduce_again(forward: Forward, grad: Any) -> Any:
@@ -141,7 +141,7 @@ def _reduction(
         reducer(xp, data, reduced_axes(axis, exclude, len(data.spec.shape)), out)
         return out
 
-    fields.setdefault("infer_shape", output_shape(_result_shape, partial=True))
+    fields.setdefault("infer_shape", output_shape(result_shape, partial=True))
     array_op(name, doc=doc, gradient=per_input(slope), on_storage=True, **fields)(function)
 
 
@@ -254,7 +254,7 @@ def _norm_gradient(forward: Forward, grad: Any) -> Any:
 
 
 @array_op(
-    infer_shape=output_shape(_result_shape, partial=True),
+    infer_shape=output_shape(result_shape, partial=True),
     infer_type=_norm_type,
     infer_storage=dense_result,
     gradient=per_input(_norm_gradient),

@@ -4,11 +4,28 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
-from operators.tensor.common import Axis, Data, Declaration, Like, axes_in, axis_in, written
+from operators.tensor.common import (
+    Axis,
+    Data,
+    Declaration,
+    Like,
+    axes_in,
+    axis_in,
+    resized,
+    written,
+)
 from opreg import Array, array_op, output_shape, parsers, per_input
 from opreg.core.errors import OpregValueError
 from opreg.core.gradient import Forward
-from opreg.core.inference import PartialShape, Shapes, describe, is_known, same_type_except, size_of
+from opreg.core.inference import (
+    PartialShape,
+    Shapes,
+    common_shape,
+    describe,
+    is_known,
+    same_type_except,
+    size_of,
+)
 from opreg.core.params import Params
 
 KEEP, INFER, KEEP_REST, MERGE, SPLIT = 0, -1, -2, -3, -4
@@ -55,6 +72,9 @@ def _completed(sizes: Sequence[int | None], total: int | None) -> list[int | Non
     return completed
 
 
+_reshape_back = per_input(lambda forward, grad: grad.reshape_like(forward.inputs[0]))
+
+
 def _reshaping(name: str, rule: Callable[..., PartialShape], **fields: Any) -> Declaration:
     """Declares an op whose first input keeps its size, so the output can tell what it lacks."""
     forwards = output_shape(rule, partial=True)
@@ -67,8 +87,7 @@ def _reshaping(name: str, rule: Callable[..., PartialShape], **fields: Any) -> D
             inputs = [tuple(missing if size is None else size for size in data), *inputs[1:]]
         return forwards(params, inputs, outputs)
 
-    gradient = per_input(lambda forward, grad: grad.reshape_like(forward.inputs[0]))
-    return array_op(name, infer_shape=infer, gradient=gradient, **fields)
+    return array_op(name, infer_shape=infer, gradient=_reshape_back, **fields)
 
 
 def _coded_shape(params: Params, data: PartialShape) -> PartialShape:
@@ -134,7 +153,12 @@ def inserted(shape: PartialShape, axis: int, size: int) -> PartialShape:
     return (*shape[:axis], size, *shape[axis:])
 
 
-@_reshaping("expand_dims", lambda params, data: inserted(data, params.axis, 1))
+def _expanded_shape(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shapes, Shapes]:
+    data = common_shape([inputs[0], resized(outputs[0], params.axis) if outputs[0] else None])
+    return [data], [None if data is None else inserted(data, params.axis, 1)]
+
+
+@array_op(infer_shape=_expanded_shape, gradient=_reshape_back)
 def expand_dims(xp: Any, data: Data, *, axis: Axis, out: Array) -> Array:
     """Inserts an axis of size 1."""
     return written(out, data)

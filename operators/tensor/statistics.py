@@ -1,4 +1,4 @@
-"""Running sums, moments and a test for overflow."""
+"""Running sums and moments."""
 
 import math
 from typing import Annotated, Any
@@ -6,17 +6,26 @@ from typing import Annotated, Any
 from operators.tensor.common import Data, axis_in, fixed_type, wide, written
 from operators.tensor.reductions import Axes, KeepDims, reduced, reduced_axes
 from opreg import Array, array_op, output_shape, per_input
-from opreg.core.dtypes import FLOAT32, FLOAT64, DType, widened
-from opreg.core.gradient import Forward, zero_gradient
-from opreg.core.inference import PartialShape, Types, same_float_type, same_type, size_of
+from opreg.core.dtypes import FLOAT64, DType, widened
+from opreg.core.gradient import Forward
+from opreg.core.inference import (
+    PartialShape,
+    Shapes,
+    Types,
+    same_float_type,
+    same_shape,
+    same_type,
+    size_of,
+)
 from opreg.core.params import Params
 
 
-def _cumsum_shape(params: Params, a: PartialShape) -> PartialShape:
+def _cumsum_shape(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shapes, Shapes]:
     if params.axis is None:
-        return (size_of(a),)
-    axis_in(params.axis, len(a))
-    return a
+        return inputs, [(None if inputs[0] is None else size_of(inputs[0]),)]
+    if inputs[0] is not None:
+        axis_in(params.axis, len(inputs[0]))
+    return same_shape(params, inputs, outputs)
 
 
 def _cumsum_type(params: Params, inputs: Types, outputs: Types) -> tuple[Types, Types]:
@@ -31,7 +40,7 @@ def _cumsum_gradient(forward: Forward, grad: Any) -> Any:
 
 @array_op(
     aliases=("_np_cumsum",),
-    infer_shape=output_shape(_cumsum_shape, partial=True),
+    infer_shape=_cumsum_shape,
     infer_type=_cumsum_type,
     gradient=per_input(_cumsum_gradient),
 )
@@ -73,13 +82,3 @@ def moments(xp: Any, data: Data, *, axes: Axes = None, keepdims: KeepDims = Fals
     mean = wide(data).sum(over, FLOAT64, keepdims=True) / count
     variance = xp.square(wide(data) - mean).sum(over) / count
     return [mean.reshape(shape), variance.reshape(shape)]
-
-
-@array_op(
-    infer_shape=output_shape(lambda params, data: (1,), partial=True),
-    infer_type=fixed_type(FLOAT32),
-    gradient=zero_gradient,
-)
-def all_finite(xp: Any, data: Data, *, out: Array) -> Array:
-    """1 if no element is NaN or infinite, else 0."""
-    return written(out, xp.isfinite(wide(data)).all())

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
-from operators.tensor.common import Element, stays_sparse
+from operators.tensor.common import Element, stays_sparse, sum_storage
 from opreg import Tensor, elementwise_op, kernel, per_input
 from opreg.core.errors import OpregValueError
 from opreg.core.gradient import Forward
@@ -69,7 +69,7 @@ SLOPES: dict[str, Slope] = {
     "tanh": lambda f, g: g * (1 - f.output.square()),
     "softsign": lambda f, g: g / (1 + abs(f.data)).square(),
 }
-"""The gradients that Activation shares."""
+"""The gradients of Activation. As in MXNet, that of its relu is 0 at NaN."""
 
 _Row = tuple[str, Rule, Slope | None, str]
 _LN2, _LN10, _DEGREE = math.log(2), math.log(10), math.pi / 180
@@ -80,7 +80,8 @@ _EXACT: list[_Row] = [
     ("abs", kernel.abs, lambda f, g: g * f.data.sign(), "The absolute value."),
     ("sign", kernel.sign, None, "-1, 0 or 1. The sign of NaN is 0."),
     ("square", kernel.square, lambda f, g: g * (2 * f.data), "x * x."),
-    ("relu", relu, SLOPES["relu"], "max(x, 0). At 0 its gradient is 0."),
+    ("relu", relu, lambda f, g: f.ops._backward_relu(g, f.output),
+     "max(x, 0). At 0 its gradient is 0."),
     ("floor", kernel.floor, None, "Rounds down."),
     ("ceil", kernel.ceil, None, "Rounds up."),
     ("trunc", kernel.trunc, None, "Rounds towards zero."),
@@ -106,9 +107,9 @@ _ZERO_AT_ZERO: list[_Row] = [
 ]
 _OTHERS: list[_Row] = [
     ("reciprocal", lambda x: 1 / x, lambda f, g: -g / f.data.square(), "1 / x."),
-    ("rsqrt", lambda x: 1 / kernel.sqrt(x), lambda f, g: g * f.output / (-2 * f.data),
+    ("rsqrt", lambda x: 1 / kernel.sqrt(x), lambda f, g: -0.5 * g * f.output / f.data,
      "1 / sqrt(x)."),
-    ("rcbrt", lambda x: 1 / kernel.cbrt(x), lambda f, g: g * f.output / (-3 * f.data),
+    ("rcbrt", lambda x: 1 / kernel.cbrt(x), lambda f, g: g / -3 * f.output / f.data,
      "1 / cbrt(x)."),
     ("exp", kernel.exp, lambda f, g: g * f.output, "e ** x."),
     ("log", kernel.log, lambda f, g: g / f.data, "The natural logarithm."),
@@ -146,8 +147,30 @@ class _SparseClip(SparseElementwiseRunner):
         return super().prepare(params, inputs, outputs)
 
 
+Bound = Annotated[float, "A bound of clip."]
+Gradient = Annotated[Tensor, "The gradient of the forward op's output."]
+
+
+@elementwise_op(
+    gradient=per_input(lambda f, grad: f.ops._backward_relu(grad, f.result)),
+    infer_storage=sum_storage,
+)
+def _backward_relu(grad: Gradient, result: Annotated[Tensor, "What relu gave."]) -> Tensor:
+    """The gradient of relu, which is NaN at NaN."""
+    return grad * where(result > 0, 1, result)
+
+
+@elementwise_op(
+    gradient=per_input(lambda f, grad: f.ops._backward_clip(grad, f.data, **f.params)),
+    infer_storage=sum_storage,
+)
+def _backward_clip(grad: Gradient, data: Element, *, a_min: Bound, a_max: Bound) -> Tensor:
+    """The gradient of clip, which passes wherever data was left alone."""
+    return where((data < a_min) | (data > a_max), 0, grad)
+
+
 def _clip_gradient(forward: Forward, grad: Any) -> Any:
-    return grad * ((forward.data >= forward.a_min) * (forward.data <= forward.a_max))
+    return forward.ops._backward_clip(grad, forward.data, **forward.params)
 
 
 @elementwise_op(gradient=per_input(_clip_gradient), infer_storage=stays_sparse, sparse=_SparseClip)

@@ -10,8 +10,8 @@ from types import FrameType
 OWN_PACKAGES = frozenset({"opreg", "operators", "nd", "sym"})
 
 
-class OpregError(Exception):
-    """The base of every error that opreg raises."""
+class OpregError(RuntimeError):
+    """The base of every error that opreg raises. It is a RuntimeError, as MXNetError is."""
 
     def within(self, place: str) -> "OpregError":
         """The same kind of error, with its place put first."""
@@ -40,7 +40,7 @@ class OpregAttributeError(OpregError, AttributeError):
     """A name that a namespace does not hold."""
 
 
-class OpregRuntimeError(OpregError, RuntimeError):
+class OpregRuntimeError(OpregError):
     """A call that the present state, or this machine, cannot serve."""
 
 

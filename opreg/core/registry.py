@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from opreg.core.errors import OpregTypeError, OpregValueError, did_you_mean
 from opreg.core.forking import forkable_lock
@@ -13,6 +13,7 @@ from opreg.core.record import Op
 BUILT_INS, PLUGINS = "operators", "opreg.operators"
 RESERVED = frozenset({"out", "req", "ctx", "name", "attr"})
 """Keywords that the fronts take for every op."""
+_SPARSE = "_sparse_"
 
 _ops: dict[str, Op] = {}
 _lock = forkable_lock()
@@ -58,14 +59,22 @@ def find_op(name: str) -> Op | None:
         _load_built_ins(until=name)
     if name not in _ops:
         _load_plugins()
+    if name not in _ops and name.startswith(_SPARSE):  # Each op takes sparse input.
+        return _ops.get(name.removeprefix(_SPARSE))
     return _ops.get(name)
+
+
+def hint_about(name: str, known: Iterable[str], prefix: str = "") -> str:
+    """The end of a message about an op that is not there, in a namespace with some prefix."""
+    reason = importlib.import_module(f"{BUILT_INS}.absent").why_absent(f"{prefix}{name}")
+    return f"; {reason}" if reason else did_you_mean(name, known)
 
 
 def get_op(name: str) -> Op:
     """The op with this name or alias."""
     op = find_op(name)
     if op is None:
-        raise OpregValueError(f"there is no op {name!r}{did_you_mean(name, _ops)}")
+        raise OpregValueError(f"there is no op {name!r}{hint_about(name, _ops)}")
     return op
 
 

@@ -13,15 +13,29 @@ from opreg.core.errors import OpregTypeError, OpregValueError
 from opreg.device.gpus import cuda_device, load_cupy
 
 
+class _WithDefault(type):
+    @property
+    def default_ctx(cls) -> "Context":
+        """MXNet's older name for current_context(). Assigning it lasts until a block ends."""
+        return current_context()
+
+    @default_ctx.setter
+    def default_ctx(cls, ctx: "Context") -> None:
+        _defaults.set((*_defaults.get()[:-1], as_context(ctx)))
+
+
 @dataclass(frozen=True, eq=False, init=False)
-class Context:
+class Context(metaclass=_WithDefault):
     """A device. Inside `with context:` it is the default for new arrays."""
 
     device_type: str
     device_id: int = 0
 
-    def __new__(cls, device_type: str, device_id: int = 0) -> "Context":
+    def __new__(cls, device_type: "str | Context", device_id: int = 0) -> "Context":
         """Each device is one object, so that keys which hold it are quick to hash."""
+        if isinstance(device_type, Context):
+            return device_type
+        device_type = "cpu" if device_type in ("cpu_pinned", "cpu_shared") else device_type
         if not isinstance(device_id, numbers.Integral):
             raise OpregTypeError(f"a device's number is an integer, not {device_id!r:.80}")
         if device_type not in ("cpu", "gpu") or device_id < 0:
@@ -57,6 +71,9 @@ _defaults = contextvars.ContextVar[tuple[Context, ...]]("default contexts", defa
 def cpu(device_id: int = 0) -> Context:
     """The host. Every number gives cpu(0)."""
     return CPU
+
+
+cpu_pinned = cpu_shared = cpu
 
 
 def gpu(device_id: int = 0) -> Context:

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opreg.core.errors import OpregAttributeError, did_you_mean
+from opreg.core.errors import OpregAttributeError
 from opreg.core.params import MODE, REQUIRED, Param
 from opreg.core.parsers import as_text
 from opreg.core.record import COUNT, Op
-from opreg.core.registry import find_op, list_ops, watchers
+from opreg.core.registry import find_op, hint_about, list_ops, watchers
 
 Function = Callable[..., Any]
 
@@ -83,7 +83,7 @@ class Namespace:
             for prefix in self.prefixes:
                 if op := find_op(prefix + name):
                     return self.function(op, prefix + name)
-        hint = "" if name.startswith("__") else did_you_mean(name, self.names())
+        hint = "" if name.startswith("__") else hint_about(name, self.names(), self.prefixes[0])
         raise OpregAttributeError(f"{self.module} has no op or attribute {name!r}{hint}")
 
     def function(self, op: Op, spelling: str) -> Function:

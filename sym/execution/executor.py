@@ -61,7 +61,7 @@ class Executor:
         self._seeds = [Entry(SymbolNode(f"\0head{at}", {})) for at in range(len(heads))]
         self._seed_arrays: list[NDArray] = []
         self._gradients: list[Output] = []
-        self._no_backward = "" if requests else "no argument wants a gradient"
+        self._no_backward = ""
         if requests:
             variables = {node.name: Entry(node) for node in self._nodes if node.is_variable}
             try:
@@ -137,6 +137,8 @@ class Executor:
         """Fills grad_dict, in the mode of the last forward(). Only losses need no out_grads."""
         if self._no_backward or not self._last:
             raise OpregRuntimeError(f"backward: {self._no_backward or 'forward() must run first'}")
+        if not self._requests:
+            return
         names = [node.output_name(position) for node, position in self._heads]
         if isinstance(out_grads, Mapping):
             out_grads = [out_grads.get(name) for name in names]

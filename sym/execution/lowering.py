@@ -6,24 +6,30 @@ from typing import Any
 from operators.tensor.ordering import AFTER, SNAPSHOT
 from opreg.core.errors import OpregError, OpregValueError
 from opreg.core.graph import Entry, walk
+from opreg.core.inference import SHAPE
 from opreg.core.params import MODE, Params
 from opreg.device.context import Context
 from opreg.storage import Outline, Storage
 from sym.execution.instructions import BACKWARD, Instruction, Value
-from sym.graph.inference import failure, key_of
-from sym.graph.node import NO_PARAMS, Output, SymbolNode, lives_in_variable
+from sym.graph.inference import Knowledge, failure, key_of
+from sym.graph.node import NO_PARAMS, Output, SymbolNode, lives_in_variable, variables_of
 
 
 class Lowering:
     def __init__(self, arrays: Mapping[str, Storage], ctx: Context, is_train: bool) -> None:
         self.ctx, self.is_train = ctx, is_train
+        self._inferred: Knowledge | None = None
         self.instructions: list[Instruction] = []
         self.values: dict[Any, Value] = {name: Value(s.spec, s) for name, s in arrays.items()}
         self._replaced: dict[Value, str] = {}
 
     def add(self, heads: Sequence[Output], phase: int) -> list[Value]:
         """Lists what the heads need and is not listed yet, and returns their values."""
-        for node in walk(heads):
+        nodes = walk(heads)
+        if self._inferred is None and any(node.open_shape() for node in nodes):
+            shapes = {name: self.values[name].spec.shape for name in variables_of(nodes)}
+            self._inferred = Knowledge(SHAPE, nodes, shapes)
+        for node in nodes:
             if node.op and Entry(node, 0) not in self.values:
                 inputs = [self.values[key_of(entry)] for entry in node.inputs]
                 try:
@@ -48,6 +54,10 @@ class Lowering:
         params = node.params
         if MODE in params:
             params = Params({**params, MODE: self.is_train}, op.runtime_params)
+        if self._inferred and node.open_shape():
+            sizes = zip(self._inferred[Entry(node, 0)], params.shape, strict=True)
+            shape = tuple(given if size is None else size for size, given in sizes)
+            params = Params({**params, "shape": shape}, op.runtime_params)
         instruction = Instruction.of(node.name, op, params, list(inputs), phase, self.ctx)
         if not all(map(lives_in_variable, [*node.mutated(), *filter(None, [node.target])])):
             raise OpregValueError("only a variable can be written in place")

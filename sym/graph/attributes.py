@@ -1,7 +1,8 @@
 """Users' attributes on nodes, and the ones that describe a variable."""
 
+import contextlib
 import contextvars
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from opreg import parsers
@@ -26,6 +27,7 @@ _DTYPE_FLAGS = {
     "8": "int16",
     "12": "bfloat16",
 }
+_numpy_shapes = contextvars.ContextVar("np_shape", default=False)
 _scopes = contextvars.ContextVar[tuple[Mapping[str, str], ...]]("attributes", default=({},))
 
 
@@ -47,6 +49,14 @@ def stored_key(key: str) -> str:
     return f"__{key}__" if key in SHORT_KEYS else key
 
 
+def shown(attributes: Mapping[str, str]) -> dict[str, str]:
+    """As in MXNet, the short keys are listed both ways."""
+    short = {
+        key: attributes[stored_key(key)] for key in SHORT_KEYS if stored_key(key) in attributes
+    }
+    return {**attributes, **short}
+
+
 def is_users(key: str) -> bool:
     """Whether key is a user's attribute rather than an op's parameter."""
     return key in SHORT_KEYS or (key.startswith("__") and key.endswith("__"))
@@ -64,16 +74,46 @@ def _checked(attributes: Mapping[str, str]) -> dict[str, str]:
     return {stored_key(key): value for key, value in attributes.items()}
 
 
+def is_np_shape() -> bool:
+    """Whether symbols spell shapes as they do inside `with np_shape():`."""
+    return _numpy_shapes.get()
+
+
+def set_np_shape(active: bool) -> bool:
+    """Switches np_shape() on or off for the running thread, and returns what it was."""
+    before = is_np_shape()
+    _numpy_shapes.set(bool(active))
+    return before
+
+
+@contextlib.contextmanager
+def np_shape(active: bool = True) -> Iterator[None]:
+    """Inside the block, symbols take and give -1 for an unknown size, and None for a shape.
+
+    Elsewhere those are 0 and (), so that neither an empty array nor a scalar can be spelt.
+    """
+    before = set_np_shape(active)
+    try:
+        yield
+    finally:
+        set_np_shape(before)
+
+
 def partial_shape(given: Any) -> PartialShape | None:
-    """Reads MXNet's spelling, in which 0 or -1 is an unknown size and () an unknown shape."""
+    """Reads MXNet's spelling, which np_shape() explains. -1 is always an unknown size."""
     sizes = parsers.Optional(parsers.Tuple(parsers.Optional(parsers.Int(-1))))(given)
     if sizes and len(sizes) > MAX_RANK:
         raise OpregValueError(f"a shape has up to {MAX_RANK} sizes, not {len(sizes)}")
-    return tuple(size if size and size > 0 else None for size in sizes) if sizes else None
+    if sizes is None or not (sizes or is_np_shape()):
+        return None
+    unknown = (-1,) if is_np_shape() else (-1, 0)
+    return tuple(None if size in unknown else size for size in sizes)
 
 
-def mxnet_shape(shape: PartialShape | None) -> tuple[int, ...]:
-    return tuple(size or 0 for size in shape or ())
+def mxnet_shape(shape: PartialShape | None) -> tuple[int, ...] | None:
+    if shape is None:
+        return None if is_np_shape() else ()
+    return tuple(-is_np_shape() if size is None else size for size in shape)
 
 
 def dtype_flag(dtype: Any) -> str:

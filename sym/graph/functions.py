@@ -25,4 +25,6 @@ class SymbolNamespace(Namespace):
         super().__init__(module, function_of, prefixes)
 
     def function(self, op: Op, spelling: str) -> Function:
-        return function_of(op, spelling)
+        """As in MXNet, contrib.quadratic makes quadratic0, but random.normal _random_normal0."""
+        prefix = self.prefixes[0]
+        return function_of(op, spelling if prefix == "_random_" else spelling.removeprefix(prefix))

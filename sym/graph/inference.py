@@ -81,6 +81,8 @@ class Knowledge:
         known = [self.values.get(key) for key in keys]
         if node.target and known[count] is None:
             known[count] = self[node.target]
+        if self.aspect is SHAPE and (shape := node.open_shape()):
+            return [(keys[0], shape)]
         question = (node.op, node.params.static, *known)
         if question not in self._answers and node.op:
             try:

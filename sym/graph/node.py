@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from opreg.core.errors import OpregValueError, did_you_mean
+from opreg.core.errors import OpregValueError
 from opreg.core.graph import Entry, Node, walk
+from opreg.core.inference import PartialShape
 from opreg.core.params import Params
 from opreg.core.record import Op
-from opreg.core.registry import list_ops
+from opreg.core.registry import hint_about, list_ops
+from sym.graph.attributes import partial_shape
 
 Output: TypeAlias = Entry["SymbolNode"]
 
@@ -75,6 +77,13 @@ class SymbolNode(Node):
             return f"{self.name}_{self.op.outputs_for(self.params)[position]}"
         return f"{self.name}_output{position if self.width > 1 else ''}"
 
+    def open_shape(self) -> PartialShape | None:
+        """For the likes of sym.zeros((0, 5)): a shape whose unknown sizes the graph must tell."""
+        shape = (
+            None if self.inputs or "shape" not in self.params else partial_shape(self.params.shape)
+        )
+        return shape if shape and None in shape else None
+
     def mutated(self) -> list[Output]:
         """The inputs that the op writes to."""
         if not (self.op and self.op.mutated_inputs):
@@ -116,6 +125,6 @@ def runnable(heads: Iterable[Output]) -> list[SymbolNode]:
     }
     reasons = list(refused.values())
     if missing:
-        hint = did_you_mean(missing[0], list_ops(aliases=True)) if len(missing) == 1 else ""
+        hint = hint_about(missing[0], list_ops(aliases=True)) if len(missing) == 1 else ""
         reasons.insert(0, f"it needs ops that opreg lacks: {', '.join(map(repr, missing))}{hint}")
     raise OpregValueError("the graph cannot run: " + "; ".join(reasons))

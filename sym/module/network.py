@@ -1,20 +1,22 @@
 """The part of a Module that holds arrays and runs single steps."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import nd
 from nd import NDArray
 from nd.initializer import InitDesc, Uniform, create
 from nd.io import DataBatch, DataDesc
-from opreg.core.dtypes import as_dtype, is_float
-from opreg.core.errors import OpregError, OpregRuntimeError, OpregTypeError, OpregValueError, warn
+from opreg.core.errors import OpregRuntimeError, OpregTypeError, OpregValueError, warn
 from opreg.core.inference import Shape
+from opreg.core.parsers import Float, Tuple, parsed
 from opreg.device.context import CPU, as_context
 from sym.execution.executor import Executor
-from sym.graph.inference import check_names, listed
+from sym.graph.inference import listed
 from sym.model import Arrays
+from sym.module.inputs import checked_names, descriptions, fed, input_types
+from sym.module.replicas import Replicas, Sharing, joined, standing_in
 from sym.symbol import Symbol
 
 DEFAULT_INITIALIZER = Uniform(0.01)
@@ -25,7 +27,7 @@ Params = Mapping[str, NDArray] | None
 
 
 class Network:
-    """A symbol whose arguments are data, labels or parameters, on one device."""
+    """A symbol whose arguments are data, labels, states or parameters."""
 
     def __init__(
         self,
@@ -36,41 +38,52 @@ class Network:
         context: Any = None,
         *,
         fixed_param_names: Sequence[str] | None = None,
+        state_names: Sequence[str] | None = None,
+        work_load_list: Sequence[float] | None = None,
     ) -> None:
         if not isinstance(symbol, Symbol):
             raise OpregTypeError(f"a Module needs a Symbol, not {type(symbol).__name__}")
         devices = context if isinstance(context, list | tuple) else [context]
-        if len(devices) != 1:
-            raise OpregValueError(f"a Module runs on one device, but context has {len(devices)}")
-        self.symbol, self.logger, self._ctx = symbol, logger, as_context(devices[0])
+        loads = parsed("work_load_list", Tuple(Float(1e-9)), work_load_list or [1] * len(devices))
+        if not devices or len(loads) != len(devices):
+            raise OpregValueError(f"there are {len(devices)} devices for {len(loads)} work loads")
+        self.symbol, self.logger = symbol, logger
+        self._sharing = Sharing([as_context(device) for device in devices], loads)
         arguments = symbol.list_arguments()
-        self.data_names = _names("data_names", data_names, arguments)
+        self.data_names = checked_names("data_names", data_names, arguments)
         unlabelled = label_names in ([_DEFAULT_LABEL], (_DEFAULT_LABEL,)) and (
             _DEFAULT_LABEL not in arguments
         )
-        self.label_names = [] if unlabelled else _names("label_names", label_names, arguments)
-        others = [name for name in arguments if name not in self.data_names + self.label_names]
+        self.label_names = (
+            [] if unlabelled else checked_names("label_names", label_names, arguments)
+        )
+        self._state_names = checked_names("state_names", state_names, arguments)
+        inputs = self.data_names + self.label_names + self._state_names
+        others = [name for name in arguments if name not in inputs]
         # For inference, people pass label_names=None. The labels are still no parameters.
         self._unnamed_labels = [name for name in others if name.split("_")[-1] == "label"]
         self._param_names = [name for name in others if name not in self._unnamed_labels]
-        self._fixed = _names("fixed_param_names", fixed_param_names, self._param_names)
+        self._fixed = checked_names("fixed_param_names", fixed_param_names, self._param_names)
         self.output_names = symbol.list_outputs()
+        self._output_axes = [DataDesc.get_batch_axis(each.attr("__layout__")) for each in symbol]
         self.data_shapes: list[DataDesc] = []
         self.label_shapes: list[DataDesc] = []
         self.binded = self.for_training = self.inputs_need_grad = self.params_initialized = False
-        self._executors: dict[tuple[tuple[str, Shape], ...], Executor] = {}  # the latest is last
+        self._bound: list[Replicas] = []  # the latest is last
         self._loaded: tuple[Arrays, Arrays] | None = None
         self._labelled = False
+        self._pulled: Arrays = {}  # by prepare(), for the coming batch
+        self._standing: Arrays = {}  # for the last one
 
     @property
-    def _executor(self) -> Executor:
-        if not self._executors:
+    def _replicas(self) -> Replicas:
+        if not self._bound:
             raise OpregRuntimeError("call bind() first")
-        return next(reversed(self._executors.values()))
+        return self._bound[-1]
 
     @property
     def output_shapes(self) -> list[tuple[str, Shape]]:
-        shapes = (output.shape for output in self._executor.outputs)
+        shapes = (output.shape for output in self._outputs(True))
         return list(zip(self.output_names, shapes, strict=True))
 
     @property
@@ -94,36 +107,32 @@ class Network:
             return
         if inputs_need_grad and not for_training:
             raise OpregValueError("inputs_need_grad needs for_training")
-        data = _descriptions("data_shapes", data_shapes, self.data_names)
-        labels = _descriptions("label_shapes", label_shapes or (), self.label_names)
+        data = descriptions("data_shapes", data_shapes, self.data_names)
+        labels = descriptions("label_shapes", label_shapes or (), self.label_names)
         wanted = [name for name in self._param_names if name not in self._fixed]
         wanted += self.data_names if inputs_need_grad else []
         requests = dict.fromkeys(wanted, grad_req if isinstance(grad_req, str) else "write")
         if not isinstance(grad_req, str):
             requests.update(grad_req)
-        shapes: dict[str, Any] = dict(data + labels)
-        executor = self.symbol.simple_bind(
-            self._ctx, requests if for_training else "null", self._types(data + labels), **shapes
+        inputs, requests = data + labels, requests if for_training else {}
+        types = input_types(self.symbol, inputs, self._param_names)
+        replicas = Replicas.bound(
+            self.symbol, self._sharing, inputs, self._param_names, requests, types
         )
         if self.params_initialized:
-            self._fill(executor, None, *self.get_params(), False, False)
-        self._executors, self._loaded = {tuple(shapes.items()): executor}, None
+            self._fill(replicas, None, *self.get_params(), False, False)
+        self._bound, self._loaded, self._pulled = [replicas], None, {}
         self.data_shapes, self.label_shapes = data, labels
         self.binded, self.for_training, self.inputs_need_grad = True, for_training, inputs_need_grad
 
-    def _types(self, inputs: Sequence[DataDesc]) -> dict[str, Any]:
-        """Integers stay integers, as ids do, unless the graph computes with them."""
-        types = {each.name: each.dtype for each in inputs if is_float(as_dtype(each.dtype))}
-        arguments = self.symbol.list_arguments()
-        for each in (each for each in inputs if each.name not in types):
-            try:
-                inferred: Any = self.symbol.infer_type_partial(**types, **{each.name: each.dtype})
-            except OpregError:
-                continue
-            found = dict(zip(arguments, inferred[0], strict=True))
-            if all(found[name] is not each.dtype for name in self._param_names):
-                types[each.name] = each.dtype
-        return types
+    def reshape(
+        self, data_shapes: Sequence[Any], label_shapes: Sequence[Any] | None = None
+    ) -> None:
+        """Binds for other shapes now, as forward() would on meeting them."""
+        data = descriptions("data_shapes", data_shapes, self.data_names)
+        labels = descriptions("label_shapes", label_shapes or (), self.label_names)
+        self._replicas_for(dict(data + labels))
+        self.data_shapes, self.label_shapes = data, labels or self.label_shapes
 
     def init_params(
         self,
@@ -135,16 +144,16 @@ class Network:
         allow_extra: bool = False,
     ) -> None:
         """Takes the values that are given, and the initializer's for the rest: all, or none."""
-        executor = self._executor
+        replicas = self._replicas
         if self.params_initialized and not force_init:
             warn("the parameters are set already; pass force_init=True to set them again")
             return
-        self._fill(executor, initializer, arg_params, aux_params, allow_missing, allow_extra)
-        self.params_initialized = True
+        self._fill(replicas, initializer, arg_params, aux_params, allow_missing, allow_extra)
+        self.params_initialized, self._pulled = True, {}
 
     def _fill(
         self,
-        executor: Executor,
+        replicas: Replicas,
         initializer: Any,
         arg_params: Params,
         aux_params: Params,
@@ -153,7 +162,7 @@ class Network:
     ) -> None:
         values, attributes = {}, self.symbol.attr_dict()
         initializer = create(initializer) if isinstance(initializer, str) else initializer
-        for given, arrays in zip((arg_params, aux_params), self._params(executor), strict=True):
+        for given, arrays in zip((arg_params, aux_params), replicas.params, strict=True):
             missing = [name for name in arrays if name not in (given or {})]
             if missing and not allow_missing and (given is not None or initializer is None):
                 raise OpregValueError(f"there is no value for {listed(missing)}; see allow_missing")
@@ -163,10 +172,7 @@ class Network:
             for name in missing if initializer else ():
                 values[name] = nd.zeros(arrays[name].shape, CPU, arrays[name].dtype)
                 initializer(InitDesc(name, attributes.get(name)), values[name])
-        executor.copy_params_from(values)
-
-    def _params(self, executor: Executor) -> tuple[Arrays, Arrays]:
-        return {name: executor.arg_dict[name] for name in self._param_names}, executor.aux_dict
+        replicas.executors[0].copy_params_from(values)
 
     def set_params(
         self,
@@ -181,42 +187,45 @@ class Network:
 
     def get_params(self) -> tuple[Arrays, Arrays]:
         """Copies, on the CPU, of the parameters and of the auxiliary states."""
-        groups = self._loaded or self._params(self._ready())
+        groups = self._loaded or self._ready().params
         args, aux = ({name: array.copyto(CPU) for name, array in g.items()} for g in groups)
         return args, aux
 
-    def _ready(self) -> Executor:
-        executor = self._executor
+    def _ready(self) -> Replicas:
+        replicas = self._replicas
         if not self.params_initialized:
             raise OpregRuntimeError("call init_params() or set_params() first")
-        return executor
+        return replicas
 
     def forward(self, data_batch: DataBatch, is_train: bool | None = None) -> None:
         """Runs a batch, whose shapes may differ from those given to bind()."""
         self._ready()
-        feed = _fed("data", data_batch.data, self.data_shapes)
+        feed = fed("data", data_batch.data, self.data_shapes)
         self._labelled = bool(getattr(data_batch, "label", None) and self.label_shapes)
         if self._labelled:
-            feed |= _fed("label", data_batch.label or (), self.label_shapes)
-        executor = self._executor_for({name: array.shape for name, array in feed.items()})
-        executor.forward(self.for_training if is_train is None else is_train, **feed)
+            feed |= fed("label", data_batch.label or (), self.label_shapes)
+        replicas = self._replicas_for({name: array.shape for name, array in feed.items()})
+        self._standing, self._pulled = self._pulled, {}
+        with standing_in(replicas.params[0], self._standing):
+            replicas.forward(self.for_training if is_train is None else is_train, feed)
 
-    def _executor_for(self, shapes: dict[str, Any]) -> Executor:
-        latest, key = self._executor, tuple(shapes.items())
-        if all(latest.arg_dict[name].shape == shape for name, shape in key):
+    def _replicas_for(self, shapes: Mapping[str, Shape]) -> Replicas:
+        latest = self._replicas
+        if shapes.items() <= latest.shapes.items():
             return latest
-        executor = self._executors.pop(key, None) or latest.reshape(True, True, **shapes)
-        for old, new in zip(self._params(latest), self._params(executor), strict=True):
+        found = next((each for each in self._bound if each.shapes == shapes), None)
+        found = found or latest.reshaped(shapes)
+        for old, new in zip(latest.params, found.params, strict=True):
             if changed := [name for name in old if old[name] is not new[name]]:
                 raise OpregValueError(
                     f"a batch of {shapes} needs other shapes for {listed(changed)}"
                 )
-        self._executors = dict([*self._executors.items(), (key, executor)][-_KEPT_SHAPES:])
-        return executor
+        self._bound = [*(each for each in self._bound if each is not found), found][-_KEPT_SHAPES:]
+        return found
 
     def backward(self, out_grads: Any = None) -> None:
         """Computes the gradients for the last batch. Losses need no out_grads."""
-        executor = self._ready()
+        replicas = self._ready()
         if not self.for_training:
             raise OpregRuntimeError("backward() needs bind(for_training=True)")
         absent = self._unnamed_labels + ([] if self._labelled else self.label_names)
@@ -225,47 +234,54 @@ class Network:
                 f"backward() needs {listed(absent)}: give the Module label_names, "
                 "bind() label_shapes, and forward() a batch with labels"
             )
-        executor.backward(out_grads)
+        with standing_in(replicas.params[0], self._standing):
+            replicas.backward(out_grads, self._output_axes)
 
     def forward_backward(self, data_batch: DataBatch) -> None:
         self.forward(data_batch, is_train=True)
         self.backward()
 
-    def get_outputs(self) -> list[NDArray]:
-        """The last batch's outputs. The next forward() overwrites them."""
-        return list(self._ready().outputs)
+    def _gathered(
+        self, arrays_of: Callable[[Executor], Sequence[Any]], axes: Sequence[int], merge: bool
+    ) -> list[Any]:
+        groups = zip(*map(arrays_of, self._replicas.executors), strict=True)
+        return [joined(g, axis) if merge else list(g) for g, axis in zip(groups, axes, strict=True)]
 
-    def get_input_grads(self) -> list[Any]:
+    def _outputs(self, merge: bool) -> list[Any]:
+        return self._gathered(lambda executor: executor.outputs, self._output_axes, merge)
+
+    def get_outputs(self, merge_multi_context: bool = True) -> list[Any]:
+        """The last batch's outputs, or each as a list by device. forward() overwrites them."""
+        self._ready()
+        return self._outputs(merge_multi_context)
+
+    def get_input_grads(self, merge_multi_context: bool = True) -> list[Any]:
         """The gradient of each of data_names."""
-        executor = self._ready()
+        axes = [self._ready().axes[name] for name in self.data_names]
         if not self.inputs_need_grad:
             raise OpregRuntimeError("get_input_grads() needs bind(inputs_need_grad=True)")
-        return [executor.grad_dict[name] for name in self.data_names]
+        return self._gathered(
+            lambda each: [each.grad_dict[name] for name in self.data_names],
+            axes,
+            merge_multi_context,
+        )
 
+    def _states(self, executor: Executor) -> list[NDArray]:
+        return [executor.arg_dict[name] for name in self._state_names]
 
-def _names(role: str, names: Sequence[str] | None, known: Sequence[str]) -> list[str]:
-    if isinstance(names, str):
-        raise OpregTypeError(f"{role} must be a list of names, such as [{names!r}]")
-    try:
-        check_names(list(names or ()), known)
-    except OpregError as error:
-        raise error.within(role) from None
-    return list(names or ())
+    def get_states(self, merge_multi_context: bool = True) -> list[Any]:
+        """The array of each of state_names. They start as zeros, and stay from batch to batch."""
+        return self._gathered(self._states, [0] * len(self._state_names), merge_multi_context)
 
-
-def _descriptions(role: str, given: Sequence[Any], names: Sequence[str]) -> list[DataDesc]:
-    if not all(isinstance(each, list | tuple) and len(each) == 2 for each in given):
-        raise OpregTypeError(f"{role} must be a list of DataDesc or (name, shape)")
-    found = [each if isinstance(each, DataDesc) else DataDesc(*each) for each in given]
-    if role == "label_shapes" and not (found and names):
-        return []  # The labels of an iterator may serve only a metric.
-    if sorted(each.name for each in found) != sorted(names):
-        raise OpregValueError(f"{role} names {[each.name for each in found]}, not {list(names)}")
-    return found
-
-
-def _fed(role: str, arrays: Sequence[Any], inputs: Sequence[DataDesc]) -> dict[str, Any]:
-    if len(arrays) != len(inputs) or not all(hasattr(array, "shape") for array in arrays):
-        names = listed([each.name for each in inputs])
-        raise OpregValueError(f"the batch's {role} must be a list with an array for {names}")
-    return {each.name: array for each, array in zip(inputs, arrays, strict=True)}
+    def set_states(self, states: Sequence[Any] | None = None, value: float | None = None) -> None:
+        """Copies in an array, or a list by device, for each of state_names; or fills in a value."""
+        executors, count = self._ready().executors, len(self._state_names)
+        if (states is None) == (value is None) or (states is not None and len(states) != count):
+            raise OpregValueError(f"set_states takes either {count} states or one value")
+        if states is None:
+            for state in (state for each in executors for state in self._states(each)):
+                state[...] = value
+            return
+        parts = [s if isinstance(s, list | tuple) else self._sharing.parts(s, 0) for s in states]
+        for executor, *own in zip(executors, *parts, strict=True):
+            executor.copy_params_from(dict(zip(self._state_names, own, strict=True)))

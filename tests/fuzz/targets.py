@@ -97,7 +97,19 @@ def _one_call_of_each_op():
     }
 
 
+def _text_reader(iterator):
+    def read(data):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "input").write_bytes(data)
+            for batch in iterator(folder, (3,), batch_size=2):
+                assert batch.data[0].asnumpy().shape == (2, 3)
+
+    return read
+
+
 TARGETS = {
+    "csv": (_text_reader(opreg.io.CSVIter), lambda: [b'1,2.5,-3\n"4",5e1,6,\n7,8,9\n']),
+    "libsvm": (_text_reader(opreg.io.LibSVMIter), lambda: [b"1 0:1 2:.5\n0:2 qid:1 1:3 # a\n-1\n"]),
     "params": (read_params, params_seeds),
     "arrays": (read_any_arrays, array_seeds),
     "symbol": (read_symbol, symbol_seeds),

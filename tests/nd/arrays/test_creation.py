@@ -73,7 +73,7 @@ def test_assign_exactly_does_not_broadcast_and_takes_any_storage():
     ("make", "message"),
     [
         (lambda: nd.array([[1], [2, 3]]), "not an array of numbers"),
-        (lambda: nd.array(["1"]), "real numbers"),
+        (lambda: nd.array(["one"]), "not an array of numbers"),
         (lambda: nd.array([1j]), "real numbers"),
         (lambda: nd.array(None), "real numbers"),
         (lambda: nd.array([300], dtype="int8"), "int8 cannot hold the integer 300"),

@@ -25,7 +25,7 @@ def test_scopes_nest_and_reach_automatic_variables():
     with mx.AttrScope(lr_mult="2", __stage__="1"), mx.AttrScope(__stage__="2"):
         layer = sym.FullyConnected(num_hidden=3, name="fc", wd_mult=0)
     expected = {"__lr_mult__": "2", "__stage__": "2", "__wd_mult__": "0"}
-    assert layer.attr_dict()["fc_weight"] == expected
+    assert layer.attr_dict()["fc_weight"] == {**expected, "lr_mult": "2", "wd_mult": "0"}
     assert layer.attr("lr_mult") == "2"
     assert sym.var("later").list_attr() == {}
 

@@ -1,5 +1,6 @@
-"""Accuracy, MSE, and metrics of one's own."""
+"""Metrics, and those of one's own. The recorded cases compare their values with MXNet's."""
 
+import json
 import math
 
 import numpy as np
@@ -47,11 +48,40 @@ def test_several_metrics_pick_their_arrays_by_name():
     assert np.isnan(metric.get()[1]).all()
 
 
+def test_a_registered_metric_is_made_again_from_its_config():
+    @mx.metric.register
+    @mx.metric.alias("scaled")
+    class ScaledSum(mx.metric.EvalMetric):
+        def __init__(self, scale, name="sum", **picks):
+            super().__init__(name, scale=scale, **picks)
+            self.scale = scale
+
+        def update(self, labels, preds):
+            self.sum_metric += self.scale * preds[0].asnumpy().sum()
+            self.num_inst += 1
+
+    first = mx.metric.create([mx.metric.create("scaled", scale=2), mx.metric.TopKAccuracy(2)])
+    again = mx.metric.create(json.dumps(first.get_config()))
+    again.update([mx.nd.zeros(3)], [SCORES])
+    assert again.get_global() == (["sum", "top_k_accuracy_2"], [6, 1])
+
+
+def test_a_function_is_a_metric():
+    metric = mx.metric.create(lambda label, pred: (pred[:, 1].sum(), len(label)))
+    metric.update([mx.nd.zeros(3)], [SCORES])
+    assert metric.get() == ("custom(<lambda>)", pytest.approx(0.7))
+    metric = mx.metric.np(np.vdot, allow_extra_outputs=True)
+    metric.update([np.ones(6)], [SCORES, SCORES * 9])
+    assert metric.get() == ("vdot", pytest.approx(3))
+
+
 @pytest.mark.parametrize(
     ("attempt", "message"),
     [
-        (lambda: mx.metric.create("f1"), "no metric 'f1'"),
-        (lambda: mx.metric.create(len), "expected a metric's name"),
+        (lambda: mx.metric.create("rsme"), "no metric 'rsme'; did you mean 'rmse'"),
+        (lambda: mx.metric.create(3), "expected a metric's name"),
+        (lambda: mx.metric.create("ce").update([np.array([0, 1, -1])], [SCORES]), "label -1"),
+        (lambda: mx.metric.F1().update([np.arange(3)], [SCORES]), "two classes"),
         (lambda: mx.metric.MSE().update([SCORES], [SCORES] * 2), "1 labels for 2 outputs"),
         (lambda: mx.metric.Accuracy().update([np.ones(2)], [SCORES]), r"\(2,\) does not fit"),
         (lambda: mx.metric.MSE(output_names=["out"]).update_dict({}, {}), "'out', which is absent"),

@@ -1,6 +1,7 @@
 """Module's steps and loops. The recorded cases compare its training with MXNet's."""
 
 import logging
+import re
 
 import numpy as np
 import pytest
@@ -83,6 +84,59 @@ def test_callbacks_and_the_log(caplog):
     assert "Epoch[1] Validation-accuracy=" in caplog.text
 
 
+def test_mxnets_callbacks_log_and_save(caplog, tmp_path):
+    with caplog.at_level(logging.INFO):
+        module = trained(
+            2,
+            eval_data=batches(),
+            batch_end_callback=[mx.callback.Speedometer(8, 2), mx.callback.log_train_metric(3)],
+            epoch_end_callback=mx.callback.do_checkpoint(tmp_path / "net", period=2),
+            eval_end_callback=mx.callback.LogValidationMetricsCallback(),
+        )
+    assert re.search(r"Epoch\[1\] Batch \[0-2\]\tSpeed: [\d.]+ samples/sec\taccuracy=", caplog.text)
+    assert "Iter[1] Batch[0] Train-accuracy=" in caplog.text
+    assert caplog.text.count("Validation-accuracy=") == 4
+    assert "nan" not in caplog.text  # The epoch's own line outlasts the Speedometer's reset.
+    assert [path.name for path in tmp_path.glob("*.params")] == ["net-0002.params"]
+    loaded = bound()
+    loaded.load_params(tmp_path / "net-0002.params")
+    np.testing.assert_equal(values(loaded), values(module))
+    mx.callback.module_checkpoint(module, tmp_path / "whole", 1, True)(0)
+    assert (tmp_path / "whole-0001.states").exists()
+
+
+def test_devices_share_a_batch_of_any_size_and_accumulate_once():
+    net = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=3, name="top")
+    found = []
+    for context in (mx.cpu(), [mx.cpu(0), mx.cpu(1)]):
+        module = mx.mod.Module(net, label_names=None, context=context)
+        module.bind([("data", (8, 4))], inputs_need_grad=True, grad_req={"top_weight": "add"})
+        module.init_params(mx.init.One())
+        module.init_optimizer()
+        for size in (8, 5):
+            module.forward(mx.io.DataBatch([mx.nd.array(POINTS[:size])]))
+            module.backward([mx.nd.array(POINTS[:size, :3])])
+        module.update()
+        found.append([values(module)["top_weight"], module.get_input_grads()[0].asnumpy()])
+    for alone, shared in zip(*found, strict=True):
+        np.testing.assert_allclose(shared, alone, 1e-5)
+
+
+def test_pulled_rows_serve_one_batch_and_the_parameter_stays_whole():
+    table = mx.sym.var("w_weight", shape=(4, 1), stype="row_sparse")
+    module = mx.mod.Module(mx.sym.broadcast_add(mx.sym.var("data"), table.sum()), label_names=None)
+    module.bind([("data", (1,))])
+    module.init_params(mx.init.One())
+    module.init_optimizer(mx.kv.create())
+    module.prepare(None, lambda batch: {"w_weight": mx.nd.array([[3, 1, 3]])})
+    assert values(module)["w_weight"].sum() == 4
+    assert module.predict(np.zeros(1)).asscalar() == 4
+    two_rows = lambda batch: {"w_weight": mx.nd.array([3, 1])}  # noqa: E731
+    assert module.predict(np.zeros(1), sparse_row_id_fn=two_rows).asscalar() == 2
+    module.forward(mx.io.DataBatch([mx.nd.zeros(1)]))
+    assert module.get_outputs()[0].asscalar() == 4
+
+
 def test_the_progress_bar_is_for_terminals_unless_asked_for(capsys):
     trained(1)
     assert capsys.readouterr() == ("", "")
@@ -135,7 +189,9 @@ def test_training_without_labels_is_refused():
     [
         (lambda: mx.mod.Module(network(), ["date"]), "data_names: .*date"),
         (lambda: mx.mod.Module(network(), "data"), "must be a list of names"),
-        (lambda: mx.mod.Module(network(), context=[mx.cpu()] * 2), "runs on one device"),
+        (lambda: mx.mod.Module(network(), work_load_list=[1, 2]), "1 devices for 2 work loads"),
+        (lambda: bound(context=[mx.cpu()] * 9), "batch of 8 leaves one of 9 devices no item"),
+        (lambda: trained(0).set_states([mx.nd.ones(1)]), "0 states or one value"),
         (lambda: mx.mod.Module(network()).init_params(), r"call bind\(\) first"),
         (lambda: mx.mod.Module(network()).bind([("x", (2, 4))]), r"names \['x'\]"),
         (lambda: mx.mod.Module(network()).fit(batches()), "num_epoch"),

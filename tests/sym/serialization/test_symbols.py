@@ -91,8 +91,9 @@ def test_the_dialect_of_mxnet_0_8():
     loaded = sym.load_json(json.dumps({"nodes": nodes, "heads": [[7, 0]]}))
     assert loaded.list_auxiliary_states() == ["bn_moving_mean", "bn_moving_var"]
     assert loaded.attr_dict() == {
-        "w": {"__lr_mult__": "2"},
-        "fc": {"__ctx_group__": "a", "__mood__": "calm", "num_hidden": "3", "no_bias": "True"},
+        "w": {"__lr_mult__": "2", "lr_mult": "2"},
+        "fc": {"__ctx_group__": "a", "__mood__": "calm", "num_hidden": "3", "no_bias": "True"}
+        | {"ctx_group": "a"},
     }
     assert json.loads(loaded.tojson())["nodes"][-1]["op"] == "SoftmaxOutput"
     assert sym.load_json(loaded.tojson()).infer_shape(data=(2, 5))[1] == [(2, 3)]

@@ -1,84 +1,22 @@
-"""Batches of data, as MXNet's `mx.io` has them."""
+"""Batches from arrays in memory."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from nd.arrays.conversion import is_matrix, values_of
-from nd.arrays.creation import array, checked_shape
+from nd.arrays.creation import array
+from nd.io.base import BatchIter, DataBatch, DataDesc
 from nd.ndarray import NDArray
-from opreg.core.dtypes import FLOAT32, FLOAT64, INT64, as_dtype
-from opreg.core.errors import OpregError, OpregTypeError, OpregValueError
-from opreg.core.inference import Shape
+from opreg.core.dtypes import FLOAT32, FLOAT64, INT64
+from opreg.core.errors import OpregError, OpregValueError
 from opreg.core.parsers import Choice, Int
 from opreg.device.context import CPU, moved
 from opreg.device.randomness import generator
 
-__all__ = ["DataBatch", "DataDesc", "DataIter", "NDArrayIter"]
 
-
-class _NameAndShape(NamedTuple):
-    name: str
-    shape: Shape
-
-
-class DataDesc(_NameAndShape):
-    """One input of a network. It unpacks as (name, shape); N in the layout is the batch's axis."""
-
-    dtype: Any
-    layout: str
-
-    def __new__(cls, name: str, shape: Any, dtype: Any = None, layout: str = "NCHW") -> Self:
-        self = super().__new__(cls, name, checked_shape(shape))
-        self.dtype, self.layout = (FLOAT32 if dtype is None else as_dtype(dtype)).type, layout
-        return self
-
-    def __repr__(self) -> str:
-        return f"DataDesc[{self.name},{self.shape},{np.dtype(self.dtype)},{self.layout}]"
-
-
-@dataclass(eq=False)
-class DataBatch:
-    """Lists of arrays for one step. The last `pad` items only fill the batch up."""
-
-    data: Sequence[NDArray]
-    label: Sequence[NDArray] | None = None
-    pad: int | None = None
-    index: Any = None
-    provide_data: Sequence[DataDesc] | None = None
-    provide_label: Sequence[DataDesc] | None = None
-
-    def __post_init__(self) -> None:
-        for name, arrays in (("data", self.data), ("label", self.label)):
-            if not isinstance(arrays, list | tuple | None):
-                raise OpregTypeError(
-                    f"{name} must be a list of arrays, not {type(arrays).__name__}"
-                )
-
-
-class DataIter:
-    """The base of iterators. Give a subclass next(), reset(), provide_data and provide_label."""
-
-    def __init__(self, batch_size: int = 0) -> None:
-        self.batch_size = batch_size
-
-    def __iter__(self) -> Iterator[DataBatch]:
-        return self
-
-    def __next__(self) -> DataBatch:
-        return self.next()
-
-    def next(self) -> DataBatch:
-        """The next batch; StopIteration at the end of an epoch."""
-        raise NotImplementedError
-
-    def reset(self) -> None:
-        """Starts another epoch."""
-
-
-class NDArrayIter(DataIter):
+class NDArrayIter(BatchIter):
     """Batches from arrays in memory: one array, a list or a dict each for data and label.
 
     Integers stay integers, and NumPy's float64 becomes float32. A last batch that is short is
@@ -119,6 +57,10 @@ class NDArrayIter(DataIter):
         rolls = self._ending == "roll_over" and len(rest) < self.batch_size
         self._order, self._cursor = np.concatenate([rest, order]) if rolls else order, 0
 
+    def hard_reset(self) -> None:
+        self._cursor = len(self._order)
+        self.reset()
+
     def __length_hint__(self) -> int:
         """How many batches are left in this epoch."""
         whole, rest = divmod(max(0, len(self._order) - self._cursor), self.batch_size)
@@ -133,7 +75,8 @@ class NDArrayIter(DataIter):
             [array(table[rows], CPU, table.dtype) for table in tables.values()]
             for tables in (self._data, self._label)
         )
-        return DataBatch(data, label, max(0, self._cursor - len(self._order)), rows)
+        self.current_batch = DataBatch(data, label, max(0, self._cursor - len(self._order)), rows)
+        return self.current_batch
 
 
 def _tables(source: Any, name: str) -> dict[str, Any]:

@@ -1,0 +1,122 @@
+"""Iterators over other iterators."""
+
+from collections.abc import Mapping, Sequence
+from concurrent import futures
+
+from nd.io.base import BatchIter, DataBatch, DataDesc, DataIter, restart
+from opreg.core.errors import OpregValueError
+from opreg.core.parsers import Int, parsed
+
+Renaming = Sequence[Mapping[str, str]] | None
+
+
+class ResizeIter(BatchIter):
+    """Epochs of `size` batches, for which data_iter is cut short or starts again.
+
+    Ranks that train together need epochs of one length: `ResizeIter(batches, 1000)`.
+    With reset_internal=False, each epoch goes on where the last one ended.
+    """
+
+    def __init__(self, data_iter: DataIter, size: int, reset_internal: bool = True) -> None:
+        super().__init__(data_iter.batch_size)
+        self.provide_data, self.provide_label = data_iter.provide_data, data_iter.provide_label
+        self._inner, self._resets = data_iter, reset_internal
+        self._size: int = parsed("size", Int(0), size)
+        self._left: int = self._size
+
+    def reset(self) -> None:
+        self._left = self._size
+        if self._resets:
+            self._inner.reset()
+
+    def hard_reset(self) -> None:
+        self._left = self._size
+        if self._resets:
+            restart(self._inner)
+
+    def __length_hint__(self) -> int:
+        return self._left
+
+    def next(self) -> DataBatch:
+        if not self._left:
+            raise StopIteration
+        try:
+            self.current_batch = self._inner.next()
+        except StopIteration:
+            self._inner.reset()
+            self.current_batch = self._inner.next()
+        self._left -= 1
+        return self.current_batch
+
+
+class PrefetchingIter(BatchIter):
+    """Reads one batch ahead, in a thread for each of iters, and joins their batches.
+
+    rename_data and rename_label hold a dict of new names for each iterator:
+    `PrefetchingIter([a, b], rename_data=[{"data": "left"}, {"data": "right"}])`.
+    """
+
+    def __init__(
+        self,
+        iters: DataIter | Sequence[DataIter],
+        rename_data: Renaming = None,
+        rename_label: Renaming = None,
+    ) -> None:
+        self.iters = list(iters) if isinstance(iters, Sequence) else [iters]
+        if not self.iters:
+            raise OpregValueError("PrefetchingIter needs at least one iterator")
+        self.provide_data = _renamed([each.provide_data for each in self.iters], rename_data)
+        self.provide_label = _renamed([each.provide_label for each in self.iters], rename_label)
+        super().__init__(self.provide_data[0].shape[0])
+        self._threads = futures.ThreadPoolExecutor(len(self.iters), "prefetch")
+        self._fetch()
+
+    def _fetch(self) -> None:
+        self._coming = [self._threads.submit(_next_of, each) for each in self.iters]
+
+    def reset(self) -> None:
+        futures.wait(self._coming)
+        for each in self.iters:
+            each.reset()
+        self._fetch()
+
+    def hard_reset(self) -> None:
+        futures.wait(self._coming)
+        for each in self.iters:
+            restart(each)
+        self._fetch()
+
+    def next(self) -> DataBatch:
+        parts = [part for coming in self._coming if (part := coming.result())]
+        if not parts:
+            raise StopIteration
+        if len(parts) < len(self.iters) or len({part.pad or 0 for part in parts}) > 1:
+            raise OpregValueError("PrefetchingIter: the iterators have different numbers of items")
+        self._fetch()
+        self.current_batch = DataBatch(
+            [array for part in parts for array in part.data],
+            [array for part in parts for array in part.label or ()],
+            parts[0].pad,
+            parts[0].index,
+            self.provide_data,
+            self.provide_label,
+        )
+        return self.current_batch
+
+
+def _next_of(iterator: DataIter) -> DataBatch | None:
+    try:
+        return iterator.next()
+    except StopIteration:
+        return None
+
+
+def _renamed(groups: Sequence[Sequence[DataDesc] | None], renaming: Renaming) -> list[DataDesc]:
+    if renaming is not None and len(renaming) != len(groups):
+        raise OpregValueError(f"{len(groups)} iterators need as many dicts of new names")
+    found = []
+    for group, names in zip(groups, renaming or [{}] * len(groups), strict=True):
+        for each in group or ():
+            old = each if isinstance(each, DataDesc) else DataDesc(*each)
+            found.append(DataDesc(names.get(old.name, old.name), old.shape, old.dtype, old.layout))
+    return found

@@ -1,0 +1,55 @@
+"""Checks what a Module is told of its inputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from nd.io import DataDesc
+from opreg.core.dtypes import as_dtype, is_float
+from opreg.core.errors import OpregError, OpregTypeError, OpregValueError
+from sym.graph.inference import check_names, listed
+from sym.symbol import Symbol
+
+
+def checked_names(role: str, names: Sequence[str] | None, known: Sequence[str]) -> list[str]:
+    if isinstance(names, str):
+        raise OpregTypeError(f"{role} must be a list of names, such as [{names!r}]")
+    try:
+        check_names(list(names or ()), known)
+    except OpregError as error:
+        raise error.within(role) from None
+    return list(names or ())
+
+
+def descriptions(role: str, given: Sequence[Any], names: Sequence[str]) -> list[DataDesc]:
+    if not all(isinstance(each, list | tuple) and len(each) == 2 for each in given):
+        raise OpregTypeError(f"{role} must be a list of DataDesc or (name, shape)")
+    found = [each if isinstance(each, DataDesc) else DataDesc(*each) for each in given]
+    if role == "label_shapes" and not (found and names):
+        return []  # The labels of an iterator may serve only a metric.
+    if sorted(each.name for each in found) != sorted(names):
+        raise OpregValueError(f"{role} names {[each.name for each in found]}, not {list(names)}")
+    return found
+
+
+def fed(role: str, arrays: Sequence[Any], inputs: Sequence[DataDesc]) -> dict[str, Any]:
+    if len(arrays) != len(inputs) or not all(hasattr(array, "shape") for array in arrays):
+        names = listed([each.name for each in inputs])
+        raise OpregValueError(f"the batch's {role} must be a list with an array for {names}")
+    return {each.name: array for each, array in zip(inputs, arrays, strict=True)}
+
+
+def input_types(
+    symbol: Symbol, inputs: Sequence[DataDesc], param_names: Sequence[str]
+) -> dict[str, Any]:
+    """Integers stay integers, as ids do, unless the graph computes with them."""
+    types = {each.name: each.dtype for each in inputs if is_float(as_dtype(each.dtype))}
+    arguments = symbol.list_arguments()
+    for each in (each for each in inputs if each.name not in types):
+        try:
+            inferred: Any = symbol.infer_type_partial(**types, **{each.name: each.dtype})
+        except OpregError:
+            continue
+        found = dict(zip(arguments, inferred[0], strict=True))
+        if all(found[name] is not each.dtype for name in param_names):
+            types[each.name] = each.dtype
+    return types

@@ -1,0 +1,175 @@
+"""One executor for each device of a Module, which gets its share of every batch."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import nd
+from nd import NDArray
+from nd.io import DataDesc
+from nd.ndarray import storage_of, wrap
+from opreg.core.errors import OpregValueError
+from opreg.core.inference import Shape
+from opreg.device.context import Context
+from opreg.storage import assign, empty
+from sym.execution.executor import Executor
+from sym.model import Arrays
+from sym.symbol import Symbol
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """How a batch is dealt out."""
+
+    devices: Sequence[Context]
+    workloads: Sequence[float]
+
+    def cuts(self, size: int) -> list[tuple[int, int]]:
+        """The first item of each device, and the one after its last. They round as MXNet's do."""
+        counts = (round(load * size / sum(self.workloads)) for load in self.workloads[:-1])
+        cuts = list(itertools.pairwise([*itertools.accumulate(counts, initial=0), size]))
+        if any(start >= stop for start, stop in cuts):
+            raise OpregValueError(f"a batch of {size} leaves one of {len(cuts)} devices no item")
+        return cuts
+
+    def shapes(self, shape: Shape, axis: int) -> list[Shape]:
+        if axis < 0 or len(self.devices) == 1:
+            return [shape] * len(self.devices)
+        return [(*shape[:axis], b - a, *shape[axis + 1 :]) for a, b in self.cuts(shape[axis])]
+
+    def parts(self, array: Any, axis: int) -> list[Any]:
+        if axis < 0 or len(self.devices) == 1:
+            return [array] * len(self.devices)
+        cuts = itertools.starmap(slice, self.cuts(array.shape[axis]))
+        return [array[(*[slice(None)] * axis, cut) if axis else cut] for cut in cuts]
+
+
+@dataclass(frozen=True)
+class Replicas:
+    """The first executor holds the parameters, and after backward() the sums of their gradients."""
+
+    executors: Sequence[Executor]
+    sharing: Sharing
+    shapes: Mapping[str, Shape]
+    """Of the inputs, for a whole batch."""
+    axes: Mapping[str, int]
+    """The batch's axis in each input."""
+    param_names: Sequence[str]
+
+    @classmethod
+    def bound(
+        cls,
+        symbol: Symbol,
+        sharing: Sharing,
+        inputs: Sequence[DataDesc],
+        param_names: Sequence[str],
+        requests: Mapping[str, str],
+        types: Mapping[str, Any],
+    ) -> "Replicas":
+        shapes, executors = dict(inputs), list[Executor]()
+        axes = {each.name: DataDesc.get_batch_axis(each.layout) for each in inputs}
+        for ctx, own in zip(sharing.devices, _dealt(sharing, shapes, axes), strict=True):
+            executor = symbol.simple_bind(ctx, requests, types, **own)
+            if executors:  # Only the first accumulates, and one device holds a parameter once.
+                requests = {
+                    name: "write" if name in param_names and request == "add" else request
+                    for name, request in requests.items()
+                }
+                shared = {name: executors[0].arg_dict[name] for name in param_names}
+                args = executor.arg_dict | (shared if ctx is sharing.devices[0] else {})
+                grads: Any = executor.grad_dict
+                executor = symbol.bind(ctx, args, grads, requests, executor.aux_dict)
+            executors.append(executor)
+        return cls(executors, sharing, shapes, axes, param_names)
+
+    def reshaped(self, shapes: Mapping[str, Shape]) -> "Replicas":
+        """For batches of other shapes, with the same parameters."""
+        pairs = zip(self.executors, _dealt(self.sharing, shapes, self.axes), strict=True)
+        executors = [executor.reshape(True, True, **own) for executor, own in pairs]
+        return Replicas(executors, self.sharing, shapes, self.axes, self.param_names)
+
+    @property
+    def params(self) -> tuple[Arrays, Arrays]:
+        """The parameters and the auxiliary states themselves, not copies."""
+        first = self.executors[0]
+        return {name: first.arg_dict[name] for name in self.param_names}, first.aux_dict
+
+    @property
+    def grads(self) -> Arrays:
+        """Those of the parameters that have one."""
+        grads = self.executors[0].grad_dict
+        return {name: g for name in self.param_names if (g := grads[name]) is not None}
+
+    def forward(self, is_train: bool, feed: Mapping[str, Any]) -> None:
+        first, *others = self.executors
+        for executor in others:
+            args, aux = self.params
+            executor.copy_params_from(
+                {
+                    name: array
+                    for name, array in args.items()
+                    if executor.arg_dict[name] is not array
+                },
+                aux,
+            )
+        parts = {name: self.sharing.parts(array, self.axes[name]) for name, array in feed.items()}
+        for at, executor in enumerate(self.executors):
+            executor.forward(is_train, **{name: each[at] for name, each in parts.items()})
+        for name, state in first.aux_dict.items() if is_train and others else ():
+            states = _beside(state, [executor.aux_dict[name] for executor in self.executors])
+            state[...] = nd.op.add_n(*states) / len(states)
+
+    def backward(self, out_grads: Any, axes: Sequence[int]) -> None:
+        first, *others = self.executors
+        if not others:
+            first.backward(out_grads)
+            return
+        given = out_grads if isinstance(out_grads, list | tuple) else [out_grads]
+        parts = [
+            self.sharing.parts(grad, -1 if grad is None else axis)
+            for grad, axis in zip(given, itertools.chain(axes, itertools.repeat(0)), strict=False)
+        ]
+        for at, executor in enumerate(self.executors):
+            executor.backward([each[at] for each in parts])
+        for name, total in self.grads.items():
+            grads = _beside(total, [executor.grad_dict[name] for executor in self.executors])
+            nd.op.add_n(*grads, out=total)
+
+
+def _dealt(
+    sharing: Sharing, shapes: Mapping[str, Shape], axes: Mapping[str, int]
+) -> list[dict[str, Any]]:
+    parts = {name: sharing.shapes(shape, axes[name]) for name, shape in shapes.items()}
+    return [{name: parts[name][at] for name in parts} for at in range(len(sharing.devices))]
+
+
+def _beside(model: NDArray, arrays: Sequence[Any]) -> list[NDArray]:
+    return [array.as_in_context(model.context) for array in arrays]
+
+
+def joined(parts: Sequence[NDArray], axis: int = 0) -> NDArray:
+    """One array from the parts of a batch, or from several batches."""
+    if len(parts) == 1 or axis < 0:
+        return parts[0]
+    whole = (part if part.ndim else part.reshape(1) for part in _beside(parts[0], parts))
+    result: NDArray = nd.op.concat(*whole, dim=axis)
+    return result
+
+
+@contextlib.contextmanager
+def standing_in(params: Arrays, pulled: Arrays) -> Iterator[None]:
+    """Inside the block, some row_sparse parameters store only the rows pulled, without a copy."""
+    wholes = {name: wrap(empty(storage_of(params[name]).spec)) for name in pulled}
+
+    def hand(source: Arrays, target: Arrays) -> None:
+        for name in pulled:
+            assign(storage_of(target[name]), storage_of(source[name]), take_over=True)
+
+    hand(params, wholes)
+    try:
+        hand(pulled, params)
+        yield
+    finally:
+        hand(wholes, params)

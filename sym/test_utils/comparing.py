@@ -1,0 +1,138 @@
+"""Compares arrays. Each function takes NDArrays, NumPy arrays and numbers."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nd import NDArray, array
+from nd.metric.base import on_host
+from nd.ndarray import storage_of
+from nd.optimizer import Optimizer
+from opreg.core.inference import Shape
+from opreg.storage import shares_memory
+from sym.test_utils.inputs import rand_ndarray
+
+Tolerance = float | None
+
+# MXNet's rtol and atol. Integers must be equal.
+_TOLERANCES = {
+    "bfloat16": (1e-2, 1e-1),
+    "float16": (1e-2, 1e-1),
+    "float32": (1e-4, 1e-3),
+    "float64": (1e-5, 1e-20),
+}
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two arrays have one shape and equal elements."""
+    return np.array_equal(on_host(a), on_host(b))
+
+
+def same_array(array1: NDArray, array2: NDArray) -> bool:
+    """Whether two arrays are equal because they share their memory."""
+    return shares_memory(storage_of(array1), storage_of(array2)) and same(array1, array2)
+
+
+def assert_almost_equal(
+    a: Any,
+    b: Any,
+    rtol: Tolerance = None,
+    atol: Tolerance = None,
+    names: Sequence[str] = ("a", "b"),
+    equal_nan: bool = False,
+    use_broadcast: bool = True,
+) -> None:
+    """Raises AssertionError unless abs(a - b) <= atol + rtol * abs(b) throughout.
+
+    A tolerance that is left out is MXNet's for the coarser of the two dtypes.
+    """
+    a, b = on_host(a), on_host(b)
+    usual = np.max([_TOLERANCES.get(each.dtype.name, (0, 0)) for each in (a, b)], axis=0)
+    rtol, atol = usual[0] if rtol is None else rtol, usual[1] if atol is None else atol
+    if use_broadcast:
+        with contextlib.suppress(ValueError):
+            a, b = np.broadcast_arrays(a, b)
+    if a.shape != b.shape:
+        raise AssertionError(f"{names[0]} has shape {a.shape}, but {names[1]} has {b.shape}")
+    if rtol or atol:
+        a, b = a.astype("float64"), b.astype("float64")
+        np.testing.assert_allclose(a, b, rtol, atol, equal_nan, " against ".join(names))
+    else:
+        np.testing.assert_array_equal(a, b, " against ".join(names))
+
+
+def assert_allclose(
+    a: Any, b: Any, rtol: float = 1e-7, atol: float = 0, equal_nan: bool = True
+) -> None:
+    """assert_almost_equal with NumPy's defaults."""
+    assert_almost_equal(a, b, rtol, atol, equal_nan=equal_nan)
+
+
+def almost_equal(
+    a: Any, b: Any, rtol: Tolerance = None, atol: Tolerance = None, equal_nan: bool = False
+) -> bool:
+    """Whether two arrays are close; by default, within the tolerances of float64."""
+    usual = _TOLERANCES["float64"]
+    rtol, atol = usual[0] if rtol is None else rtol, usual[1] if atol is None else atol
+    return np.allclose(on_host(a), on_host(b), rtol, atol, equal_nan)
+
+
+def assert_exception(
+    f: Callable[..., object], exception_type: type[BaseException], *args: Any, **kwargs: Any
+) -> None:
+    """Raises AssertionError unless f(*args, **kwargs) raises that exception."""
+    try:
+        f(*args, **kwargs)
+    except exception_type:
+        return
+    raise AssertionError(f"the call did not raise {exception_type}")
+
+
+def compare_ndarray_tuple(t1: Any, t2: Any, rtol: Tolerance = None, atol: Tolerance = None) -> None:
+    """assert_almost_equal for nested tuples of arrays. None matches anything."""
+    if t1 is None or t2 is None:
+        return
+    if isinstance(t1, tuple | list):
+        for pair in zip(t1, t2, strict=False):
+            compare_ndarray_tuple(*pair, rtol=rtol, atol=atol)
+    else:
+        assert_almost_equal(t1, t2, rtol, atol)
+
+
+def compare_optimizer(
+    opt1: Optimizer,
+    opt2: Optimizer,
+    shape: Shape | list[Shape],
+    dtype: Any,
+    w_stype: str = "default",
+    g_stype: str = "default",
+    rtol: float = 1e-4,
+    atol: float = 1e-5,
+    compare_states: bool = True,
+    ntensors: int = 1,
+) -> None:
+    """Asserts that one step of opt1 on dense arrays is that of opt2 on these storage types.
+
+    Given a list of ntensors shapes, opt2 takes all of the weights in one call.
+    """
+
+    def drawn(size: Shape, stype: str, density: float | None) -> NDArray:
+        if stype == "default":
+            return array(np.random.rand(*size), dtype=dtype)
+        return rand_ndarray(size, stype, density, dtype)
+
+    shapes = shape[:ntensors] if isinstance(shape, list) else [shape]
+    indices, expected = list(range(len(shapes))), []
+    weights = [drawn(each, w_stype, 1) for each in shapes]
+    grads = [drawn(each, g_stype, None) for each in shapes]
+    for index in indices:
+        weight, grad = (each[index].tostype("default") for each in (weights, grads))
+        state = opt1.create_state_multi_precision(index, weight)
+        opt1.update_multi_precision(index, weight, grad, state)
+        expected.append((weight, state if compare_states else None))
+    states = [*map(opt2.create_state_multi_precision, indices, weights)]
+    columns: Any = indices, weights, grads, states
+    opt2.update_multi_precision(*(each if isinstance(shape, list) else each[0] for each in columns))
+    compare_ndarray_tuple(expected, list(zip(weights, states, strict=True)), rtol, atol)

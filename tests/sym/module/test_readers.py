@@ -1,0 +1,118 @@
+"""Iterators over files and over other iterators. The recorded cases compare them with MXNet's."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import opreg as mx
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(text, name="items"):
+        (tmp_path / name).write_bytes(text.encode())
+        return tmp_path / name
+
+    return save
+
+
+def rows(batches):
+    return [row for batch in batches for row in batch.data[0].asnumpy().tolist()]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["1,2\n3,4", "\ufeff1,2\r\n3,4\r\n", "1,2\r3,4\r", '"1", 2 ,\n,,\n\n+3.0,4e0\n'],
+)
+def test_csv_as_people_save_it(saved, text):
+    assert rows(mx.io.CSVIter(saved(text), (2,), batch_size=1)) == [[1, 2], [3, 4]]
+
+
+def test_csv_keeps_large_integers(saved):
+    batches = mx.io.CSVIter(saved(f"{2**60 + 1}"), (1,), batch_size=1, dtype="int64")
+    assert rows(batches) == [[2**60 + 1]]
+
+
+@pytest.mark.parametrize(
+    "bad", ["a,b", "#N/A,2", "1", "1,2,3", "1;2", ",2", '"1,2', "1_0,2", "1,2\0"]
+)
+def test_a_bad_csv_line_is_named(saved, bad):
+    with pytest.raises(mx.OpregError, match="items: line 5: expected 2 numbers"):
+        rows(mx.io.CSVIter(saved(f"1,2\n\n3,4\n5,6\n{bad}\n7,8\n"), (2,), batch_size=3))
+
+
+@pytest.mark.parametrize(
+    "bad", ["1 3:1", "1 -1:1", "1 1", "1 1:", "1 1.5:1", "1 1:2:3", "1 1:0,5", "x 1:1", "0,1 1:1"]
+)
+def test_a_bad_libsvm_line_is_named(saved, bad):
+    with pytest.raises(mx.OpregError, match="items: line 3: "):
+        mx.io.LibSVMIter(saved(f"1 0:1\n\n{bad}\n0 2:1\n"), (3,), batch_size=3)
+
+
+def test_libsvm_columns_may_come_in_any_order(saved):
+    assert rows(mx.io.LibSVMIter(saved("1 2:5 0:1"), (3,), batch_size=2)) == [[1, 0, 5]] * 2
+
+
+def test_parts_share_out_the_files_of_a_folder(saved):
+    saved("3 0:3\n4 0:4\n", "b")
+    saved("?", ".hidden")
+    folder = saved("0 0:0\n1 0:1\n2 0:2", "a").parent
+    parts = [
+        mx.io.LibSVMIter(folder, (1,), num_parts=2, part_index=k, batch_size=1) for k in (0, 1)
+    ]
+    assert [*map(rows, parts)] == [[[0], [2], [4]], [[1], [3]]]
+
+
+def test_files_that_cannot_serve(saved, tmp_path):
+    for data, labels, message in [
+        (tmp_path / "absent", None, "absent: No such file"),
+        (saved("\n", "blank"), None, "blank: there are no items"),
+        (saved("1\n2\n"), saved("1\n", "labels"), "items: line 2: the other file has ended"),
+        (saved("1\n2\n"), saved("1\n2\n3", "more"), "more: line 3: the other file has ended"),
+    ]:
+        with pytest.raises(mx.OpregError, match=message):
+            rows(mx.io.CSVIter(data, (1,), labels, batch_size=1))
+    with pytest.warns(mx.OpregWarning, match="ignores shuffle"):
+        mx.io.CSVIter(saved("1"), (1,), batch_size=1, shuffle=True)
+
+
+def test_memory_does_not_grow_with_the_file(saved):
+    path = saved(f"1 0:1 # {'x' * 5000}\n" * 2000)
+    tracemalloc.start()
+    count = sum(len(batch.label[0]) for batch in mx.io.LibSVMIter(path, (1,), batch_size=100))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 2000
+    assert peak < path.stat().st_size / 10
+
+
+def test_predict_gives_every_row_each_time(saved):
+    batches = mx.io.PrefetchingIter(mx.io.CSVIter(saved("1\n2\n3\n"), (1,), batch_size=2))
+    module = mx.mod.Module(mx.sym.var("data") * 2, label_names=None)
+    module.bind(batches.provide_data, for_training=False)
+    module.init_params()
+    for _ in range(2):
+        assert module.predict(batches).asnumpy().tolist() == [[2], [4], [6]]
+
+
+def test_prefetching_joins_batches_and_passes_errors_on(saved):
+    class Counting(mx.io.DataIter):
+        provide_data, provide_label, count = (("n", (1,)),), None, 0
+
+        def iter_next(self):
+            self.count += 1
+            return self.count < 3
+
+        def getdata(self):
+            return [mx.nd.array([self.count])]
+
+    both = mx.io.PrefetchingIter([Counting(), mx.io.NDArrayIter(np.array([7, 8, 9]))])
+    assert [each.name for each in both.provide_data] == ["n", "data"]
+    for expected in ([1, 7], [2, 8]):
+        assert both.iter_next()
+        assert [array.asscalar() for array in both.getdata()] == expected
+    with pytest.raises(mx.OpregError, match="different numbers of items"):
+        both.next()
+    with pytest.raises(mx.OpregError, match="line 2"):
+        rows(mx.io.PrefetchingIter(mx.io.CSVIter(saved("1\nx\n"), (1,), batch_size=1)))

@@ -1,0 +1,82 @@
+"""test_utils, and the small names that MXNet's scripts use."""
+
+import numpy as np
+import pytest
+
+import opreg as mx
+from opreg import nd, sym
+from opreg import test_utils as utils
+
+X, VALUES = sym.var("x"), np.array([1.0, 2.0])
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        lambda k: utils.assert_almost_equal(nd.array(VALUES), k * VALUES + 5e-4),
+        lambda k: utils.assert_almost_equal(np.array([2**60]), np.array([2**60 - 1 + k])),
+        lambda k: utils.assert_allclose(np.ones((2, 2)), np.ones(2 * k)),
+        lambda k: utils.assert_exception(lambda: 1 / (k - 1), ZeroDivisionError),
+        lambda k: utils.check_symbolic_forward(X * k, [VALUES], [VALUES]),
+        lambda k: utils.check_symbolic_backward(X * k, {"x": VALUES}, [VALUES], [VALUES]),
+        lambda k: utils.check_symbolic_backward(
+            X * k, [VALUES], [VALUES], [VALUES], grad_req="add"
+        ),
+        lambda k: utils.check_numeric_gradient(X * X + (k - 1) * sym.BlockGrad(X), [VALUES]),
+        lambda k: utils.compare_optimizer(
+            mx.optimizer.SGD(learning_rate=k), mx.optimizer.SGD(learning_rate=1), (3, 2), "float32"
+        ),
+    ],
+)
+def test_each_check_passes_what_is_right_and_fails_what_is_not(check):
+    np.random.seed(0)
+    check(1)
+    with pytest.raises(AssertionError):
+        check(2)
+
+
+@pytest.mark.parametrize("stype", ["row_sparse", "csr"])
+def test_random_arrays_have_the_density_asked_for(stype):
+    np.random.seed(0)
+    array = utils.rand_ndarray((400, 3), stype, 0.25, "float64", modifier_func=lambda x: -1 - x)
+    assert (array.stype, array.dtype) == (stype, np.float64)
+    assert (array.asnumpy() < 0).mean() == pytest.approx(0.25, abs=0.06)
+    assert utils.same_array(array, array.detach())
+    assert not utils.same_array(array, array.copy())
+
+
+def test_zipfian_candidates_come_as_often_as_expected():
+    mx.random.seed(0)
+    from_graph = sym.Group(sym.contrib.rand_zipfian(X, 20_000, 5)).eval(x=nd.arange(5))
+    for drawn, of_true, of_drawn in (nd.contrib.rand_zipfian(nd.arange(5), 20_000, 5), from_graph):
+        np.testing.assert_allclose(np.bincount(drawn.asnumpy()), of_true.asnumpy(), 0.06)
+        np.testing.assert_array_equal(of_drawn.asnumpy(), of_true.asnumpy()[drawn.asnumpy()])
+
+
+def test_an_op_of_mxnets_is_told_from_a_misspelling():
+    for attempt in (
+        lambda: sym.RNN,
+        lambda: nd.contrib.box_nms,
+        lambda: mx.get_op("_linalg_potrf"),
+        lambda: sym.load_json(sym.sin(X).tojson().replace('"sin"', '"RNN"')).eval(x=nd.ones(1)),
+    ):
+        with pytest.raises(RuntimeError, match="MXNet has that op, but opreg does not"):
+            attempt()
+    with pytest.raises(AttributeError, match="did you mean 'LRN'"):
+        _ = sym.LRM
+
+
+def test_the_hosts_names_and_the_default_device():
+    assert mx.cpu_pinned(1) == mx.cpu_shared() == mx.Context("cpu_shared") == mx.Context(mx.cpu())
+    with mx.cpu():
+        utils.set_default_context(mx.gpu(1))
+        assert mx.Context.default_ctx == mx.current_context() == mx.gpu(1)
+    assert utils.default_context() == mx.cpu()
+
+
+def test_arrays_load_from_bytes(tmp_path):
+    nd.save(tmp_path / "arrays", {"a": nd.array(VALUES)})
+    data = (tmp_path / "arrays").read_bytes()
+    assert utils.same(nd.load_frombuffer(data)["a"], VALUES)
+    with pytest.raises(mx.MXNetError):
+        nd.load_frombuffer(data[:-10])
