@@ -1,94 +1,152 @@
-"""Trains one PyTorch recommender twice: with opreg's optimizer, and with torch.optim.
+"""Trains one recommender in three ways, and prints the time and the held-out loss of each.
 
-The model has sparse embeddings and dense layers. opreg's Adam takes them all, where torch.optim
-needs SparseAdam for the first and Adam for the second. Those two place eps differently, so the
-losses are close but not equal. The data is made up: users like what suits their hidden tastes.
+The first is PyTorch's dense AdamW. The second is lazy: a row moves only when it is looked up.
+The third has opreg's layers and optimizer, and reaches the dense loss at about the lazy cost.
+
+Given a ratings file, the model learns to rank what a user rated above a random item. Otherwise it
+reads Python's documentation, and learns to rank the next word above a random one.
 """
 
 import argparse
-import copy
-import statistics
+import importlib.util
+import re
+import sys
 import time
+from pathlib import Path
+from pydoc_data.topics import topics
 
+import numpy as np
 import torch
-from torch import nn
-from torch.nn.functional import binary_cross_entropy_with_logits as log_loss
+from ratings import read_ratings
+from tqdm import trange
 
-from nd.optim import pytorch as optim
+from opreg import OpregError, torch_nn, torch_optim
 
-WIDTH, RATE, HELD_OUT = 64, 0.01, 10
+WAYS = {  # the layers, whether they are sparse, and the optimizers
+    "PyTorch, dense": (torch.nn, False, torch.optim),
+    "lazy updates": (torch_nn, True, torch_optim),
+    "opreg, dense": (torch_nn, False, torch_optim),
+}
+CHECKS = 20  # how often the held-out loss is measured
 
-Batch = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
+class Recommender(torch.nn.Module):
+    """An example is a row of ids: some that describe a user, and last an item."""
 
-class Recommender(nn.Module):
-    def __init__(self, users: int, items: int) -> None:
+    def __init__(self, layers, examples: torch.Tensor, width: int, sparse: bool) -> None:
         super().__init__()
-        self.tables = nn.ModuleList(nn.Embedding(n, WIDTH, sparse=True) for n in (users, items))
-        self.head = nn.Sequential(nn.Linear(WIDTH, 32), nn.ReLU(), nn.Linear(32, 1))
-        for table in self.tables.parameters():
-            nn.init.normal_(table, std=0.1)
+        users, items = int(examples[:, :-1].max()) + 1, int(examples[:, -1].max()) + 1
+        self.users = layers.EmbeddingBag(users, width, mode="sum", sparse=sparse)
+        self.items = layers.Embedding(items, width, sparse=sparse)
+        for weight in self.parameters():
+            torch.nn.init.normal_(weight, std=0.05)
 
-    def forward(self, users: torch.Tensor, items: torch.Tensor) -> torch.Tensor:
-        return self.head(self.tables[0](users) * self.tables[1](items)).squeeze(1)
-
-
-def make_batches(users: int, items: int, count: int, size: int) -> list[Batch]:
-    """User ids, item ids and whether the one liked the other. Low ids are the popular ones."""
-    tastes, traits = torch.randn(users, 2), torch.randn(items, 2)
-    who, what = ((n ** torch.rand(count, size)).long() - 1 for n in (users, items))
-    liked = (tastes[who] * traits[what]).sum(-1) > 0
-    return list(zip(who, what, liked.float(), strict=True))
+    def forward(self, examples: torch.Tensor, rivals: torch.Tensor) -> torch.Tensor:
+        """The loss of Bayesian personalised ranking (Rendle et al., 2009)."""
+        chosen, other = self.items(torch.stack([examples[:, -1], rivals]))
+        margin = (self.users(examples[:, :-1]) * (chosen - other)).sum(1)
+        return torch.nn.functional.softplus(-margin).mean()
 
 
-def train(model: nn.Module, optimizers: list[torch.optim.Optimizer], batches: list[Batch]) -> float:
-    """Returns the median seconds of a whole step: forward, backward and update."""
-    seconds = []
-    for users, items, liked in batches:
+def documentation() -> np.ndarray:
+    """For each word, the last one, two and three before it as three ids, and then the word."""
+    words, phrases, following = re.findall(r"\w+", " ".join(topics.values()).lower()), {}, {}
+    return np.array(
+        [
+            [phrases.setdefault(tuple(words[at - n : at]), len(phrases)) for n in (1, 2, 3)]
+            + [following.setdefault(words[at], len(following))]
+            for at in range(3, len(words))
+        ]
+    )
+
+
+def train(name: str, examples: torch.Tensor, args: argparse.Namespace) -> list[tuple[float, float]]:
+    """The seconds of training so far and the held-out loss, at the start and after each stretch."""
+    torch.manual_seed(args.seed)  # All ways get the same weights and the same batches.
+    layers, sparse, optimizers = WAYS[name]
+    model = Recommender(layers, examples, args.width, sparse)
+    optimizer = optimizers.AdamW(model.parameters(), args.lr, weight_decay=args.decay, fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
+
+    cut, items = min(len(examples) // 10, 50_000), model.items.num_embeddings
+    held_out, seen = examples[torch.randperm(len(examples))].tensor_split([cut])
+    rivals, loss_of = torch.randint(items, (cut,)), torch.no_grad()(model)
+    seconds, curve = 0.0, [(0.0, loss_of(held_out, rivals).item())]
+    for step in trange(1, args.steps + 1, desc=name, leave=False, disable=None):
+        batch = seen[torch.randint(len(seen), (args.batch,))], torch.randint(items, (args.batch,))
         start = time.perf_counter()
-        model.zero_grad()
-        log_loss(model(users, items), liked).backward()
-        for optimizer in optimizers:
-            optimizer.step()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
+        optimizer.zero_grad()
+        model(*batch).backward()
+        optimizer.step()
+        schedule.step()
+        seconds += time.perf_counter() - start
+        if step * CHECKS // args.steps > (step - 1) * CHECKS // args.steps:
+            curve.append((seconds, loss_of(held_out, rivals).item()))
+    return curve
 
 
-@torch.no_grad()
-def loss_on(model: nn.Module, batches: list[Batch]) -> float:
-    return statistics.mean(log_loss(model(*ids), liked).item() for *ids, liked in batches)
+def plot(curves: dict[str, list[tuple[float, float]]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    axes = Figure(layout="constrained").subplots()
+    for name, curve in curves.items():
+        axes.plot(*zip(*curve, strict=True), label=name)
+    axes.set(xlabel="seconds of training", ylabel="held-out loss")
+    axes.legend()
+    try:
+        axes.figure.savefig(path)
+    except (OSError, ValueError) as error:
+        sys.exit(f"{path}: {error}")
 
 
-def positive(text: str) -> int:
-    if (number := int(text)) < 1:
-        raise argparse.ArgumentTypeError("must be 1 or more")
+def at_least(least, kind=int):
+    def number(text: str):
+        if not least <= (value := kind(text)) < 2**63:
+            raise argparse.ArgumentTypeError(f"must be {least} or more, and finite")
+        return value
+
     return number
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--users", type=positive, default=200_000, help="and half as many items")
-    parser.add_argument("--batch", type=positive, default=4096)
-    parser.add_argument("--steps", type=positive, default=300)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("ratings", nargs="?", type=Path, help="u.data, ratings.dat, or CSV with a header")
+    add("--user", metavar="COLUMN", help="the users' column, if the header does not tell")
+    add("--item", metavar="COLUMN", help="the items' column")
+    add("--steps", type=at_least(1), default=1000)
+    add("--batch", type=at_least(1), default=512)
+    add("--width", type=at_least(1), default=128)
+    add("--lr", type=at_least(0, float), default=0.01)
+    add("--decay", type=at_least(0, float), default=0.5)
+    add("--seed", type=at_least(0), default=0)
+    add(
+        "--plot", metavar="IMAGE", type=Path, help="draws loss against time; needs the extra `plot`"
+    )
     args = parser.parse_args()
+    if args.plot and not importlib.util.find_spec("matplotlib"):
+        parser.error("--plot needs matplotlib: pip install 'opreg[plot]'")
 
-    torch.manual_seed(0)
-    sizes = args.users, (args.users + 1) // 2
-    batches = make_batches(*sizes, HELD_OUT + args.steps, args.batch)
-    ours = Recommender(*sizes)
-    theirs = copy.deepcopy(ours)
-    pair = [
-        torch.optim.SparseAdam(theirs.tables.parameters(), lr=RATE),
-        torch.optim.Adam(theirs.head.parameters(), lr=RATE, fused=True),
-    ]
-    print(f"{args.steps} steps of {args.batch} examples, on {torch.get_num_threads()} threads")
-    for name, model, optimizers in (
-        ("opreg: Adam", ours, [optim.Adam(ours.parameters(), lr=RATE)]),
-        ("torch.optim: SparseAdam and fused Adam", theirs, pair),
-    ):
-        seconds = train(model, optimizers, batches[HELD_OUT:])
-        loss = loss_on(model, batches[:HELD_OUT])
-        print(f"{name:<40}{1000 * seconds:7.2f} ms a step, held-out loss {loss:.3f}")
+    try:
+        pairs = (
+            read_ratings(args.ratings, args.user, args.item) if args.ratings else documentation()
+        )
+    except OpregError as error:
+        sys.exit(str(error))
+    if len(pairs) < 10:
+        sys.exit(f"{args.ratings}: {len(pairs)} ratings are too few to hold a tenth out")
+    rows = f"{pairs[:, :-1].max() + 1:,} and {pairs[:, -1].max() + 1:,} rows"
+    print(f"{len(pairs):,} examples, tables of {rows}, {args.steps:,} steps of {args.batch:,}")
+    curves = {}
+    for name in WAYS:
+        curves[name] = train(name, torch.from_numpy(pairs), args)
+        seconds, loss = curves[name][-1]
+        each = 1000 * seconds / args.steps
+        print(f"{name:<16}{seconds:7.1f} s, {each:6.2f} ms a step, held-out loss {loss:.4f}")
+    if args.plot:
+        plot(curves, args.plot)
 
 
 if __name__ == "__main__":

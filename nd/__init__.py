@@ -40,11 +40,13 @@ if TYPE_CHECKING:
     from nd import optim as optim
     from nd.files import load, load_frombuffer, save
     from nd.op import *  # noqa: F403 - from its stub
+    from nd.tables.table import Table
 
 __all__ = [
     "CSRNDArray",
     "NDArray",
     "RowSparseNDArray",
+    "Table",
     "add",
     "arange",
     "array",
@@ -100,4 +102,6 @@ def __getattr__(name: str) -> Any:
         return _import_module(f"nd.{name}")
     if name in ("load", "load_frombuffer", "save"):
         return getattr(_import_module("nd.files"), name)
+    if name == "Table":
+        return _import_module("nd.tables.table").Table
     return _namespace.find(name)

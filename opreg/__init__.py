@@ -56,6 +56,7 @@ _FRONTS = {
     "lr_scheduler": "nd.lr_scheduler",
     "torch_optim": "nd.optim.pytorch",
     "torch_ops": "nd.torch_ops",
+    "torch_nn": "nd.tables.pytorch",
     "kv": "nd.kvstore",
     "kvstore": "nd.kvstore",
     "io": "nd.io",

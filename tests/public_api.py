@@ -20,7 +20,16 @@ MODULES = {
             "lr_scheduler",
             "metric",
         ),
-        *("operator", "optim", "optim.pytorch", "optimizer", "random", "sparse", "torch_ops"),
+        *(
+            "operator",
+            "optim",
+            "optim.pytorch",
+            "optimizer",
+            "random",
+            "sparse",
+            "tables.pytorch",
+            "torch_ops",
+        ),
     ],
     "sym": ["callback", "model", "module", "name", "optim", "test_utils", "visualization"],
 }

@@ -5,6 +5,8 @@ from typing import Any
 
 from nd.arrays.handle import Handle, storage_of, wrap
 from nd.optim.front import IRREGULAR, Survey
+from nd.tables.core import TableCore
+from nd.tables.watched import Watched
 from opreg.core.dtypes import INT64, DType
 from opreg.core.errors import OpregTypeError
 from opreg.core.inference import Shape
@@ -15,10 +17,16 @@ class Arrays:
     count_dtype = INT64
 
     def storage(self, array: Any) -> Dense:
+        if isinstance(array, Watched):
+            array._table.settle()
+            return array._unwatched
         storage = storage_of(array)
         if not isinstance(storage, Dense):
             raise OpregTypeError(f"it must be dense, not {storage.spec.stype}; a gradient need not")
         return storage
+
+    def table(self, param: Any) -> TableCore | None:
+        return param._table if isinstance(param, Watched) else None
 
     def gradient(self, array: Any) -> Storage:
         if not isinstance(array, Handle):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from nd.tables.core import TableCore
 from opreg.core.dtypes import DType
 from opreg.core.inference import Shape
 from opreg.storage import Dense, Storage
@@ -27,6 +28,9 @@ class Front(Protocol):
 
     def storage(self, array: Any) -> Dense:
         """The memory of a parameter or a state."""
+
+    def table(self, param: Any) -> TableCore | None:
+        """The table whose weight it is, if any, told of the present gradient's meaning."""
 
     def gradient(self, array: Any) -> Storage:
         """The values of a gradient, in its own memory if that can be."""

@@ -1,10 +1,12 @@
 """One parameter with its states, as kernels see them."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 from nd.optim.front import Front
 from nd.optim.method import Setup
+from nd.tables.catch_up import Trained
 from opreg.core.dtypes import FLOAT64, DType, is_float, named, widened
 from opreg.core.errors import OpregTypeError, OpregValueError, placed
 from opreg.core.inference import Shape
@@ -99,6 +101,12 @@ class Member:
         self.states = list(self.entries.values())[1:]
         self._operands = list(map(front.storage, self.states))
         self._axes: list[int] | None = None
+
+    @functools.cached_property
+    def trained(self) -> Trained:
+        """Its storage by name, for a table to catch up with."""
+        states = dict(zip(list(self.entries)[1:], self._operands, strict=True))
+        return Trained(self.weight, master=states.pop(MASTER, None), states=states)
 
     def _state(self, layout: Layout, wanted: Spec, old: Any) -> Any:
         """Keeps a state that suits the weight, and otherwise makes or converts it."""

@@ -1,7 +1,8 @@
 """What the engine keeps between steps: the parameters' members, and the call that updates them."""
 
+import collections
 import itertools
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +12,10 @@ from nd.optim.front import Front, Survey
 from nd.optim.members import Member
 from nd.optim.method import Setup
 from nd.optim.states import NO_STATE, Snapshot, State, same_objects
-from opreg.core.errors import OpregError
+from nd.tables.core import Visit
+from opreg.core.errors import OpregError, placed
 from opreg.kernel.expression import Axes
-from opreg.rules.update_rule import GRADIENT, REACHES, SEED
+from opreg.rules.update_rule import GRADIENT, LAZY, REACHES, SEED
 from opreg.runtime.compute import Step
 from opreg.runtime.dispatch import Plan
 from opreg.runtime.numbers import Numbers
@@ -57,6 +59,8 @@ class Roster:
         self._plans: dict[int, tuple[object, Plan, list[Storage]]] = {}
         self._update: Update | None = None
         self._in_place: Callable[[], bool] | None = None
+        self._tables = {at: table for at, p in enumerate(self._params) if (table := front.table(p))}
+        self._visits: dict[int, Visit] = {}
 
     def holds(self, outline: object, groups: Groups, states: MutableMapping[Any, Any]) -> bool:
         return (
@@ -70,12 +74,47 @@ class Roster:
         self, setups: Sequence[Setup], groups: Groups, states: MutableMapping[Any, Any]
     ) -> tuple[Update, Step]:
         """The step on the present gradients. It makes every check, and changes nothing visible."""
-        survey, update = self._survey(), self._update
+        survey = self._survey()
+        if self._tables:
+            self._plan_visits(setups, groups, states, survey)
+        update = self._update
         storages = self._renewed(update, setups, survey) if update else None
         if update is None or storages is None:
             update, storages = self._prepare(setups, groups, states, survey)
             self._update = update
+        for at, visit in self._visits.items():
+            visit.begin(storages.get(at))
+            (self._sparse.add if visit.table.sparse else self._sparse.discard)(self._params[at])
         return update, update.prepared.feed(survey.addresses, storages)
+
+    def _plan_visits(
+        self,
+        setups: Sequence[Setup],
+        groups: Groups,
+        states: MutableMapping[Any, Any],
+        survey: Survey,
+    ) -> None:
+        """Lets each table choose between its listed rows and all of them."""
+        self._visits, places = {}, list(_places(groups))
+        sharing = collections.Counter(self._tables.values())
+        for at, table in self._tables.items():
+            if survey.layouts[at] is None:
+                continue
+            number, within = places[at]
+            setup = setups[number]
+            with placed(label_of(groups[number], number, within)):
+                self._front.table(self._params[at])
+                member = self._members.get(at) or self._admit(setup, at, states)
+            able = LAZY in member.op.params_by_name
+            visit = self._visits[at] = Visit(
+                table,
+                member.trained,
+                setup.recipe.idle(int(self._counts.item(at)) + 1),
+                lazy=able and bool(setup.recipe.keywords(1).get(LAZY, True)),
+                watched=sharing[table] == 1 and table.watch(member.states),
+            )
+            if able and member.flags.get(LAZY) != visit.listed:
+                member.flags[LAZY], self._update = visit.listed, None
 
     def _renewed(
         self, update: Update, setups: Sequence[Setup], survey: Survey
@@ -109,16 +148,15 @@ class Roster:
         states: MutableMapping[Any, Any],
         survey: Survey,
     ) -> tuple[Update, dict[int, Storage]]:
-        places = ((n, i) for n, group in enumerate(groups) for i in range(len(group["params"])))
         cohorts: dict[object, tuple[int, int, Numbers]] = {}
         works, slots, fetched, storages = [], dict[Storage, int](), {}, {}
-        for at, (number, within) in enumerate(places):
+        for at, (number, within) in enumerate(_places(groups)):
             if (layout := survey.layouts[at]) is None:
                 continue
             label, setup = label_of(groups[number], number, within), setups[number]
             try:
                 member = self._members.get(at) or self._admit(setup, at, states)
-                key = (number, member.op, self._counts.item(at), *member.flags.values())
+                key = (number, member.op, self._counts.item(at), *member.flags.items())
                 if key not in cohorts:
                     keywords = self._keywords(setup, at)
                     cohorts[key] = (
@@ -179,6 +217,9 @@ class Roster:
                 [self._params[at] for at in self._members],
                 [array for member in self._members.values() for array in member.states],
             )
+        for visit in self._visits.values():
+            visit.end()
+        self._visits = {}
         if self._update:
             self._counts += self._update.active
         self._expected: bytes = self._counts.tobytes()
@@ -186,6 +227,11 @@ class Roster:
 
 def _params_of(groups: Groups) -> list[Any]:
     return list(itertools.chain.from_iterable(group["params"] for group in groups))
+
+
+def _places(groups: Groups) -> Iterator[tuple[int, int]]:
+    """For each parameter, its group's number and its own in that group."""
+    return ((n, i) for n, group in enumerate(groups) for i in range(len(group["params"])))
 
 
 def _both_sparse(first: Spec, second: Spec) -> bool:

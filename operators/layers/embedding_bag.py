@@ -28,6 +28,7 @@ from opreg.storage import (
     checked_indices,
     group_rows,
 )
+from opreg.storage.indices import bag_of_each
 
 Ids = Annotated[Dense, "The row numbers of all bags, end to end."]
 Offsets = Annotated[Dense, "Where each bag starts in data: from 0, never falling."]
@@ -69,8 +70,7 @@ class Bags(NamedTuple):
         return self.bounds[1:] - self.bounds[:-1]
 
     def bag_of_each(self) -> Array:
-        starting_here = self.xp.bincount(self.bounds, minlength=len(self.ids) + 1)
-        return starting_here[:-1].cumsum() - 1
+        return bag_of_each(self.xp, self.bounds, len(self.ids))
 
     def averaged(self, pooled: Dense) -> Dense:
         """A row for each bag, divided by the bag's size if the bags are means."""
@@ -99,10 +99,11 @@ class Bags(NamedTuple):
         """It borrows grad, unless the bags have factors or are means."""
         shares = self.averaged(grad)
         # Every id of a bag has the same slice, so the groups name bags rather than ids.
+        if self.factors is None:
+            groups = group_rows(self.ids, shape[0], self.bounds)
+            return RowSlices(shares, groups, shape, SUMMED_SLICES)
         groups = group_rows(self.ids, shape[0])
         by_bag = groups._replace(order=Dense.adopt(self.bag_of_each()[groups.order.array]))
-        if self.factors is None:
-            return RowSlices(shares, by_bag, shape, SUMMED_SLICES)
         sums = Dense.empty(shares.spec.but(shape=(groups.rows.spec.size, *shape[1:])))
         sum_rows(shares, by_bag, sums, Dense.adopt(self.factors.array[groups.order.array]))
         return RowSlices.from_parts(sums, groups.rows.array, shape)

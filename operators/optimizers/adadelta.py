@@ -12,6 +12,7 @@ from operators.updates.formulas import (
     adadelta_step,
 )
 from opreg import Decay, Epsilon, Momentum, Rate, State, Tensor, update_op
+from opreg.rules.idle import Idle
 from opreg.rules.recipes import Recipe, optimizer
 
 
@@ -40,4 +41,5 @@ def adadelta(
         _torch_adadelta_update,
         {"lr": lr, "rho": rho, "epsilon": eps, "wd": weight_decay or None},
         names={"squares": "square_avg", "moves": "acc_delta"},
+        idle=lambda **_: None if weight_decay else Idle({"square_avg": rho, "acc_delta": rho}),
     )

@@ -12,6 +12,7 @@ from operators.updates.formulas import (
 )
 from opreg import Decay, Epsilon, Rate, RowState, State, Tensor, update_op
 from opreg.kernel import row_mean
+from opreg.rules.idle import Idle
 from opreg.rules.recipes import Keywords, Recipe, optimizer
 
 
@@ -47,6 +48,10 @@ def _torch_rowwise_adagrad_update(
     return weight - lr / denominator(total, outer=epsilon) * grad
 
 
+def _idle(wd: float | None, **_: object) -> Idle | None:
+    return None if wd else Idle()
+
+
 @optimizer("Adagrad")
 def adagrad(
     lr: Size = 1e-2,
@@ -61,7 +66,7 @@ def adagrad(
         return {"lr": lr / (1 + (step - 1) * lr_decay), "epsilon": eps, "wd": weight_decay or None}
 
     first = {"total": initial_accumulator_value}
-    return Recipe(_torch_adagrad_update, numbers, names={"total": "sum"}, initial=first)
+    return Recipe(_torch_adagrad_update, numbers, names={"total": "sum"}, initial=first, idle=_idle)
 
 
 @optimizer("RowWiseAdagrad")
@@ -75,4 +80,6 @@ def rowwise_adagrad(
     """Adagrad with one sum for each row, which grows by the row's mean squared gradient."""
     numbers = adagrad(lr, lr_decay, weight_decay, eps=eps).keywords
     first = {"total": initial_accumulator_value}
-    return Recipe(_torch_rowwise_adagrad_update, numbers, names={"total": "sum"}, initial=first)
+    return Recipe(
+        _torch_rowwise_adagrad_update, numbers, names={"total": "sum"}, initial=first, idle=_idle
+    )

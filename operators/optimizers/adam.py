@@ -1,5 +1,6 @@
 """Adam (Kingma and Ba, 2015), with either kind of decay, and AMSGrad (Reddi et al., 2018)."""
 
+import functools
 from typing import Annotated
 
 from operators.optimizers.common import (
@@ -20,6 +21,7 @@ from operators.updates.formulas import (
 )
 from opreg import Decay, Epsilon, Momentum, Rate, State, Tensor
 from opreg.kernel import maximum
+from opreg.rules.idle import Idle
 from opreg.rules.recipes import Keywords, Recipe, optimizer
 from opreg.rules.update import update_rule
 
@@ -52,6 +54,20 @@ def adam_rule(
     return shrunk(weight, shrinkage) - lr * mean / scale
 
 
+def _idle(
+    lr: float,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+    wd: float = 0.0,
+    shrinkage: float = 0.0,
+    squares: str = "exp_avg_sq",
+) -> Idle | None:
+    kept = {"exp_avg": beta1, "exp_avg_sq": beta2}
+    idle = Idle(kept, 1 - shrinkage, momentum="exp_avg", rate=lr, squares=squares, epsilon=epsilon)
+    return None if wd else idle
+
+
 @optimizer("Adam")
 def adam(
     lr: Size = 1e-3,
@@ -74,7 +90,8 @@ def adam(
             **(decay if weight_decay else {}),
         }
 
-    return Recipe(adam_rule, numbers, names=_NAMES, optional=["peak"] * amsgrad)
+    idle = functools.partial(_idle, squares=_NAMES["peak"]) if amsgrad else _idle
+    return Recipe(adam_rule, numbers, names=_NAMES, optional=["peak"] * amsgrad, idle=idle)
 
 
 @optimizer("AdamW", extends="Adam")
@@ -95,4 +112,6 @@ def sparse_adam(
 ) -> Recipe:
     """Adam whose eps is added before bias correction. It takes dense gradients too."""
     plain = adam(lr, betas, eps, weight_decay)
-    return Recipe(adam_rule, lambda step: {**plain.keywords(step), "epsilon": eps}, names=_NAMES)
+    return Recipe(
+        adam_rule, lambda step: {**plain.keywords(step), "epsilon": eps}, names=_NAMES, idle=_idle
+    )

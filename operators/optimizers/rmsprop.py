@@ -3,6 +3,7 @@
 from operators.optimizers.common import Average, Buffer, Penalty, Size, Squares, penalised
 from operators.updates.formulas import denominator, momentum_step, moving_average, variance
 from opreg import Decay, Epsilon, Momentum, Rate, Tensor
+from opreg.rules.idle import Idle
 from opreg.rules.recipes import Recipe, optimizer
 from opreg.rules.update import update_rule
 
@@ -43,6 +44,10 @@ def rmsprop(
     centered: bool = False,
 ) -> Recipe:
     """RMSprop (Tieleman and Hinton, 2012), with eps outside the square root."""
+    kept = {"square_avg": alpha} | ({"grad_avg": alpha} if centered else {})
+    idle = Idle(kept)
+    if momentum:
+        idle = Idle(kept | {"momentum_buffer": momentum}, momentum="momentum_buffer", rate=lr)
     return Recipe(
         rmsprop_rule,
         {
@@ -54,4 +59,5 @@ def rmsprop(
         },
         names={"squares": "square_avg", "mean": "grad_avg", "buffer": "momentum_buffer"},
         optional=["mean"] * centered + ["buffer"] * (momentum > 0),
+        idle=lambda **_: None if weight_decay else idle,
     )

@@ -14,6 +14,7 @@ from operators.updates.formulas import (
 from operators.updates.sgd import sgd_update
 from opreg import Decay, Momentum, Rate, Tensor, update_op
 from opreg.core.errors import OpregValueError
+from opreg.rules.idle import Idle
 from opreg.rules.recipes import Keywords, Recipe, optimizer
 
 
@@ -38,6 +39,14 @@ def _torch_sgd_mom_update(
     return weight - lr * momentum_step(buffer, push, momentum, nesterov=nesterov)
 
 
+def _idle(
+    lr: float, momentum: float, dampening: float, nesterov: bool, wd: float | None, **_: object
+) -> Idle:
+    pull, name = (1 - dampening) * (wd or 0), "momentum_buffer"
+    decay, rate = (lr * pull, lr * momentum) if nesterov else (0, lr)
+    return Idle({name: momentum}, decay=decay, momentum=name, rate=rate, pull=pull)
+
+
 @optimizer("SGD")
 def sgd(
     lr: Size = 1e-3,
@@ -52,7 +61,8 @@ def sgd(
     if nesterov and (dampening or not momentum):
         raise OpregValueError("nesterov needs a momentum above 0 and a dampening of 0")
     if not momentum:
-        return Recipe(sgd_update, {"lr": lr, "wd": weight_decay})
+        plain = {"lr": lr, "wd": weight_decay}
+        return Recipe(sgd_update, plain, idle=lambda lr, wd: Idle(decay=lr * wd))
 
     def numbers(step: int) -> Keywords:
         return {
@@ -64,4 +74,4 @@ def sgd(
             "lazy_update": lazy_update,
         }
 
-    return Recipe(_torch_sgd_mom_update, numbers, names={"buffer": "momentum_buffer"})
+    return Recipe(_torch_sgd_mom_update, numbers, names={"buffer": "momentum_buffer"}, idle=_idle)

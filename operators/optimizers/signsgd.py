@@ -7,6 +7,7 @@ from operators.optimizers.common import (
 )
 from opreg import Bound, Decay, Rate, Rescale, Tensor, update_op
 from opreg.kernel import sign
+from opreg.rules.idle import Idle
 from opreg.rules.recipes import Recipe, optimizer
 
 _IGNORED = "Accepted and ignored, as in MXNet."
@@ -32,4 +33,5 @@ def signsgd_update(
 @optimizer("SignSGD")
 def signsgd(lr: Size = 1e-2, weight_decay: Decay = 0.0) -> Recipe:
     """Moves each weight by lr against its gradient's sign. The decay is decoupled."""
-    return Recipe(signsgd_update, {"lr": lr, "wd": weight_decay})
+    numbers = {"lr": lr, "wd": weight_decay}
+    return Recipe(signsgd_update, numbers, idle=lambda lr, wd: Idle(scale=1 - lr * wd))

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 from opreg.core.annotations import StepCount
 from opreg.core.inference import Shape
 from opreg.core.record import Op, WhenGiven
+from opreg.rules.idle import Idle
 from opreg.rules.layouts import Initial, Layout
 from opreg.rules.update import op_of
 
@@ -36,6 +37,9 @@ class Recipe:
     parameters gets the step anyway. The other arguments go by the rule's names for its states:
     `names` are those that users see, `initial` replaces first values, and `optional` lists the
     optional states that there are, or is a module's function from a parameter's shape to that list.
+
+    `idle` takes the step's keywords, and gives the closed form of that step for a row whose
+    gradient is zero, or None if it has none. It lets the rows of a table catch up later.
     """
 
     def __init__(
@@ -47,13 +51,19 @@ class Recipe:
         initial: Mapping[str, float | typing.Literal["weight"]] | None = None,
         optional: Collection[str] | Callable[[Shape], Collection[str]] = (),
         vote: Vote | None = None,
+        idle: Callable[..., Idle | None] | None = None,
     ) -> None:
+        self._idle = idle
         self.op, self._numbers, self.vote = op_of(rule), numbers, vote
         self._names, self._initial, self._optional = names or {}, initial or {}, optional
 
     def keywords(self, step: int) -> dict[str, object]:
         numbers = self._numbers(step) if callable(self._numbers) else self._numbers
         return {**dict.fromkeys(step_counts(self.op), step), **numbers}
+
+    def idle(self, step: int) -> Idle | None:
+        """Its states go by users' names."""
+        return self._idle(**self.keywords(step)) if self._idle else None
 
     def flags(self, shape: Shape) -> dict[str, bool]:
         """The keywords that say which optional states a parameter has."""

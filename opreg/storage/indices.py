@@ -45,12 +45,24 @@ class RowGroups(NamedTuple):
     starts: Dense
 
 
-def group_rows(ids: Any, limit: int) -> RowGroups:
-    """Groups the result of checked_indices by row."""
+def group_rows(ids: Any, limit: int, bounds: Any = None) -> RowGroups:
+    """Groups the result of checked_indices by row.
+
+    If bag i holds ids[bounds[i] : bounds[i + 1]], the order names bags rather than positions.
+    """
     ctx = context_of(ids)
-    native = native_indices(ctx)
-    parts = native.group_rows(ids, limit) if native else _grouped(array_module(ctx), ids, limit)
-    return RowGroups(*map(Dense.adopt, parts))
+    native, shift = native_indices(ctx), len(ids if bounds is None else bounds).bit_length()
+    if native and limit.bit_length() + shift < 63:
+        return RowGroups(*map(Dense.adopt, native.group_rows(ids, limit, bounds, shift)))
+    xp = array_module(ctx)
+    rows, order, starts = _grouped(xp, ids, limit)
+    order = order if bounds is None else bag_of_each(xp, bounds, len(ids))[order]
+    return RowGroups(*map(Dense.adopt, (rows, order, starts)))
+
+
+def bag_of_each(xp: Any, bounds: Any, count: int) -> Any:
+    """For each of so many positions, the bag whose bounds hold it."""
+    return xp.bincount(bounds, minlength=count + 1)[:-1].cumsum() - 1
 
 
 def _grouped(xp: Any, ids: Any, limit: int) -> tuple[Any, Any, Any]:

@@ -9,6 +9,7 @@ from pathlib import Path
 import nd
 import opreg
 import sym
+from examples.ratings import read_ratings
 from nd.files import formats, params
 from opreg.core.params import REQUIRED
 from opreg.core.parsers import as_text
@@ -90,6 +91,16 @@ def parameter_seeds():
     return seeds
 
 
+def read_rating_file(data):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "input").write_bytes(data)
+        assert read_ratings(Path(folder, "input")).shape[1] == 2
+
+
+def rating_seeds():
+    return [b"1\t2\t5\t88\n3\t2\t1\t89\n", b"1::2::5::88\n", b'userId,movieId\r\n1,"a,b"\r\n']
+
+
 def _one_call_of_each_op():
     return {
         name: (inputs, {key: as_text(value) for key, value in given.items()})
@@ -113,5 +124,6 @@ TARGETS = {
     "params": (read_params, params_seeds),
     "arrays": (read_any_arrays, array_seeds),
     "symbol": (read_symbol, symbol_seeds),
+    "ratings": (read_rating_file, rating_seeds),
     "parameters": (read_parameters, parameter_seeds),
 }

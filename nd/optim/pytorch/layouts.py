@@ -6,18 +6,37 @@ from typing import Any
 import torch
 
 from nd.optim.front import IRREGULAR
+from nd.tables.core import TableCore
+from opreg.storage import RowSlices
 
 # Compares a list of tensors with an earlier one in a single native call, and holds neither. It is
 # not public, so everything works without it, more slowly.
 _Guards = getattr(getattr(getattr(torch._C, "_dynamo", None), "guards", None), "TensorGuards", None)
 
 
+class TableTensor(torch.Tensor):
+    """A weight, state or gradient of one of opreg.torch_nn's tables, as a step needs to know it."""
+
+    def _plain(self) -> torch.Tensor:
+        """An ordinary tensor on the same memory, with every row there and up to date."""
+        raise NotImplementedError
+
+    def _table_to_step(self) -> TableCore | None:
+        return None
+
+    def _slices(self) -> RowSlices | None:
+        """A gradient as its lookups left it, if it still is."""
+        return None
+
+
 def _layout(tensor: Any) -> Any:
     if tensor is None:
         return None
+    if isinstance(tensor, TableTensor) and not isinstance(tensor, torch.nn.Parameter):
+        return IRREGULAR
     if tensor.layout is not torch.strided or tensor.is_neg():
         return IRREGULAR
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.get_device()
+    return type(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.get_device()
 
 
 class Layouts:

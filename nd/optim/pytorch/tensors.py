@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from nd.optim.front import IRREGULAR, Survey
-from nd.optim.pytorch.layouts import Layouts
+from nd.optim.pytorch.layouts import Layouts, TableTensor
+from nd.tables.core import TableCore
 from opreg.core.dtypes import FLOAT64, FLOAT_NAMES, INT64, DType, as_dtype
 from opreg.core.errors import OpregTypeError, OpregValueError, placed
 from opreg.core.inference import Shape
@@ -41,6 +42,8 @@ def _context_of(tensor: torch.Tensor) -> Context:
 
 def _shared(tensor: torch.Tensor, dtype: DType) -> Dense:
     """The tensor's own memory, which the result keeps alive even if the tensor moves on."""
+    if isinstance(tensor, TableTensor):
+        tensor = tensor._plain()
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise OpregTypeError(f"a {type(tensor).__name__} has no memory that kernels can reach")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
@@ -83,7 +86,14 @@ class Tensors:
     def storage(self, array: Any) -> Dense:
         return _shared(array, dtype_of(array))
 
+    def table(self, param: Any) -> TableCore | None:
+        return param._table_to_step() if isinstance(param, TableTensor) else None
+
     def gradient(self, array: Any) -> Storage:
+        if isinstance(array, TableTensor):
+            if slices := array._slices():
+                return slices
+            array = array._plain()
         with placed("its gradient"):
             return _rows_of(array) if array.is_sparse else self.storage(array.resolve_neg())
 

@@ -1,7 +1,10 @@
 """Checks and groups row indices natively. NumPy's many passes cost as much as the update itself."""
 
+import contextlib
 import ctypes
 import functools
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +15,7 @@ from opreg.kernel.llvm.body import element_type
 from opreg.kernel.llvm.builder import Builder, Carried
 from opreg.kernel.llvm.machine import compile_functions, fresh_symbol
 
-DIGIT = 11  # bits that one pass of the radix sort orders
+DIGIT = 11  # the most bits that one pass of the radix sort orders
 _CHECKED = (INT64, FLOAT32, np.dtype("int32"), FLOAT64)
 
 
@@ -25,12 +28,16 @@ def checked_indices(flat: Any, limit: int) -> Any:
     return None if faults else whole
 
 
-def group_rows(ids: Any, limit: int) -> tuple[Any, Any, Any]:
-    """The fields of RowGroups, for checked indices."""
-    count, bits = len(ids), -(-limit.bit_length() // DIGIT) * DIGIT
-    ids, scratch = np.ascontiguousarray(ids, INT64), np.empty(4 * count + (1 << DIGIT), INT64)
+def group_rows(ids: Any, limit: int, bounds: Any, shift: int) -> tuple[Any, Any, Any]:
+    """The fields of RowGroups, for checked indices that leave `shift` bits for a position."""
+    count, passes = len(ids), max(1, -(-limit.bit_length() // DIGIT))
+    digit = -(-limit.bit_length() // passes)
+    ids, scratch = np.ascontiguousarray(ids, INT64), np.empty(2 * count + (passes << digit), INT64)
+    scratch[2 * count :] = 0
     rows, order, starts = parts = [np.empty(count + 1, INT64) for _ in range(3)]
-    found = _grouping()(*map(address_of, (ids, scratch, *parts)), count, bits)
+    bags = np.ascontiguousarray(ids if bounds is None else bounds, INT64)
+    addresses = map(address_of, (ids, bags, scratch, *parts))
+    found = _grouping(passes, bounds is not None)(*addresses, count, len(bags) - 1, digit, shift)
     return rows[:found], order[:count], starts[: found + 1]
 
 
@@ -52,59 +59,77 @@ def _checking(dtype: DType) -> Any:
 
 
 @functools.cache
-def _grouping() -> Any:
+def _grouping(passes: int, in_bags: bool) -> Any:
     builder = Builder()
-    let, read, write = builder.let, builder.read, builder.write
-    keys, places = _sorted(builder)
+    let, write = builder.let, builder.write
+    keys, low = _sorted(builder, passes, in_bags), let(f"sub i64 {let('shl i64 1, %shift')}, 1")
     found, before = Carried("i64", "0"), Carried("i64", "-1")
-    with builder.loop("0", "%count", 1, found, before) as at:
-        key = read(keys, "i64", at.value)
-        write("%order", "i64", at.value, read(places, "i64", at.value))
-        # Each is written as if it began a group, which spares a branch that cannot be predicted.
-        write("%rows", "i64", found.value, key)
-        write("%starts", "i64", found.value, at.value)
-        found.value = _counted(builder, found.value, let(f"icmp ne i64 {key}, {before.value}"))
-        before.value = key
+    for batch in _batches(builder, keys, found, before):
+        for at, key in batch:
+            row = let(f"lshr i64 {key}, %shift")
+            write("%order", "i64", at, let(f"and i64 {key}, {low}"))
+            # Each is written as if it began a group, which spares a branch that is hard to predict.
+            write("%rows", "i64", found.value, row)
+            write("%starts", "i64", found.value, at)
+            found.value = _counted(builder, found.value, let(f"icmp ne i64 {row}, {before.value}"))
+            before.value = row
     write("%starts", "i64", found.value, "%count")
-    pointers = ("ids", "scratch", "rows", "order", "starts")
-    return _compiled(builder, "group", pointers, ("count", "bits"), found.value)
+    pointers = ("ids", "bounds", "scratch", "rows", "order", "starts")
+    return _compiled(builder, "group", pointers, ("count", "bags", "digit", "shift"), found.value)
 
 
-def _sorted(builder: Builder) -> tuple[str, str]:
-    """A stable radix sort. Gives the sorted ids, and where each one was."""
+def _sorted(builder: Builder, passes: int, in_bags: bool) -> str:
+    """A stable radix sort of keys, each an id above its position or its bag's."""
     let, read, write = builder.let, builder.read, builder.write
-    *parts, tallies = (
-        builder.offset("%scratch", "i64", let(f"mul i64 %count, {k}")) for k in range(5)
+    keys, spare, counts = (
+        builder.offset("%scratch", "i64", let(f"mul i64 %count, {k}")) for k in range(3)
     )
-    keys, places, next_keys, next_places = buffers = [Carried("ptr", part) for part in parts]
-    with builder.loop("0", "%count", 1) as at:
-        write(keys.value, "i64", at.value, read("%ids", "i64", at.value))
-        write(places.value, "i64", at.value, at.value)
+    digits = let("shl i64 1, %digit")
+    mask = let(f"sub i64 {digits}, 1")
+    tallies = [builder.offset(counts, "i64", let(f"mul i64 {digits}, {k}")) for k in range(passes)]
+    shifts = [let(f"add i64 %shift, {let(f'mul i64 %digit, {k}')}") for k in range(passes)]
 
-    def tally(key: str) -> str:
+    def tally(key: str, turn: int) -> str:
         """Adds one to the tally of a key's digit, and gives its old value."""
-        digit = let(f"and i64 {let(f'lshr i64 {key}, {shift.value}')}, {(1 << DIGIT) - 1}")
-        old = read(tallies, "i64", digit)
-        write(tallies, "i64", digit, let(f"add i64 {old}, 1"))
+        digit = let(f"and i64 {let(f'lshr i64 {key}, {shifts[turn]}')}, {mask}")
+        old = read(tallies[turn], "i64", digit)
+        write(tallies[turn], "i64", digit, let(f"add i64 {old}, 1"))
         return old
 
-    with builder.loop("0", "%bits", DIGIT, *buffers) as shift:
-        with builder.loop("0", str(1 << DIGIT), 1) as digit:
-            write(tallies, "i64", digit.value, "0")
-        with builder.loop("0", "%count", 1) as at:
-            tally(read(keys.value, "i64", at.value))
+    with contextlib.ExitStack() as loops:
+        at = label = loops.enter_context(builder.loop("0", "%bags" if in_bags else "%count", 1))
+        if in_bags:
+            bag = builder.offset("%bounds", "i64", label.value)
+            at = loops.enter_context(builder.loop(read(bag, "i64", 0), read(bag, "i64", 1), 1))
+        high = let(f"shl i64 {read('%ids', 'i64', at.value)}, %shift")
+        write(keys, "i64", at.value, let(f"or i64 {high}, {label.value}"))
+    for batch in _batches(builder, keys):
+        for (_, key), turn in itertools.product(batch, range(passes)):
+            tally(key, turn)
+    for turn in range(passes):
         total = Carried("i64", "0")
-        with builder.loop("0", str(1 << DIGIT), 1, total) as digit:
-            own = read(tallies, "i64", digit.value)
-            write(tallies, "i64", digit.value, total.value)
+        with builder.loop("0", digits, 1, total) as digit:
+            own = read(tallies[turn], "i64", digit.value)
+            write(tallies[turn], "i64", digit.value, total.value)
             total.value = let(f"add i64 {total.value}, {own}")
-        with builder.loop("0", "%count", 1) as at:
-            target = tally(key := read(keys.value, "i64", at.value))
-            write(next_keys.value, "i64", target, key)
-            write(next_places.value, "i64", target, read(places.value, "i64", at.value))
-        keys.value, next_keys.value = next_keys.value, keys.value
-        places.value, next_places.value = next_places.value, places.value
-    return keys.value, places.value
+        for batch in _batches(builder, keys):
+            for place, key in [(tally(key, turn), key) for _, key in batch]:
+                write(spare, "i64", place, key)
+        keys, spare = spare, keys
+    return keys
+
+
+def _batches(builder: Builder, keys: str, *carried: Carried) -> Iterator[list[tuple[str, str]]]:
+    """Loops over the keys, several at a time and then singly. Yields places and loaded keys.
+
+    On some machines a load waits until each earlier store knows its address, so loads go first.
+    """
+    start = "0"
+    for size in (8, 1):
+        with builder.loop(start, "%count", size, *carried) as first:
+            places = [builder.let(f"add i64 {first.value}, {k}") for k in range(size)]
+            yield [(at, builder.read(keys, "i64", at)) for at in places]
+        start = first.value
 
 
 def _counted(builder: Builder, count: str, truth: str) -> str:

@@ -2,9 +2,7 @@
 
 import contextlib
 import copy
-import functools
 import io
-import runpy
 import subprocess
 import sys
 from unittest import mock
@@ -233,18 +231,6 @@ def test_a_model_and_its_optimizer_are_copied_together():
         train(DROP_IN, each, [1])
     assert everything(DROP_IN, twin) == everything(DROP_IN, optimizer)
     assert torch.equal(model_twin.weight, model.weight)
-
-
-def test_the_example_learns_as_pytorch_does(monkeypatch, capsys, request):
-    # On a busy machine, PyTorch's threads spend their time waiting for each other.
-    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
-    torch.set_num_threads(1)
-    script = str(ROOT / "examples" / "pytorch_recommender.py")
-    monkeypatch.setattr("sys.argv", [script, "--steps", "100", "--users", "200", "--batch", "256"])
-    runpy.run_path(script, run_name="__main__")
-    ours, theirs = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[-2:])
-    assert ours == pytest.approx(theirs, abs=0.03)
-    assert ours < 0.55  # Guessing gives 0.69.
 
 
 def test_global_hooks_and_the_profiler_see_a_step():

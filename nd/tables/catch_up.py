@@ -1,0 +1,167 @@
+"""Lets the rows that have no gradient fall behind, and brings them up to date when they matter."""
+
+import array
+import functools
+import itertools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nd.tables.history import MOMENTS, History, Missed
+from opreg import Array, Tensor
+from opreg.core.dtypes import INT64, DType, widened
+from opreg.device.context import CPU, moved
+from opreg.kernel import sqrt, where
+from opreg.kernel.backends import executable_for
+from opreg.kernel.expression import Level
+from opreg.kernel.program import Kernel, Launch, Operand, Reach, load
+from opreg.kernel.rounding import rounds_to
+from opreg.rules.idle import Idle
+from opreg.storage import Dense, group_rows
+
+BLOCK = 1 << 18  # rows that are settled at a time, which bounds their indexes
+_LARGE = 1e12  # The fraction has reached its limit long before, and stays clear of overflow.
+
+
+class Trained(NamedTuple):
+    """A table's weight, and what an optimizer keeps for it."""
+
+    weight: Dense
+    states: Mapping[str, Dense]
+    master: Dense | None
+    """The float32 copy of a 16-bit weight."""
+
+
+class Lag:
+    """How far behind each row is. It holds all that it needs, and so outlives any optimizer."""
+
+    def __init__(self, trained: Trained, idle: Idle) -> None:
+        self.trained, spec = trained, trained.weight.spec
+        self.marks = np.zeros(spec.shape[0], np.int32)
+        """For each row, how many of the history's steps it has taken."""
+        # A full history makes all rows settle, which then comes to about 128 rows a step.
+        capacity = min(max(spec.shape[0] // 128, 1 << 10), 1 << 16)
+        self.history = History(idle, widened(spec.dtype), capacity)
+        kernel = catch_up_kernel(idle.form, spec.dtype)
+        self._executable = executable_for(kernel, spec.ctx)
+        states = [trained.states[name] for name in _state_names(idle.form)]
+        self._arrays = [trained.weight, *states, *filter(None, [trained.master])]
+
+    def can_follow(self, trained: Trained, idle: Idle) -> bool:
+        """Whether it has room for such a step of these very arrays."""
+        history = self.history
+        return (
+            history.steps < history.capacity
+            and idle.form == history.form
+            and _places(trained) == _places(self.trained)
+        )
+
+    def advance(self, idle: Idle, rows: Array) -> None:
+        """Notes a step that these rows, which were up to date, have taken, and the rest missed."""
+        self.history.append(idle)
+        self.marks[moved(rows, CPU)] = self.history.steps
+
+    def catch_up(self, rows: Array) -> None:
+        """Brings checked rows up to date. They may repeat."""
+        rows = moved(rows, CPU)
+        behind = rows[self.marks.take(rows) != self.history.steps]
+        if len(behind):
+            self._make_up(group_rows(behind, len(self.marks)).rows.array)
+
+    def settle(self) -> None:
+        """Brings every row up to date."""
+        for start in range(0, len(self.marks), BLOCK):
+            behind = np.flatnonzero(self.marks[start : start + BLOCK] != self.history.steps)
+            if len(behind):
+                self._make_up(behind + start)
+
+    def _make_up(self, rows: NDArray[np.int64]) -> None:
+        spec, marks = self.trained.weight.spec, self.marks.take(rows)
+        present = np.zeros(self.history.steps, np.bool_)
+        present[marks] = True
+        steps = np.flatnonzero(present)
+        places = np.empty(len(present), INT64)
+        places[steps] = np.arange(len(steps))
+        with np.errstate(all="ignore"):
+            numbers = _numbers(self.history.since(steps)).astype(widened(spec.dtype))
+        row_index, step_index, *columns = (
+            Dense(each)
+            for each in (
+                moved(rows, spec.ctx),
+                moved(places.take(marks), spec.ctx),
+                *moved(numbers, spec.ctx),
+            )
+        )
+        indexes = [row_index] * len(self._arrays) + [step_index] * len(columns)
+        operands = [*self._arrays, *columns]
+        launch = Launch(
+            self._executable, operands, array.array("d"), len(rows), spec.width, indexes
+        )
+        try:
+            launch()
+        finally:  # Ctrl-C waits for the kernel, and must not make the rows take these steps twice.
+            self.marks[rows] = self.history.steps
+
+
+def _places(trained: Trained) -> list[object]:
+    arrays = [trained.weight, *trained.states.values(), *filter(None, [trained.master])]
+    return [*trained.states, *((each.address, each.spec) for each in arrays)]
+
+
+def _state_names(form: tuple[tuple[str, ...], str | None, str | None]) -> list[str]:
+    kept, momentum, squares = form
+    return list(dict.fromkeys([*kept, *filter(None, [momentum, squares])]))
+
+
+def _numbers(missed: Missed) -> NDArray[np.float64]:
+    """The kernel's numbers for each run, in the order in which it takes them."""
+    (scale, push), (pull, kept) = missed.mixing
+    whole, fraction = np.rint(scale), missed.fraction
+    # A scale near 1 would lose its last digits alike each time, so it goes in two parts.
+    numbers = [whole, scale - whole, push, pull, kept, *missed.kept]
+    if len(fraction):
+        first = np.where(fraction[0] > 0, fraction[0], 1)
+        numbers += [first, *np.minimum(fraction[1:] / first, _LARGE)]
+    return np.array(numbers)
+
+
+@functools.cache
+def catch_up_kernel(form: tuple[tuple[str, ...], str | None, str | None], dtype: DType) -> Kernel:
+    """The kernel on the weight, the states, the master copy if there is one, and the numbers."""
+    (fading, moving, squared), names, real = form, _state_names(form), widened(dtype)
+    mastered, divides = dtype != real, bool(moving and squared)
+    operands = [Operand(dtype, reach=Reach.INDEXED)]
+    operands += [Operand(real, reach=Reach.INDEXED)] * (len(names) + mastered)
+    arrays = len(operands)
+    operands += [Operand(real, Level.ROW, Reach.INDEXED)] * (
+        5 + len(fading) + (MOMENTS - 1) * divides
+    )
+    values = [Tensor(load(at, operand)) for at, operand in enumerate(operands)]
+    weight, states = values[0], dict(zip(names, values[1:], strict=False))
+    whole, rest, push, pull, kept, *others = values[arrays:]
+    if mastered:  # As in a step, the copy gives way where something else has written the weight.
+        weight = where(rounds_to(values[arrays - 1], weight, dtype), values[arrays - 1], weight)
+
+    change = rest * weight
+    faded = {name: share * states[name] for name, share in zip(fading, others, strict=False)}
+    if moving:
+        step = push * states[moving]
+        if squared:
+            step = step / _denominator(sqrt(states[squared]), *others[len(fading) :])
+        change = change + step
+        faded[moving] = kept * states[moving] + (0 if squared else pull * weight)
+    tiny = float(np.finfo(real).tiny)
+    stores = [(1 + names.index(name), where(abs(x) < tiny, 0, x)) for name, x in faded.items()]
+    stores += zip({0, (arrays - 1) * mastered}, itertools.repeat(whole * weight + change))
+    return Kernel("catch_up", tuple(operands), tuple((at, x.expression) for at, x in stores), real)
+
+
+def _denominator(root: Tensor, first: Tensor, *ratios: Tensor) -> Tensor:
+    scaled = first * root
+    scaled = where(scaled < _LARGE, scaled, _LARGE)
+    tail: Tensor | float = 1.0
+    for ratio in reversed(ratios):
+        tail = 1 + ratio * scaled / tail
+    return root + tail * (1 / first)

@@ -1,0 +1,281 @@
+"""PyTorch's embedding layers, over a table."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch.nn import functional
+from torch.utils.dlpack import from_dlpack
+
+from nd.tables.pytorch.lookups import gathered, pooled
+from nd.tables.pytorch.memory import as_pytorch_runs, dense_of, never_compiled
+from nd.tables.pytorch.watched import Watched, unwatched, watch_in_place
+from operators.layers.embedding_bag import Bags
+from opreg import Array
+from opreg.core.errors import placed
+from opreg.device.context import array_module
+from opreg.storage import Dense, group_rows
+
+_INTEGERS = (torch.int32, torch.int64)
+
+
+class _TableLayer(torch.nn.Module):
+    """Keeps `weight` watched. Where it cannot be, the layer is simply PyTorch's."""
+
+    weight: torch.Tensor
+    padding_idx: int | None
+    max_norm: float | None
+    norm_type: float
+    sparse: bool
+    __jit_unused_properties__ = ["update_path"]  # noqa: RUF012
+
+    @property
+    def update_path(self) -> str | None:
+        """How an opreg optimizer last stepped the weight, or None if none has.
+
+        "listed rows" and "catch-up" cost as much as the rows that were looked up. "every row"
+        costs as much as the table, and is followed by the reason.
+        """
+        return self.weight._table.update_path if isinstance(self.weight, Watched) else None
+
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self._watch()
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._watch()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._watch()
+
+    def _watch(self) -> None:
+        if (weight := self._parameters.get("weight")) is not None:
+            watch_in_place(weight)
+
+    def _made_from(self, source: torch.Tensor | None) -> None:
+        if type(source) is torch.Tensor and isinstance(self.weight, Watched):
+            plain = [each for each in (source, source._base) if type(each) is torch.Tensor]
+            self.weight._table.sources = list(map(weakref.ref, plain))
+
+    def _weight_for(self, *indexes: torch.Tensor) -> Watched | None:
+        """None for what is left to PyTorch: unusual tensors, tracing, and mistakes to report."""
+        weight = self.weight
+        if (
+            isinstance(weight, Watched)
+            and weight.dim() == 2
+            and weight.is_contiguous()
+            and all(_is_plain(each, weight) and each.dtype in _INTEGERS for each in indexes)
+            and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+            and not torch._C._are_functorch_transforms_active()
+            and not torch._C._len_torch_dispatch_stack()
+        ):
+            weight._table.bound_to(weight)
+            return weight
+        return None
+
+    def _renorm(self, ids: torch.Tensor) -> None:
+        if self.max_norm is not None:
+            ids = ids.contiguous()
+            torch.embedding_renorm_(unwatched(self.weight), ids, self.max_norm, self.norm_type)
+
+    def _distinct(
+        self, weight: Watched, ids: torch.Tensor, rows: Array
+    ) -> tuple[torch.Tensor, torch.Tensor, int | None]:
+        """The ids, weight and padding_idx of a table that has only the rows in use.
+
+        PyTorch's functions can then serve any rare option, at the cost of those rows.
+        """
+        distinct, padding = group_rows(rows, len(weight)).rows.array, self.padding_idx
+        small = gathered(weight, distinct, torch.Size([len(distinct)]), padding, self.sparse)
+        listed = from_dlpack(distinct)
+        places = torch.searchsorted(listed, from_dlpack(rows)).view(ids.shape).to(ids.dtype)
+        if padding is None or padding not in listed:
+            return places, small, None
+        return places, small, int((listed < padding).sum())
+
+
+def _is_plain(tensor: object, weight: torch.Tensor) -> bool:
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and tensor.device == weight.device
+    )
+
+
+class Embedding(_TableLayer, torch.nn.Embedding):
+    """torch.nn.Embedding, with its arguments, whose step costs only as much as the rows it read.
+
+    That takes an optimizer from opreg.torch_optim. sparse=False still gives the numbers of dense
+    training, and sparse=True those of lazy updates.
+
+        layer = Embedding(1_000_000, 64)
+        optimizer = opreg.torch_optim.AdamW(layer.parameters())
+        layer(torch.tensor([3, 17])).sum().backward()
+        optimizer.step()
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: torch.Tensor | None = None,
+        _freeze: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+        super().__init__(num_embeddings, embedding_dim, *options, _weight, _freeze, device, dtype)
+        self._made_from(_weight)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """The row of each id."""
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return self._in_pytorch(input)
+        else:  # noqa: RET505 - TorchScript leaves out only a branch.
+            return self._in_table(input)
+
+    def _in_pytorch(self, input: torch.Tensor) -> torch.Tensor:
+        return functional.embedding(
+            input,
+            self.weight,
+            self.padding_idx,
+            self.max_norm,
+            self.norm_type,
+            self.scale_grad_by_freq,
+            self.sparse,
+        )
+
+    @never_compiled
+    def _in_table(self, input: torch.Tensor) -> torch.Tensor:
+        if (weight := self._weight_for(input)) is None:
+            return self._in_pytorch(input)
+        with placed("Embedding"), as_pytorch_runs(weight._table.weight.spec.ctx):
+            rows = weight._table.locate(dense_of(input).array)
+            self._renorm(input)
+            if self.scale_grad_by_freq:
+                ids, small, padding = self._distinct(weight, input, rows)
+                return functional.embedding(ids, small, padding, scale_grad_by_freq=True)
+            return gathered(weight, rows, input.shape, self.padding_idx, self.sparse)
+
+
+class EmbeddingBag(_TableLayer, torch.nn.EmbeddingBag):
+    """torch.nn.EmbeddingBag, with its arguments, whose step costs only as much as the rows it read.
+
+    It trains as Embedding does.
+
+        layer = EmbeddingBag(1_000_000, 64, mode="sum")
+        layer(torch.tensor([3, 17, 4]), offsets=torch.tensor([0, 2]))  # two bags
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        _weight: torch.Tensor | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        options = max_norm, norm_type, scale_grad_by_freq, mode, sparse, _weight
+        later = include_last_offset, padding_idx, device, dtype
+        super().__init__(num_embeddings, embedding_dim, *options, *later)
+        self._made_from(_weight)
+
+    def forward(
+        self,
+        input: torch.Tensor,
+        offsets: torch.Tensor | None = None,
+        per_sample_weights: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """The sum, mean or maximum of the rows in each bag."""
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return self._in_pytorch(input, offsets, per_sample_weights)
+        else:  # noqa: RET505
+            return self._in_table(input, offsets, per_sample_weights)
+
+    def _in_pytorch(
+        self, input: torch.Tensor, offsets: torch.Tensor | None, factors: torch.Tensor | None
+    ) -> torch.Tensor:
+        return functional.embedding_bag(
+            input,
+            self.weight,
+            offsets,
+            self.max_norm,
+            self.norm_type,
+            self.scale_grad_by_freq,
+            self.mode,
+            self.sparse,
+            factors,
+            self.include_last_offset,
+            self.padding_idx,
+        )
+
+    @never_compiled
+    def _in_table(
+        self, input: torch.Tensor, offsets: torch.Tensor | None, factors: torch.Tensor | None
+    ) -> torch.Tensor:
+        weight = self._weight_for(input) if offsets is None else self._weight_for(input, offsets)
+        if weight is None:
+            return self._in_pytorch(input, offsets, factors)
+        ctx = weight._table.weight.spec.ctx
+        with placed("EmbeddingBag"), as_pytorch_runs(ctx):
+            rows = weight._table.locate(dense_of(input).array)
+            starts = self._starts(input, offsets)
+            if starts is None or not self._is_common(input, factors):
+                self._renorm(input)
+                ids, small, padding = self._distinct(weight, input, rows)
+                return functional.embedding_bag(
+                    ids,
+                    small,
+                    offsets,
+                    scale_grad_by_freq=self.scale_grad_by_freq,
+                    mode=self.mode,
+                    per_sample_weights=factors,
+                    include_last_offset=self.include_last_offset,
+                    padding_idx=padding,
+                )
+            own = None if factors is None else Dense.copy_of(dense_of(factors).array.reshape(-1))
+            bags = Bags.checked(array_module(ctx), rows, dense_of(starts).array, own, self.mode)
+            self._renorm(input)
+            if self.padding_idx is not None:
+                bags = bags.only(rows != self.padding_idx)
+            return pooled(weight, bags, self.sparse)
+
+    def _starts(self, ids: torch.Tensor, offsets: torch.Tensor | None) -> torch.Tensor | None:
+        """Where each bag starts, if the last one ends where the ids do."""
+        if offsets is None:
+            even = ids.dim() == 2 and ids.numel()
+            return torch.arange(0, ids.numel(), ids.shape[1], device=ids.device) if even else None
+        if ids.dim() != 1 or offsets.dim() != 1 or offsets.numel() <= self.include_last_offset:
+            return None
+        if self.include_last_offset:
+            return offsets[:-1] if offsets[-1] == ids.numel() else None
+        return offsets
+
+    def _is_common(self, ids: torch.Tensor, factors: torch.Tensor | None) -> bool:
+        """Whether our own kernels do the pooling."""
+        if factors is None:
+            return self.mode in ("sum", "mean") and not self.scale_grad_by_freq
+        return (
+            self.mode == "sum"
+            and not self.scale_grad_by_freq
+            and _is_plain(factors, self.weight)
+            and (factors.shape, factors.dtype) == (ids.shape, self.weight.dtype)
+            and not factors.requires_grad
+        )

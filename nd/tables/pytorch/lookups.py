@@ -1,0 +1,89 @@
+"""Lookups that autograd can differentiate, to a gradient of only the rows that they read."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from nd.tables.pytorch.gradient import Pending, TableGradient
+from nd.tables.pytorch.memory import as_pytorch_runs, dense_of, never_compiled
+from nd.tables.pytorch.watched import Watched
+from operators.layers.embedding_bag import Bags
+from opreg import Array
+from opreg.device.context import array_module
+from opreg.kernel.rows import gather_rows
+from opreg.storage import Dense
+
+
+def gathered(
+    weight: Watched, rows: Array, shape: torch.Size, padding: int | None, sparse: bool
+) -> torch.Tensor:
+    """The located rows, laid out as `shape`. The padding row is read, but has no gradient."""
+    table = weight._table.weight
+    xp = array_module(table.spec.ctx)
+
+    def bags() -> Bags:
+        singles = Bags(xp, rows, xp.arange(len(rows) + 1))
+        return singles if padding is None else singles.only(rows != padding)
+
+    return _looked_up(weight, shape, lambda out: gather_rows(table, Dense(rows), out), bags, sparse)
+
+
+def pooled(weight: Watched, bags: Bags, sparse: bool) -> torch.Tensor:
+    """A row for each bag of located rows."""
+    table, shape = weight._table.weight, torch.Size([len(bags.bounds) - 1])
+    return _looked_up(weight, shape, lambda out: bags.pool(table, out), lambda: bags, sparse)
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        weight: Watched,
+        shape: torch.Size,
+        fill: Callable[[Dense], None],
+        bags: Callable[[], Bags],
+        sparse: bool,
+    ) -> torch.Tensor:
+        ctx.bags, ctx.sparse, ctx.spec = bags, sparse, weight._table.weight.spec
+        out = torch.empty((*shape, weight.shape[1]), dtype=weight.dtype, device=weight.device)
+        fill(dense_of(out.view(shape.numel(), weight.shape[1])))
+        return out
+
+    @staticmethod
+    @never_compiled
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        shape = ctx.spec.shape
+        with as_pytorch_runs(ctx.spec.ctx):
+            bags = ctx.bags()
+            grad = grad.reshape(len(bags.bounds) - 1, shape[1])
+            if torch.is_grad_enabled():
+                return _differentiable(bags, grad, shape, ctx.sparse), None, None, None, None
+            # Whoever made grad may write to it before the step.
+            own = Dense.copy_of(dense_of(grad).array)
+            pending = Pending([bags.table_gradient(own, shape)], ctx.sparse, grad)
+        # DistributedDataParallel asks in native code whether a gradient is sparse.
+        real = (
+            ctx.sparse and torch.distributed.is_available() and torch.distributed.is_initialized()
+        )
+        return pending.realized() if real else TableGradient.of(pending), None, None, None, None
+
+
+_looked_up: Callable[..., torch.Tensor] = _Lookup.apply
+
+
+def _differentiable(
+    bags: Bags, grad: torch.Tensor, shape: tuple[int, ...], sparse: bool
+) -> torch.Tensor:
+    """The gradient from PyTorch's own operators, for create_graph=True."""
+    rows, members, sizes = map(from_dlpack, (bags.ids, bags.bag_of_each(), bags.sizes()))
+    slices = (grad / sizes.clamp(min=1)[:, None] if bags.mean else grad)[members]
+    if bags.factors:
+        factors = torch.empty(len(rows), dtype=grad.dtype, device=grad.device)
+        dense_of(factors).array[...] = bags.factors.array
+        slices = slices * factors[:, None]
+    gradient: torch.Tensor = torch.ops.aten.embedding_backward(
+        slices, rows, shape[0], -1, False, sparse
+    )
+    return gradient
