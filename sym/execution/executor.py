@@ -201,6 +201,9 @@ class Executor:
         grads = {name: resized(name, g) for name, g in self.grad_dict.items() if g is not None}
         return Executor(self._symbol, self._ctx, arrays, grads, self._requests, self._optimize)
 
+    def _buffer_bytes(self) -> int:
+        return sum(sum(program.buffer_sizes()) for program in self._programs.values())
+
     def debug_str(self) -> str:
         """The plan of the mode last run: each step's kernel, storage types, fallback and bytes."""
         return (self._last or self._program(bool(self._requests))).describe()

@@ -71,12 +71,13 @@ class Program:
             lines += (
                 [f"{title}: {len(members)} steps", *map(self._line, members)] if members else []
             )
-        buffers = {
-            storage.memory: _bytes(storage)
-            for value, storage in self._storages.items()
-            if not value.home
-        }
-        return "\n".join([*lines, f"{sum(buffers.values()):,} bytes in {len(buffers)} buffers"])
+        sizes = self.buffer_sizes()
+        return "\n".join([*lines, f"{sum(sizes):,} bytes in {len(sizes)} buffers"])
+
+    def buffer_sizes(self) -> list[int]:
+        """In bytes, of the memory that it holds besides the bound arrays."""
+        own = (storage for value, storage in self._storages.items() if not value.home)
+        return list({storage.memory: _bytes(storage) for storage in own}.values())
 
     def _line(self, each: Instruction) -> str:
         stypes = ", ".join(value.spec.stype for value in each.inputs)

@@ -22,6 +22,7 @@ from sym.symbol import Symbol
 DEFAULT_INITIALIZER = Uniform(0.01)
 _DEFAULT_LABEL = "softmax_label"
 _KEPT_SHAPES = 4  # executors, since a last batch or a validation set often has another size
+_KEPT_BYTES = 1 << 30  # in the buffers of those that are not in use
 
 Params = Mapping[str, NDArray] | None
 
@@ -220,7 +221,10 @@ class Network:
                 raise OpregValueError(
                     f"a batch of {shapes} needs other shapes for {listed(changed)}"
                 )
-        self._bound = [*(each for each in self._bound if each is not found), found][-_KEPT_SHAPES:]
+        idle = [each for each in self._bound if each is not found][1 - _KEPT_SHAPES :]
+        while sum(e._buffer_bytes() for each in idle for e in each.executors) > _KEPT_BYTES:
+            del idle[0]
+        self._bound = [*idle, found]
         return found
 
     def backward(self, out_grads: Any = None) -> None:

@@ -67,6 +67,15 @@ def test_batches_of_another_size_train_the_same_parameters():
     assert (after != before).all()
 
 
+@pytest.mark.parametrize(("budget", "kept"), [(1 << 30, 4), (0, 1)])
+def test_executors_for_other_sizes_are_kept_within_a_budget(budget, kept, monkeypatch):
+    monkeypatch.setattr("sym.module.network._KEPT_BYTES", budget)
+    module = trained(1)
+    for size in range(2, 8):
+        module.forward(next(batches(size)))
+    assert len(module._bound) == kept
+
+
 def test_callbacks_and_the_log(caplog):
     steps, epochs = [], []
     with caplog.at_level(logging.INFO):
