@@ -164,14 +164,14 @@ def tables(elements, calls, device="cuda"):
     rows = elements // ROW
     spread = torch.randint(rows, (max(1, rows // 4 // BAG), BAG), device=device)
     batches = {"uniform": spread, "half of them one id": spread * (spread % 2)}
-    sides = {"the drop-in": (torch.nn, opreg.torch_optim)}
+    sides = {"opreg.torch_nn": opreg.torch_nn, "torch.nn, with the drop-in": torch.nn}
     sizes = f"Table of {rows:,} x {ROW} | {spread.numel():,} ids"
     print(f"| {sizes} | opreg, ms | PyTorch, ms | {TABLE_TARGET}x |")
     print("|---|---|--:|--:|---|")
     for kind, ids in batches.items():
         theirs = seconds_of(table_step(torch.nn, torch.optim, rows, ids), calls)
-        for name, side in sides.items():
-            ours = seconds_of(table_step(*side, rows, ids), calls)
+        for name, layers in sides.items():
+            ours = seconds_of(table_step(layers, opreg.torch_optim, rows, ids), calls)
             figures = (
                 f"{ours * 1e3:.3f} | {theirs * 1e3:.3f} | {verdict(TABLE_TARGET * ours <= theirs)}"
             )

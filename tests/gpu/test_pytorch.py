@@ -10,7 +10,7 @@ import opreg
 
 torch = pytest.importorskip("torch")
 
-from opreg import torch_ops, torch_optim  # noqa: E402
+from opreg import torch_nn, torch_ops, torch_optim  # noqa: E402
 
 
 @pytest.fixture
@@ -60,6 +60,20 @@ def test_so_it_does_on_sparse_gradients(name, device):
     expected = trained(copy.deepcopy(model), getattr(torch.optim, name), batches)
     with side_stream(device):
         found = trained(model, getattr(torch_optim, name), batches)
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("layer", ["Embedding", "EmbeddingBag"])
+@pytest.mark.parametrize(("name", "sparse"), [("SparseAdam", True), ("RMSprop", False)])
+def test_a_table_trains_as_pytorchs_layer_does(layer, name, sparse, device):
+    torch.manual_seed(0)
+    options = {"sparse": sparse, "device": device, "dtype": torch.float64}
+    theirs, ours = (getattr(each, layer)(200, 40, **options) for each in (torch.nn, torch_nn))
+    ours.load_state_dict(theirs.state_dict())
+    batches = torch.randint(200, (6, 8, 5)).to(device)
+    expected = trained(theirs, getattr(torch.optim, name), batches)
+    with side_stream(device):
+        found = trained(ours, getattr(torch_optim, name), batches)
     torch.testing.assert_close(found, expected)
 
 
