@@ -1,13 +1,14 @@
 """Gives each stage of a rule its arrays and its extent, in one call."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from opreg.core.inference import Shape
 from opreg.core.params import Params
-from opreg.device.context import Context, activated
+from opreg.device.context import CPU, Context, activated
 from opreg.kernel.expression import Axes, Expression
 from opreg.kernel.folds import fold
 from opreg.kernel.program import Executable, Launch
@@ -72,7 +73,7 @@ class Launches:
             return
         if self.part and stage.round == len(self.rounds):
             self.rounds.append(Steps())
-        self.rounds[-1] += [step, *filter(None, folds)]
+        self.rounds[-1] += [step, *itertools.chain(*folds)]
         if self.part and self.part.shard and stage.over is Axes.ELEMENT and stage.reduces:
             results = [(node.name, self.scratch[node]) for node in stage.reduces]
             self.rounds[-1].append(functools.partial(self.part.shard.combine, results))
@@ -94,14 +95,16 @@ class Launches:
         if not stage.kernel.in_blocks:
             return rows, columns, 1
         # With as many blocks as rows in each, neither sum is long, and the scratch is small.
-        return rows, columns, max(height, 1) if self.stacked else max(16, math.isqrt(rows))
+        # A GPU needs more blocks than that to be busy.
+        depth = max(16, math.isqrt(rows) if self.ctx is CPU else rows // 4096)
+        return rows, columns, max(height, 1) if self.stacked else depth
 
     def _matrices(self) -> int:
         return math.prod(self.operands.shape[:-2]) if self.stacked else 1
 
-    def _fold(self, node: Expression, stage: Stage, count: int, depth: int) -> Step | None:
-        """Finds memory for a reduction's parts and result. Gives the step between the two."""
-        real, columns, step = stage.kernel.real, self.matrix.columns, None
+    def _fold(self, node: Expression, stage: Stage, count: int, depth: int) -> list[Launch]:
+        """Finds memory for a reduction's parts and result. Gives the steps between the two."""
+        real, columns, steps = stage.kernel.real, self.matrix.columns, []
         if node.name == GLOBAL_SUM and self.part:
             totals, number, _ = self.part
             parts, total = totals.term_and_total((stage.round, node.value), number, self.ctx)
@@ -109,7 +112,7 @@ class Launches:
             parts = total = zeroed((1,), self.ctx)
         elif node.name in ALONG_ROW:
             parts, total = zeroed((count,), self.ctx, real), zeroed((1,), self.ctx)
-            step = fold(ALONG_ROW[node.name], parts, total)
+            steps = fold(ALONG_ROW[node.name], parts, total)
         elif self.stacked:
             parts = total = zeroed((self._matrices(), columns), self.ctx, real)
         else:
@@ -117,9 +120,9 @@ class Launches:
                 zeroed((-(-count // depth), columns), self.ctx, real),
                 zeroed((columns,), self.ctx, real),
             )
-            step = fold(node.name, parts, total)
+            steps = fold(node.name, parts, total)
         self.scratch[parts_of(node)], self.scratch[node] = parts, total
-        return step
+        return steps
 
     def _array(self, key: Expression, stage: Stage) -> Dense:
         if key.name == "load":

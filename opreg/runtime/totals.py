@@ -53,7 +53,9 @@ class Totals:
         if any(keys != self._keys[0] for keys in self._keys):
             raise OpregValueError("the rule must call global_sum alike for every parameter")
         sums = [list(devices.values()) for key, devices in self._sums.items() if key[0] == round_]
-        steps: list[Callable[[], None]] = [fold("row_sum", *pair) for own in sums for pair in own]
+        steps: list[Callable[[], None]] = [
+            launch for own in sums for pair in own for launch in fold("row_sum", *pair)
+        ]
         return steps + [functools.partial(_across_devices, own) for own in sums if len(own) > 1]
 
     def first(self) -> Dense | None:

@@ -99,6 +99,36 @@ def test_a_grid_smaller_than_the_work_strides_over_it(number, gpu, monkeypatch):
     compare(case, gpu, 132, ids=ids, table_rows=90)
 
 
+def summing_cases():
+    cases = driver_cases()
+    return [c for c in cases if any(each.reach is Reach.SUMMED for each in c.kernel.operands)]
+
+
+@pytest.mark.parametrize("width", [3, 8])
+def test_long_runs_of_one_id_are_summed_in_spans(width, gpu, compile_ahead):
+    """Runs start on a span and off one, and fill none, one or many. Small integers add exactly."""
+    ids = np.random.default_rng(0).permutation(np.repeat(range(7), [32, 700, 31, 1, 64, 63, 300]))
+    compile_ahead(source_of(case.kernel) for case in summing_cases())
+    for case in summing_cases():
+        inputs = [np.arange(at, at + 97, dtype="float32") % 5 for at in range(len(case.inputs))]
+        compare(case._replace(inputs=inputs), gpu, width, ids=ids)
+
+
+def test_a_hot_row_is_shared_among_many_threads(gpu, record):
+    case = summing_cases()[-1]
+    Run(case, gpu, 64, ids=[3] * 100_000).launch()
+    spans, rows = record.launches
+    assert (spans.name, rows.blocks) == ("opreg_sum_spans_kernel", 1)
+    assert spans.blocks > 10
+    assert not record.waits
+
+
+@pytest.mark.parametrize(("width", "blocks"), [(512, 1), (516, 5), (4099, 5)])
+def test_a_wide_row_that_is_reduced_gets_a_whole_block(width, blocks, gpu, record):
+    compare(driver_cases()[0], gpu, width)
+    assert [launch.blocks for launch in record.launches] == [blocks]
+
+
 def unary_case(rule, dtype, values, stored=None):
     operands = (Operand(dtype), Operand(stored or dtype))
     result = as_expression(rule(Tensor(load(0, operands[0]))))

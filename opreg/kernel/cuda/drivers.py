@@ -1,7 +1,8 @@
 """The loops around a body: over consecutive elements, or over listed rows.
 
 Both stride over the grid. In the row driver a team of threads shares each row. A thread keeps the
-same columns throughout and adds up repeated rows in their order, so nothing races or is atomic.
+same columns throughout and adds up repeated rows in a fixed order, so nothing races or is atomic.
+Long groups of repeats are shared out: an earlier kernel sums each span that lies within one.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import re
 from collections.abc import Iterator
 
 from opreg.kernel.cuda.body import COMPUTED, STORED, Body, converted, literal
-from opreg.kernel.cuda.tasks import THREADS, TaskLayout
+from opreg.kernel.cuda.tasks import THREADS, SpanSums, TaskLayout
 from opreg.kernel.expression import Expression, Level, ordered
 from opreg.kernel.program import Kernel, Reach
 
@@ -146,7 +147,17 @@ class _Driver:
         factor, zeros = self.kernel.factor, [literal(x, self.kernel.real) for x in (-0.0, 0.0)]
         with self._each_lane():
             body.do(f"sum{number}[lane] = first < last ? {zeros[0]} : {zeros[1]};")
-        with self._each_member([number]):
+        with body.block("for (Index member = first; member < last; ++member)"):
+            if number in self.layout.spanned:
+                with body.block("if (member + task.span <= last && !(member & (task.span - 1)))"):
+                    place = f"task.spans{number} + member / task.span * task.width + column"
+                    body.do(f"const auto span = load<N>({place});")
+                    term = f"{self.real}(span.at[lane])"
+                    with self._each_lane():
+                        body.do(f"sum{number}[lane] = sum{number}[lane] + {term};")
+                    body.do("member += task.span - 1;")
+                    body.do("continue;")
+            body.do(f"const Index row{number} = task.order[member];")
             body.do(f"const auto slice = {load};")
             with self._each_lane():
                 term = f"{self.real}({self._read(number, 'slice.at[lane]')})"
@@ -173,15 +184,19 @@ class _Driver:
         body, operands = self.body, self.kernel.operands
         body.do("const Index size = Index(1) << task.team_bits, teams = threads >> task.team_bits;")
         body.do("const Team team = {thread & (size - 1), size};")
+        body.do("const Index count = task.listed ? *task.listed : task.count;")
         with self._each_step():
-            short = " - (step == task.count - 1 ? task.lacking : 0)" * self.kernel.ragged
+            short = " - (step == count - 1 ? task.lacking : 0)" * self.kernel.ragged
             self._measure("task.width" + short)
             for at, operand in enumerate(operands):
                 if operand.reach is Reach.INDEXED:
                     body.do(f"const Index row{at} = task.index{at}[step];")
                 elif operand.reach in _ROWS and operand.level:
                     body.do(f"const Index row{at} = {_ROWS[operand.reach]};")
-            if self.layout.grouped:
+            if isinstance(self.kernel, SpanSums):
+                body.do("const Index first = step * task.span, last = first + task.span;")
+                body.do("if (!in_one_group(task.starts, task.groups, first, last)) continue;")
+            elif self.layout.grouped:
                 body.do("const Index first = task.starts[step], last = task.starts[step + 1];")
             for at in self.kernel.indexed:
                 body.do(f"if (row{at} < 0 || row{at} >= task.rows{at}) continue;")
@@ -194,12 +209,12 @@ class _Driver:
         """A team takes a whole block of rows, where there are blocks."""
         block, first = self.body.block, "thread >> task.team_bits"
         if not self.kernel.in_blocks:
-            with block(f"for (Index step = {first}; step < task.count; step += teams)"):
+            with block(f"for (Index step = {first}; step < count; step += teams)"):
                 yield
             return
-        inside = "step < (block + 1) * task.depth && step < task.count"
+        inside = "step < (block + 1) * task.depth && step < count"
         with (
-            block(f"for (Index block = {first}; block * task.depth < task.count; block += teams)"),
+            block(f"for (Index block = {first}; block * task.depth < count; block += teams)"),
             block(f"for (Index step = block * task.depth; {inside}; ++step)"),
         ):
             yield
@@ -229,4 +244,4 @@ class _Driver:
             body.compute(nodes, Level.ELEMENT, self._element_leaf)
             term = body.get(node.arguments[0])
             body.do(f"{part} = {part} + {term};" if sums else f"{part} = larger({part}, {term});")
-        return f"team.{'sum' if sums else 'largest'}({part})"
+        return f"team.reduce<{str(sums).lower()}>({part})"

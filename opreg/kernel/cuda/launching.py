@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import typing
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from opreg.core.dtypes import DType
 from opreg.device.context import Context, activated
 from opreg.device.gpus import load_cupy
 from opreg.kernel import arrays
 from opreg.kernel.cuda.drivers import source_of, symbol_of
-from opreg.kernel.cuda.tasks import FIRST_OPERAND, THREADS, TaskLayout
-from opreg.kernel.program import Batch, Executable, Kernel, Launch, run_each
+from opreg.kernel.cuda.tasks import FIRST_OPERAND, THREADS, SpanSums, TaskLayout, span_of
+from opreg.kernel.program import Batch, Executable, Kernel, Launch, Operand, load, run_each
 
 if typing.TYPE_CHECKING:
     from opreg.storage import Dense
@@ -32,8 +34,10 @@ class _Grid:
         layout, self.ctx = self.executable.layout, launches[0].operands[0].spec.ctx
         self.capacity = 1 if len(launches) == 1 else layout.capacity
         self.packed, self.blocks = bytearray(), 0
+        self.before: list[Launch] = []
         for launch in launches:
-            head, blocks = layout.head(launch, self.blocks)
+            self.before += (sums := list(_span_sums(launch, layout)))
+            head, blocks = layout.head(launch, self.blocks, [each.operands[1] for each in sums])
             self.packed += head.ljust(layout.size, b"\0")
             self.blocks += blocks
         ends = range(layout.size, len(self.packed) + 1, layout.size)
@@ -44,11 +48,33 @@ class _Grid:
         self.packed += layout.unused * (self.capacity - len(launches))
 
     def __call__(self) -> None:
+        run_each(self.before)
         raw, argument = self.executable.function(self.capacity)
         for place, scalars in self.scalars:
             self.packed[place] = scalars.tobytes()
         with activated(self.ctx):
             raw((self.blocks,), (THREADS,), (np.frombuffer(bytes(self.packed), argument),))
+
+
+def _span_sums(launch: Launch, layout: TaskLayout) -> Iterator[Launch]:
+    """The launches that share out the long groups of another, such as that of a padding id."""
+    kernel, groups = layout.kernel, launch.groups
+    count = groups.order.spec.size // span_of(groups) if groups else 0
+    factors = [] if kernel.factor is None else [kernel.factor]
+    for at in layout.spanned if count else ():
+        slices, *others = (launch.operands[number] for number in (at, *factors))
+        sums = slices.empty(slices.spec.but(shape=(count, launch.width), dtype=kernel.real))
+        executable = span_summer(kernel.real, *(kernel.operands[n] for n in (at, *factors)))
+        operands = slices, sums, *others
+        yield dataclasses.replace(
+            launch, executable=executable, operands=operands, count=count, indexes=(), depth=1
+        )
+
+
+@functools.cache
+def span_summer(real: DType, slices: Operand, *factors: Operand) -> Executable:
+    operands = slices, Operand(real), *factors
+    return compile_kernel(SpanSums("sum_spans", operands, ((1, load(0, slices)),), real))
 
 
 class Grids(Batch):

@@ -121,22 +121,41 @@ template <class Real> INLINE Real larger(Real a, Real b) { return a < b || b != 
 struct Team {
   Index member, size;
 
-  // These are for a team within one warp, whose size is a power of two.
-  INLINE unsigned mask() const { return ~0u >> (32 - size) << (threadIdx.x % 32 - member); }
-  INLINE void meet() const { __syncwarp(mask()); }
-
-  // Every member gets the same total, added up in the same order each time.
-  template <class Real> INLINE Real sum(Real part) const {
-    for (int distance = size / 2; distance; distance /= 2)
-      part = part + Real(__shfl_xor_sync(mask(), part, distance));
-    return part;
+  // These are for a whole block, or for a team within one warp whose size is a power of two.
+  INLINE unsigned mask() const {
+    return size < 32 ? ~0u >> (32 - size) << (threadIdx.x % 32 - member) : ~0u;
   }
-  template <class Real> INLINE Real largest(Real part) const {
-    for (int distance = size / 2; distance; distance /= 2)
-      part = larger(part, Real(__shfl_xor_sync(mask(), part, distance)));
+  INLINE void meet() const {
+    if (size > 32) __syncthreads();
+    else __syncwarp(mask());
+  }
+
+  // Every member gets the same result, combined in the same order each time.
+  template <bool sums, class Real> INLINE Real reduce(Real part) const {
+    const auto both = [](Real a, Real b) { return sums ? a + b : larger(a, b); };
+    for (int distance = size < 32 ? size / 2 : 16; distance; distance /= 2)
+      part = both(part, Real(__shfl_xor_sync(mask(), part, distance)));
+    if (size <= 32) return part;
+    __shared__ Real warps[32];
+    if (member % 32 == 0) warps[member / 32] = part;
+    __syncthreads();
+    part = warps[0];
+    for (int warp = 1; warp < size / 32; ++warp) part = both(part, warps[warp]);
+    __syncthreads();  // The next reduction writes there again.
     return part;
   }
 };
+
+// Whether one of the groups that begin at starts[0 .. groups] has all of [first, last).
+INLINE bool in_one_group(const Index* starts, Index groups, Index first, Index last) {
+  Index low = 0;
+  for (Index high = groups; high - low > 1;) {
+    const Index middle = (low + high) / 2;
+    if (starts[middle] <= first) low = middle;
+    else high = middle;
+  }
+  return starts[low] <= first && last <= starts[low + 1];
+}
 
 // The tasks of one launch. Each has the blocks from its first_block on.
 template <class Task, int N> struct Batch {

@@ -1,10 +1,15 @@
 """A launch as the device reads it, and how many threads it gets."""
 
 import struct
+import typing
+from collections.abc import Sequence
 
 from opreg.kernel.cuda.body import STORED
 from opreg.kernel.expression import ROW_REDUCTIONS, Level
 from opreg.kernel.program import Kernel, Launch, Reach
+
+if typing.TYPE_CHECKING:
+    from opreg.storage import Dense, RowGroups
 
 WARP, THREADS, MAX_BLOCKS = 32, 256, 8192
 ACCESS = 16  # bytes in the widest load or store
@@ -12,6 +17,18 @@ PARAMETER_BYTES = 4096  # what any driver lets a kernel take by value
 _FIRST_FIELDS = ("Index first_block", "Index blocks", "Index count")
 FIRST_OPERAND = len(_FIRST_FIELDS)
 _WORD = struct.Struct("q")
+SHORT = 1024  # members in all groups, up to which one team may sum them all
+_NEVER = 2**62
+
+
+class SpanSums(Kernel):
+    """Step i sums the members from i * span up to (i + 1) * span, if one group has them all."""
+
+
+def span_of(groups: "RowGroups") -> int:
+    """A power of two near the root of the members' number, so that neither sum is long."""
+    members = groups.order.spec.size
+    return 1 << members.bit_length() // 2 if members > SHORT else _NEVER
 
 
 class TaskLayout:
@@ -29,10 +46,13 @@ class TaskLayout:
         self.cooperates = any(node.name in ROW_REDUCTIONS for node in kernel.nodes) or any(
             operands[number].level is Level.ROW for number, _ in kernel.stores
         )
-        """Whether the threads of a row exchange values, and so must share a warp."""
+        """Whether the threads of a row exchange values, and so must share a warp or a block."""
         self.grouped = [
             at for at, each in enumerate(operands) if each.reach in (Reach.SUMMED, Reach.IN_TURN)
         ]
+        summed = [at for at in self.grouped if operands[at].reach is Reach.SUMMED]
+        self.spanned = [] if isinstance(kernel, SpanSums) else summed
+        """The operands that come with the sums of their spans."""
         self.scalars = 1 + max((n.value for n in kernel.nodes if n.name == "scalar"), default=-1)
 
         self.fields = list(_FIRST_FIELDS)
@@ -40,34 +60,44 @@ class TaskLayout:
             f"{STORED[each.dtype.name]}* operand{at}" for at, each in enumerate(operands)
         ]
         if kernel.by_rows:
-            self.fields += ["Index width", "Index team_bits"]
+            self.fields += ["Index width", "Index team_bits", "const Index* listed"]
         self.fields += ["Index depth"] * kernel.in_blocks + ["Index lacking"] * kernel.ragged
         for at in kernel.indexed:
             self.fields += [f"const Index* index{at}", f"Index rows{at}"]
         if self.grouped:
-            self.fields += ["const Index* order", "const Index* starts"]
+            self.fields += [
+                "const Index* order",
+                "const Index* starts",
+                "Index groups",
+                "Index span",
+            ]
+        self.fields += [f"const {STORED[kernel.real.name]}* spans{at}" for at in self.spanned]
         self._pack = struct.Struct(f"{len(self.fields)}q").pack
         self.fields += [f"double scalar{number}" for number in range(self.scalars)]
         self.size = 8 * len(self.fields)
         self.capacity = PARAMETER_BYTES // self.size
         """How many tasks one launch can take."""
-        self.unused = _WORD.pack(2**62).ljust(self.size, b"\0")
+        self.unused = _WORD.pack(_NEVER).ljust(self.size, b"\0")
         """Fills a batch: a task whose first block is beyond any grid."""
 
-    def head(self, launch: Launch, first_block: int = 0) -> tuple[bytes, int]:
-        """The fields before the scalars, and the number of blocks. Keep the launch alive."""
+    def head(self, launch: Launch, first_block: int, spans: Sequence["Dense"]) -> tuple[bytes, int]:
+        """The fields before the scalars, and the number of blocks. Keep the arrays alive."""
         words = [storage.address for storage in launch.operands]
         if self.kernel.by_rows:
-            packs = -(-launch.width // self.lanes)
-            team = min(max(packs, 1), WARP if self.cooperates else THREADS * MAX_BLOCKS)
+            team, groups = max(1, -(-launch.width // self.lanes)), launch.groups
+            if self.cooperates and team > WARP:
+                team = THREADS if 2 * team > THREADS else WARP
+            team = min(team, THREADS * MAX_BLOCKS)
             team_bits = (team - 1).bit_length()
             threads = -(-launch.count // launch.depth) << team_bits
-            words += [launch.width, team_bits]
+            words += [launch.width, team_bits, 0]
             words += [launch.depth] * self.kernel.in_blocks + [launch.lacking] * self.kernel.ragged
             for at, index in zip(self.kernel.indexed, launch.indexes, strict=True):
                 words += [index.address, self._rows(launch, at)]
-            if self.grouped and launch.groups:
-                words += [launch.groups.order.address, launch.groups.starts.address]
+            if self.grouped and groups:
+                words += [groups.order.address, groups.starts.address, groups.starts.spec.size - 1]
+                words += [span_of(groups), *(each.address for each in spans)]
+                words += [0] * (len(self.spanned) - len(spans))
         else:
             threads = -(-launch.count // self.lanes)
         blocks = min(-(-threads // THREADS), MAX_BLOCKS)

@@ -10,6 +10,7 @@ class Launched(NamedTuple):
     name: str
     device: int
     stream: "Stream"
+    blocks: int
 
 
 waits: list[str] = []

@@ -2,6 +2,7 @@
 
 #define __device__
 #define __global__
+#define __shared__ static
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
 
@@ -83,6 +84,7 @@ static float b, result;  // for instructions that have none
 extern "C" double exchange(unsigned mask, double value, int distance);
 extern "C" const char* run_grid(void (*)(void*), void*, unsigned blocks, unsigned threads,
                                 unsigned* block, unsigned* thread, bool cooperative);
+extern "C" void __syncthreads();
 inline void __syncwarp(unsigned mask) { exchange(mask, 0, 0); }
 inline double __shfl_xor_sync(unsigned mask, double a, int by) { return exchange(mask, a, by); }
 inline float __shfl_xor_sync(unsigned mask, float a, int by) { return exchange(mask, a, by); }

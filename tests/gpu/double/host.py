@@ -17,6 +17,7 @@ from tests.gpu.programs import program_of
 
 HERE = Path(__file__).parent
 FLAGS = ["-std=c++17", "-fPIC", "-pipe", "-w", "-fno-exceptions", "-ffp-contract=off"]
+FLAGS += ["-fno-threadsafe-statics"]
 _LAUNCHER = """
 extern "C" const char* launch_{0}(void* argument, unsigned long size, unsigned blocks,
                                   unsigned threads, bool cooperative) {{
@@ -68,7 +69,7 @@ class RawKernel:
         if f"\n{name}(" not in code or not isinstance(options, tuple):
             raise ValueError(f"there is no kernel {name}, or the options are no tuple")
         self.name, self._source = name, _anonymous(code)
-        self._cooperative = bool(re.search(r"team\.(sum|largest|meet)", code.removeprefix(PRELUDE)))
+        self._cooperative = bool(re.search(r"team\.(reduce|meet)", code.removeprefix(PRELUDE)))
 
     def __call__(self, grid, block, args):
         (blocks,), (threads,), (batch,) = grid, block, args
@@ -77,7 +78,7 @@ class RawKernel:
         if not isinstance(batch, np.ndarray) or batch.size != 1 or batch.nbytes > 4096:
             raise TypeError("only a NumPy array of one record, up to 4 KB, passes by value")
         place = devices.Device().id, devices.get_current_stream()
-        devices.launches.append(devices.Launched(self.name, *place))
+        devices.launches.append(devices.Launched(self.name, *place, blocks))
         with _one_at_a_time:
             if self._source not in _launchers:
                 compile_ahead([self._source])
