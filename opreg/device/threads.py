@@ -39,23 +39,32 @@ def _serve(offers: queue.SimpleQueue[Callable[[], object]]) -> None:
 
 
 _pool = _Pool()
-_override = contextvars.ContextVar[int]("thread count", default=0)
+_override = contextvars.ContextVar[tuple[int, int]]("thread count and team", default=(0, 0))
 after_fork(_pool.forget_threads)
 
 
 def get_num_threads() -> int:
     """How many threads a large kernel may use, the caller's included."""
-    return _override.get() or _pool.wanted
+    return _override.get()[0] or _pool.wanted
 
 
 @contextlib.contextmanager
-def num_threads(count: int) -> Iterator[None]:
-    """Sets the count inside a block, for the calling thread alone."""
-    token = _override.set(count)
+def num_threads(count: int, team: int = 0) -> Iterator[None]:
+    """Sets the count inside a block, for the calling thread alone.
+
+    team is the address of GOMP_parallel in another library's OpenMP, whose threads then do the
+    helping. They spin between that library's kernels, and would keep ours from their cores.
+    """
+    token = _override.set((count, team))
     try:
         yield
     finally:
         _override.reset(token)
+
+
+def openmp_team() -> int:
+    """What num_threads was given as the team, or 0."""
+    return _override.get()[1]
 
 
 def set_num_threads(count: int) -> None:

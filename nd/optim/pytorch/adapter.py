@@ -13,10 +13,10 @@ from nd.optim.engine import Engine
 from nd.optim.members import STEP
 from nd.optim.method import HasMethod
 from nd.optim.pytorch import tensors
+from nd.optim.pytorch.threads import on_pytorchs_threads
 from nd.optim.states import State, States
 from opreg.core.errors import OpregValueError, did_you_mean, placed, warn
 from opreg.core.inference import Shape
-from opreg.device import threads
 
 _TENSORS = tensors.Tensors()
 _BUFFER = "momentum_buffer"
@@ -108,7 +108,7 @@ class Optimizer(HasMethod, torch.optim.Optimizer):
         with placed(type(self).__name__), contextlib.ExitStack() as stack:
             for group in self.param_groups:
                 _check_honoured(group)
-            stack.enter_context(threads.num_threads(torch.get_num_threads()))
+            stack.enter_context(on_pytorchs_threads())
             for device in tensors.cuda_devices(self.param_groups):
                 stack.enter_context(tensors.on_current_stream(device))
             self.skipped_steps += not self._engine.step(self.param_groups, self.state)

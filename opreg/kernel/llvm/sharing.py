@@ -88,9 +88,10 @@ _BOARD = f"""
 declare void @{_YIELD}()
 """
 
-# Posts a job with so many seats, and works on it. If the board is taken, works alone.
+# Posts a job with so many seats, and works on it. If the board is taken, works alone. Given
+# OpenMP's way to start a team, it has that team work instead.
 _LEAD = f"""
-define void @LEAD(ptr %tasks, i64 %words, i64 %seats) nounwind {{
+define void @LEAD(ptr %tasks, i64 %words, i64 %seats, ptr %team) nounwind {{
 entry:
   %job = alloca %Job, align 64
   %number = atomicrmw add ptr @jobs, i64 1 monotonic
@@ -100,6 +101,12 @@ entry:
   %job.3 = insertvalue %Job %job.1, i64 %seats, 3
   %job.4 = insertvalue %Job %job.3, i1 %backwards, 4
   store %Job %job.4, ptr %job
+  %lent = icmp ne ptr %team, null
+  br i1 %lent, label %borrow, label %post
+borrow:
+  call void %team(ptr @work, ptr %job, i32 0, i32 0)
+  br label %done
+post:
   %address = ptrtoint ptr %job to i64
   %attempt = cmpxchg ptr @board, i64 0, i64 %address seq_cst seq_cst
   %posted = extractvalue {{ i64, i1 }} %attempt, 1
@@ -168,8 +175,10 @@ def run_tasks(tasks: bytes | ctypes.Array[ctypes.c_char], elements: int) -> None
     """Runs packed tasks that cover so many elements in all, and returns once all are done."""
     lead, assist = _loops()
     helpers = min(threads.get_num_threads(), elements // PER_THREAD) - 1
-    threads.offer(helpers, assist)
-    lead(tasks, len(tasks) // 8, helpers)
+    team = threads.openmp_team() if helpers > 0 else 0
+    if not team:
+        threads.offer(helpers, assist)
+    lead(tasks, len(tasks) // 8, helpers, team)
 
 
 @functools.cache
@@ -177,8 +186,8 @@ def _loops() -> tuple[Any, Any]:
     names = fresh_symbol("lead"), fresh_symbol("help")
     source = _WORK + _BOARD + _LEAD.replace("LEAD", names[0]) + _HELP.replace("HELP", names[1])
     lead, assist = compile_functions(source, *names)
-    word = ctypes.c_int64
-    return ctypes.CFUNCTYPE(None, ctypes.c_char_p, word, word)(lead), ctypes.CFUNCTYPE(None)(assist)
+    arguments = ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p
+    return ctypes.CFUNCTYPE(None, *arguments)(lead), ctypes.CFUNCTYPE(None)(assist)
 
 
 after_fork(_loops.cache_clear)  # The parent's board may show threads that a child lacks.

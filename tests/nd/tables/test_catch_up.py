@@ -170,3 +170,18 @@ def test_a_full_history_starts_again():
             run.optimizer.step()
     assert runs[0].layer.weight._table.lag.history.steps < 20
     assert_alike(*runs, 1e-10)
+
+
+def test_pytorchs_threads_change_no_number():
+    weights = []
+    for count in (1, 3):
+        torch.set_num_threads(count)
+        layer = torch_nn.EmbeddingBag.from_pretrained(matrix(0, 9000, 64), freeze=False)
+        optimizer = torch_optim.AdamW(layer.parameters())
+        for step in range(3):
+            optimizer.zero_grad()
+            ids = (matrix(step, 2048, 3).abs() * 1500).long()
+            layer(ids).backward(matrix(step, 2048, 64))
+            optimizer.step()
+        weights.append(layer.weight.tolist())
+    assert weights[0] == weights[1]
