@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from nd.tables.history import MOMENTS, History, Missed
 from opreg import Array, Tensor
 from opreg.core.dtypes import INT64, DType, widened
-from opreg.device.context import CPU, moved
+from opreg.device.context import CPU, activated, moved
+from opreg.device.memory import allocate
 from opreg.kernel import sqrt, where
 from opreg.kernel.backends import executable_for
 from opreg.kernel.expression import Level
@@ -48,6 +49,7 @@ class Lag:
         self._executable = executable_for(kernel, spec.ctx)
         states = [trained.states[name] for name in _state_names(idle.form)]
         self._arrays = [trained.weight, *states, *filter(None, [trained.master])]
+        self._columns: list[Dense] = []
 
     def can_follow(self, trained: Trained, idle: Idle) -> bool:
         """Whether it has room for such a step of these very arrays."""
@@ -55,7 +57,7 @@ class Lag:
         return (
             history.steps < history.capacity
             and idle.form == history.form
-            and _places(trained) == _places(self.trained)
+            and (trained is self.trained or _places(trained) == _places(self.trained))
         )
 
     def advance(self, idle: Idle, rows: Array) -> None:
@@ -85,15 +87,8 @@ class Lag:
         places = np.empty(len(present), INT64)
         places[steps] = np.arange(len(steps))
         with np.errstate(all="ignore"):
-            numbers = _numbers(self.history.since(steps)).astype(widened(spec.dtype))
-        row_index, step_index, *columns = (
-            Dense(each)
-            for each in (
-                moved(rows, spec.ctx),
-                moved(places.take(marks), spec.ctx),
-                *moved(numbers, spec.ctx),
-            )
-        )
+            columns = self._hold(_numbers(self.history.since(steps)))
+        row_index, step_index = (Dense(moved(each, spec.ctx)) for each in (rows, places[marks]))
         indexes = [row_index] * len(self._arrays) + [step_index] * len(columns)
         operands = [*self._arrays, *columns]
         launch = Launch(
@@ -103,6 +98,17 @@ class Lag:
             launch()
         finally:  # Ctrl-C waits for the kernel, and must not make the rows take these steps twice.
             self.marks[rows] = self.history.steps
+
+    def _hold(self, numbers: NDArray[np.float64]) -> list[Dense]:
+        """Each row of numbers beside the weight, in storage that the next call uses again."""
+        spec, (kinds, count) = self.trained.weight.spec, numbers.shape
+        real = widened(spec.dtype)
+        with activated(spec.ctx):
+            if not self._columns or self._columns[0].spec.size < count:
+                self._numbers = allocate((kinds, 2 * count), real, spec.ctx)
+                self._columns = list(map(Dense, self._numbers))
+            self._numbers[:, :count] = moved(numbers.astype(real), spec.ctx)
+        return self._columns
 
 
 def _places(trained: Trained) -> list[object]:

@@ -22,6 +22,7 @@ from opreg.rules.idle import Idle
 MOMENTS = 8
 RECENT = 128  # Each step multiplies up to so many runs; the older ones wait for their product.
 Floats = NDArray[np.float64]
+_NO_STEPS = np.eye(2)
 
 
 def why_inexact(idle: Idle) -> str | None:
@@ -64,7 +65,7 @@ class History:
     def append(self, idle: Idle) -> None:
         self._extend(self._matrices(idle), self.waiting, self.steps + 1)
         self.steps += 1
-        self.runs[:, :, self.steps] = np.eye(2)
+        self.runs[:, :, self.steps] = _NO_STEPS
         if self.steps - self.waiting == RECENT:
             self._extend(self.runs[:, :, self.waiting], 0, self.waiting)
             self.waiting = self.steps
@@ -77,20 +78,19 @@ class History:
         count = len(self._powers)
         root = math.sqrt(idle.kept.get(idle.squares or "", 1.0)) if count > 1 else 1.0
         kept = idle.kept.get(idle.momentum or "", 1.0) / root
-        inverse = root / idle.epsilon if count > 1 else 1.0
+        inverse = root / idle.epsilon if count > 1 else 1.0  # why_inexact bounds its powers.
         # A dense step rounds its factor the same way each time, which adds up over thousands.
         scale = float(self._real.type(idle.scale)) - idle.decay - idle.rate * idle.pull
-        matrices = np.zeros((len(self.runs), 2, 2))
-        matrices[:count, 0, 0], matrices[:count, 1, 0] = scale, idle.pull
-        matrices[:count, 0, 1] = -idle.rate * kept * inverse**self._powers
-        matrices[:count, 1, 1] = kept * root**self._powers
-        matrices[count:, 1, 1] = list(idle.kept.values())
-        return matrices
+        pushed = -idle.rate * kept
+        entries = [(scale, pushed * inverse**p, idle.pull, kept * root**p) for p in range(count)]
+        entries += [(0, 0, 0, share) for share in idle.kept.values()]
+        return np.array(entries, np.float64).reshape(-1, 2, 2)
 
     def since(self, steps: NDArray[np.intp]) -> Missed:
         """The runs from some ascending steps until now."""
         runs, old = self.runs.take(steps, axis=2), int(steps.searchsorted(self.waiting))
-        runs[:, :, :old] = _product(self.runs[:, :, self.waiting], runs[:, :, :old])
+        if old:
+            runs[:, :, :old] = _product(self.runs[:, :, self.waiting], runs[:, :, :old])
         count = len(self._powers)
         mixing = runs[0].transpose(0, 2, 1).copy()
         if count > 1:  # The power 0 has the momentum over the root, and the power 1 has it alone.
@@ -109,7 +109,7 @@ def _continued_fraction(moments: Floats) -> Floats:
     with np.errstate(all="ignore"):
         quotients, differences = moments[1:] / moments[:-1], np.zeros_like(found)
         for at in range(0, len(found), 2):
-            differences = np.diff(quotients, axis=0) + differences[1 : len(quotients)]
+            differences = quotients[1:] - quotients[:-1] + differences[1 : len(quotients)]
             found[at], found[at + 1 : at + 2] = quotients[0], differences[:1]
             quotients = quotients[1:-1] * differences[1:] / differences[:-1]
     # A short run ends its fraction early, and leaves noise beyond, harmless unless it is negative.

@@ -7,7 +7,7 @@ import torch
 
 from nd.optim.front import IRREGULAR
 from nd.tables.core import TableCore
-from opreg.storage import RowSlices
+from opreg.storage import Storage
 
 # Compares a list of tensors with an earlier one in a single native call, and holds neither. It is
 # not public, so everything works without it, more slowly.
@@ -24,7 +24,7 @@ class TableTensor(torch.Tensor):
     def _table_to_step(self) -> TableCore | None:
         return None
 
-    def _slices(self) -> RowSlices | None:
+    def _slices(self) -> Storage | None:
         """A gradient as its lookups left it, if it still is."""
         return None
 

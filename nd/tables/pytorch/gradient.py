@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,15 +14,27 @@ from torch.utils.dlpack import from_dlpack
 
 from nd.optim.pytorch.layouts import TableTensor
 from nd.tables.pytorch.memory import as_pytorch_runs, dense_of, never_compiled
+from opreg import Array
 from opreg.device.context import activated, array_module
 from opreg.kernel.rows import sum_rows
-from opreg.storage import RowSlices
+from opreg.storage import Dense, RowSlices, RowSparse
+
+Part = RowSlices | RowSparse
+
+
+def own_part(slices: RowSlices, borrowed: Dense) -> Part:
+    """The slices in memory of their own, since whoever made `borrowed` may write to it later."""
+    if 2 * slices.rows.spec.size <= slices.values.spec.shape[0]:  # Their sums are much smaller.
+        return slices.summed()
+    if slices.values is borrowed:
+        slices.values = Dense.copy_of(borrowed.array)
+    return slices
 
 
 class Pending:
     """The sum of some row slices, until it is made `real`."""
 
-    def __init__(self, parts: list[RowSlices], sparse: bool, like: torch.Tensor) -> None:
+    def __init__(self, parts: list[Part], sparse: bool, like: torch.Tensor) -> None:
         self.parts, self.sparse = parts, sparse
         self.shape, self.ctx = parts[0].spec.shape, parts[0].spec.ctx
         self.dtype, self.device = like.dtype, like.device
@@ -29,29 +42,36 @@ class Pending:
         """The values of the only part, if it has each row once and nothing else shares it."""
         self.real: torch.Tensor | None = None
 
-    def merged(self) -> RowSlices:
+    def merged(self) -> Part:
         """All of it as one part."""
         if len(self.parts) > 1:
-            self._sum_each_part()
+            sums, rows = self._sums_of_parts()
+            with as_pytorch_runs(self.ctx):
+                self.parts = [RowSlices.from_parts(dense_of(sums), rows, self.shape)]
         return self.parts[0]
 
     def summed(self) -> torch.Tensor:
         """A row for each one that is listed. Writes to it change the gradient."""
         if self.sums is None:
             self.merged()
-            self.sums = self._sum_each_part()
+            self.sums, rows = self._sums_of_parts()
+            self.parts = [RowSparse(dense_of(self.sums), Dense.adopt(rows), self.shape)]
         return self.sums
 
-    def _sum_each_part(self) -> torch.Tensor:
+    def _sums_of_parts(self) -> tuple[torch.Tensor, Array]:
+        """The summed values of each part, end to end, and their rows."""
         bounds = [0, *itertools.accumulate(part.rows.spec.size for part in self.parts)]
         with torch.inference_mode(False):
             sums = torch.empty((bounds[-1], self.shape[1]), dtype=self.dtype, device=self.device)
         with as_pytorch_runs(self.ctx), activated(self.ctx):
             for part, (start, stop) in zip(self.parts, itertools.pairwise(bounds), strict=True):
-                sum_rows(part.values, part.groups, dense_of(sums[start:stop]))
+                own = dense_of(sums[start:stop])
+                if isinstance(part, RowSlices):
+                    sum_rows(part.values, part.groups, own)
+                else:
+                    own.array[...] = part.values.array
             rows = array_module(self.ctx).concatenate([part.rows.array for part in self.parts])
-            self.parts = [RowSlices.from_parts(dense_of(sums), rows, self.shape)]
-        return sums
+        return sums, rows
 
     def add(self, other: Pending) -> None:
         self.parts, self.sparse = self.parts + other.parts, self.sparse and other.sparse
@@ -62,7 +82,7 @@ class Pending:
             self.summed()
 
     def clear(self) -> None:
-        self.parts, self.sums = [RowSlices.empty(self.parts[0].spec)], None
+        self.parts, self.sums = [RowSparse.empty(self.parts[0].spec.but(stype="row_sparse"))], None
 
     def realized(self) -> torch.Tensor:
         """The tensor that PyTorch's own layer would have made, which stands for it from now on."""
@@ -96,7 +116,7 @@ class TableGradient(TableTensor):
     def _plain(self) -> torch.Tensor:
         return self._pending.realized()
 
-    def _slices(self) -> RowSlices | None:
+    def _slices(self) -> Part | None:
         return self._pending.merged() if self._pending.real is None else None
 
     @classmethod
@@ -156,8 +176,8 @@ def _zero(func: Any, gradient: Any) -> Any:
 
 
 def _are_alike(first: Any, other: Any) -> bool:
-    both = _is_pending(first) and _is_pending(other)
-    return both and first._pending.parts[0].spec is other._pending.parts[0].spec
+    kind = operator.attrgetter("_pending.shape", "_pending.dtype", "_pending.device")
+    return _is_pending(first) and _is_pending(other) and kind(first) == kind(other)
 
 
 def _add(func: Any, first: Any, other: Any = None, *more: Any, **keywords: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from nd.tables.pytorch.gradient import Pending, TableGradient
+from nd.tables.pytorch.gradient import Pending, TableGradient, own_part
 from nd.tables.pytorch.memory import as_pytorch_runs, dense_of, never_compiled
 from nd.tables.pytorch.watched import Watched
 from operators.layers.embedding_bag import Bags
@@ -60,9 +60,10 @@ class _Lookup(torch.autograd.Function):
             grad = grad.reshape(len(bags.bounds) - 1, shape[1])
             if torch.is_grad_enabled():
                 return _differentiable(bags, grad, shape, ctx.sparse), None, None, None, None
-            # Whoever made grad may write to it before the step.
-            own = Dense.copy_of(dense_of(grad).array)
-            pending = Pending([bags.table_gradient(own, shape)], ctx.sparse, grad)
+            given = dense_of(grad)
+            pending = Pending(
+                [own_part(bags.table_gradient(given, shape), given)], ctx.sparse, grad
+            )
         # DistributedDataParallel asks in native code whether a gradient is sparse.
         real = (
             ctx.sparse and torch.distributed.is_available() and torch.distributed.is_initialized()
