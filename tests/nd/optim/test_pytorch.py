@@ -196,12 +196,15 @@ def test_autograd_notices_each_step(rows):
     assert idle._version == 0
 
 
-def test_pytorchs_thread_count_is_followed(monkeypatch):
+@pytest.mark.parametrize("openmp", [False, True])
+def test_pytorchs_thread_count_is_followed(openmp, monkeypatch):
     helpers = []
+    if not openmp:
+        monkeypatch.setattr("nd.optim.pytorch.threads._entry", [])
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     monkeypatch.setattr(threads, "offer", lambda count, *_: helpers.append(count))
     train(DROP_IN, start(DROP_IN, "SGD", [(1 << 20,)]), [0])
-    assert helpers == [2]
+    assert helpers == ([] if openmp else [2])  # With OpenMP, its own threads do the helping.
 
 
 def test_a_step_is_queued_on_pytorchs_current_stream(monkeypatch):
