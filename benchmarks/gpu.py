@@ -15,7 +15,7 @@ from opreg.core.dtypes import FLOAT16, FLOAT32
 from opreg.core.inference import SHAPE, TYPE, refine
 from opreg.core.params import REQUIRED
 from opreg.device.context import array_module
-from opreg.kernel.expression import Level
+from opreg.kernel.expression import Axes, Level
 from opreg.rules.update_rule import UpdateRule
 
 WIDTH, ROUNDS = 1024, 5
@@ -52,7 +52,7 @@ def update_ops():
 
 
 def update_step(op, shape):
-    """A dense update in place, and the bytes that its kernel reads and writes."""
+    """A dense update in place, and the bytes that its kernels read and write."""
     keywords = {p.name: 0.01 if p.name == "lr" else 1 for p in op.params if p.default is REQUIRED}
     params = op.parse(keywords)
     others, outputs = [None] * (len(op.inputs_for(params)) - 1), [None] * len(op.rule.outputs)
@@ -63,13 +63,16 @@ def update_step(op, shape):
     arrays = [nd.full(s or 1, 1, opreg.gpu(), d) for s, d in zip(shapes, dtypes, strict=True)]
     update = functools.partial(function_of(op), *arrays, **keywords)
     results = update()
-    out = [arrays[0], *results[1:]] if isinstance(results, list) else arrays[0]
+    first, *others = results if isinstance(results, list) else [results]
+    in_place = (first.shape, first.dtype) == (arrays[0].shape, arrays[0].dtype)
+    out = [arrays[0] if in_place else first, *others]
 
-    kernel = op.rule.kernel(op.name, params, dtypes, None)
-    touched = [node.value for node in kernel.nodes if node.name == "load"]
-    operands = [kernel.operands[at] for at in touched + [at for at, _ in kernel.stores]]
+    stages, operands = op.rule.stages(op.name, params, dtypes, None), []
+    for kernel in (stage.kernel for stage in stages if stage.over is Axes.ELEMENT):
+        touched = [node.value for node in kernel.nodes if node.name == "load"]
+        operands += [kernel.operands[at] for at in touched + [at for at, _ in kernel.stores]]
     each = sum(operand.dtype.itemsize for operand in operands if operand.level is Level.ELEMENT)
-    return functools.partial(update, out=out), each * int(np.prod(shape))
+    return functools.partial(update, out=out if others else out[0]), each * int(np.prod(shape))
 
 
 def optimizer_step(make, sizes, device):
@@ -93,12 +96,20 @@ def against_copy(ops, elements, calls):
     print(f"| Update of {shape[0] * WIDTH:,} elements | ms | GB/s | Of the copy | {TARGET:.0%} |")
     print("|---|--:|--:|--:|---|")
     print(f"| device-to-device copy | {seconds * 1e3:.3f} | {bandwidth / 1e9:.0f} | | |")
+    failures = []
     for op in ops:
-        step, size = update_step(op, shape)
-        seconds = seconds_of(step, calls)
+        try:
+            step, size = update_step(op, shape)
+            seconds = seconds_of(step, calls)
+        except Exception as error:  # The other ops are still worth timing.
+            failures.append(error)
+            print(f"| {op.name} | | | | FAILED |", flush=True)
+            continue
         share = size / seconds / bandwidth
         figures = f"{seconds * 1e3:.3f} | {size / seconds / 1e9:.0f} | {share:.0%}"
         print(f"| {op.name} | {figures} | {verdict(share >= TARGET)} |", flush=True)
+    if failures:
+        raise ExceptionGroup("some updates could not be timed", failures)
 
 
 def by_rows(elements, calls):
