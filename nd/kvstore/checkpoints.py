@@ -18,7 +18,7 @@ from nd.kvstore.shards import Part, prepare_load, write_shard
 from nd.kvstore.tables import ShardedTable
 from nd.kvstore.world import World
 from opreg.core.errors import OpregOSError, OpregTypeError, OpregValueError, placed
-from opreg.core.files import PathLike, naming, reading, replacing
+from opreg.core.files import PathLike, naming, reading, replacing, sync
 from opreg.core.text import parse_json
 
 FORMAT, VERSION, MANIFEST = "opreg.sharded", 1, "checkpoint.json"
@@ -68,24 +68,14 @@ def _commit(shards: Path, names: list[str], manifest: dict[str, Any]) -> None:
     with naming(shards):
         if missing := set(names) - set(os.listdir(shards)):
             raise OpregOSError(f"rank 0 cannot see {min(missing)}; the ranks must share the folder")
-        _flush(shards)
+        sync(shards)
     with replacing(shards.parent / MANIFEST) as file:
         file.write(json.dumps(manifest, indent=1).encode())
     with naming(shards.parent):
-        _flush(shards.parent)
+        sync(shards.parent)
         for old in shards.parent.iterdir():
             if old != shards and _SHARDS.fullmatch(old.name):
                 shutil.rmtree(old, ignore_errors=True)
-
-
-def _flush(folder: Path) -> None:
-    """Makes the names in a folder last through a power cut, where the system can."""
-    if hasattr(os, "O_DIRECTORY"):
-        descriptor = os.open(folder, os.O_DIRECTORY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def load_checkpoint(folder: PathLike, parts: Mapping[str, Part]) -> Any:

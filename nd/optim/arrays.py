@@ -18,6 +18,8 @@ class Arrays:
 
     def storage(self, array: Any) -> Dense:
         if isinstance(array, Watched):
+            if column := array._table.column_of(array):
+                return column
             array._table.settle()
             return array._unwatched
         storage = storage_of(array)
@@ -34,7 +36,7 @@ class Arrays:
         return storage_of(array)
 
     def zeros(self, param: Any, shape: Shape, dtype: DType) -> Any:
-        return wrap(zeros(storage_of(param).spec.but(shape=shape, dtype=dtype)))
+        return wrap(zeros(self.storage(param).spec.but(shape=shape, dtype=dtype)))
 
     def counter(self, cell: Any) -> Any:
         return cell

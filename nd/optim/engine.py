@@ -15,6 +15,7 @@ from nd.optim.front import Front
 from nd.optim.method import Method, Setup
 from nd.optim.roster import Roster
 from nd.optim.states import same_objects
+from nd.tables.core import Trainer
 from opreg.core.errors import placed
 from opreg.device.context import CPU
 from opreg.runtime.totals import number_in, zeroed
@@ -35,6 +36,13 @@ class Engine:
     def grad_norm(self) -> float | None:
         return None if self._squares is None else math.sqrt(number_in(self._squares))
 
+    def enrol(self, groups: Sequence[Mapping[str, Any]], states: MutableMapping[Any, Any]) -> None:
+        """Tells the tables where their states are, as some must grow before the next step."""
+        for group in groups:
+            for param in group["params"]:
+                if table := self._front.table(param):
+                    table.enrol(Trainer(self._method, self._front, group, states, param))
+
     def step(
         self,
         groups: Sequence[Mapping[str, Any]],
@@ -53,6 +61,7 @@ class Engine:
         # Only a step that ends gives it back, so nothing of a refused or broken one lingers.
         roster, self._roster = self._roster, None
         if not (roster and roster.holds(outline, groups, states)):
+            self.enrol(groups, states)
             roster = Roster(self._front, outline, groups, self.sparse)
         update, step = roster.fed(setups, groups, states)
         skips = any(setup.skips for setup in setups[:1])

@@ -60,6 +60,7 @@ class Optimizer(HasMethod):
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields, _engine=Engine(self._method, _ARRAYS))
+        self._engine.enrol(self.param_groups, self.state)
 
     @property
     def grad_norm(self) -> float | None:
@@ -80,6 +81,7 @@ class Optimizer(HasMethod):
             listed = vars(self).get("_listed") or _Listed(self.param_groups)
             listed.check(group, len(self.param_groups))
         self.param_groups.append(group)
+        self._engine.enrol([group], self.state)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops every gradient, or fills it with zeros."""
@@ -154,6 +156,7 @@ class Optimizer(HasMethod):
             self.state[param].update(
                 {k: v if k == STEP else make(v, param) for k, v in state.items()}
             )
+        self._engine.enrol(self.param_groups, self.state)
 
 
 def _shape_of(array: Any) -> Shape:

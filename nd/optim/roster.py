@@ -83,9 +83,13 @@ class Roster:
             update, storages = self._prepare(setups, groups, states, survey)
             self._update = update
         for at, visit in self._visits.items():
-            visit.begin(storages.get(at))
+            if gradient := visit.begin(storages.get(at)):
+                storages[at] = gradient
             (self._sparse.add if visit.table.sparse else self._sparse.discard)(self._params[at])
-        return update, update.prepared.feed(survey.addresses, storages)
+        step = update.prepared.feed(survey.addresses, storages)
+        for visit in self._visits.values():
+            step = visit.table.guarded(step)
+        return update, step
 
     def _plan_visits(
         self,
@@ -104,12 +108,14 @@ class Roster:
             setup = setups[number]
             with placed(label_of(groups[number], number, within)):
                 self._front.table(self._params[at])
+                if at not in self._members:
+                    table.make_states(setup)
                 member = self._members.get(at) or self._admit(setup, at, states)
             able = LAZY in member.op.params_by_name
             visit = self._visits[at] = Visit(
                 table,
                 member.trained,
-                setup.recipe.idle(int(self._counts.item(at)) + 1),
+                setup.recipe.idle(int(self._counts.item(at)) + 1) if able else None,
                 lazy=able and bool(setup.recipe.keywords(1).get(LAZY, True)),
                 watched=sharing[table] == 1 and table.watch(member.states),
             )

@@ -21,8 +21,8 @@ from opreg.kernel.program import Kernel, Launch, Operand, Reach, load
 from opreg.kernel.rounding import rounds_to
 from opreg.rules.idle import Idle
 from opreg.storage import Dense, group_rows
+from opreg.storage.id_map import spans
 
-BLOCK = 1 << 18  # rows that are settled at a time, which bounds their indexes
 _LARGE = 1e12  # The fraction has reached its limit long before, and stays clear of overflow.
 
 
@@ -38,16 +38,13 @@ class Trained(NamedTuple):
 class Lag:
     """How far behind each row is. It holds all that it needs, and so outlives any optimizer."""
 
-    def __init__(self, trained: Trained, idle: Idle) -> None:
-        self.trained, spec = trained, trained.weight.spec
-        self.marks = np.zeros(spec.shape[0], np.int32)
+    def __init__(self, trained: Trained, history: History, marks: NDArray[np.int32]) -> None:
+        self.trained, self.history, spec = trained, history, trained.weight.spec
+        self.marks = marks
         """For each row, how many of the history's steps it has taken."""
-        # A full history makes all rows settle, which then comes to about 128 rows a step.
-        capacity = min(max(spec.shape[0] // 128, 1 << 10), 1 << 16)
-        self.history = History(idle, widened(spec.dtype), capacity)
-        kernel = catch_up_kernel(idle.form, spec.dtype)
+        kernel = catch_up_kernel(history.form, spec.dtype)
         self._executable = executable_for(kernel, spec.ctx)
-        states = [trained.states[name] for name in _state_names(idle.form)]
+        states = [trained.states[name] for name in _state_names(history.form)]
         self._arrays = [trained.weight, *states, *filter(None, [trained.master])]
         self._columns: list[Dense] = []
 
@@ -72,12 +69,12 @@ class Lag:
         if len(behind):
             self._make_up(group_rows(behind, len(self.marks)).rows.array)
 
-    def settle(self) -> None:
-        """Brings every row up to date."""
-        for start in range(0, len(self.marks), BLOCK):
-            behind = np.flatnonzero(self.marks[start : start + BLOCK] != self.history.steps)
+    def settle(self, count: int) -> None:
+        """Brings so many rows, from the first, up to date."""
+        for span in spans(count):
+            behind = np.flatnonzero(self.marks[span] != self.history.steps)
             if len(behind):
-                self._make_up(behind + start)
+                self._make_up(behind + span.start)
 
     def _make_up(self, rows: NDArray[np.int64]) -> None:
         spec, marks = self.trained.weight.spec, self.marks.take(rows)

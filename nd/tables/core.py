@@ -1,10 +1,14 @@
 """What a table is on either front: rows that lookups bring up to date, and steps leave behind."""
 
-from collections.abc import Sequence
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from nd.tables.catch_up import Lag, Trained
-from nd.tables.history import why_inexact
+from nd.tables.history import History, why_inexact
 from opreg import Array
 from opreg.core.dtypes import widened
 from opreg.core.forking import forkable_lock
@@ -12,9 +16,24 @@ from opreg.device.context import activated
 from opreg.rules.idle import Idle
 from opreg.storage import Dense, RowSlices, RowSparse, Storage, checked_indices
 
+if TYPE_CHECKING:
+    from nd.optim.front import Front
+    from nd.optim.method import Method, Setup
+    from opreg.runtime.compute import Step
+
 LISTED_ROWS, CATCH_UP, EVERY_ROW = "listed rows", "catch-up", "every row"
 
-_writing = forkable_lock()  # A read may write, and threads that only read expect to be safe.
+writing = forkable_lock()  # A read may write, and threads that only read expect to be safe.
+
+
+class Trainer(NamedTuple):
+    """An optimizer, as one of its parameters sees it."""
+
+    method: Method
+    front: Front
+    group: Any
+    states: MutableMapping[Any, Any]
+    param: Any
 
 
 class TableCore:
@@ -29,23 +48,35 @@ class TableCore:
         """None while every row is up to date."""
         self.update_path: str | None = None
 
-    def locate(self, ids: Array) -> Array:
+    @property
+    def count(self) -> int:
+        """How many of the weight's rows, from the first, are in use."""
+        return self.weight.spec.shape[0]
+
+    def locate(self, ids: Array, training: bool = True) -> Array:
         """The weight's row for each id, flat and checked. Those rows are then up to date."""
         with activated(self.weight.spec.ctx):
-            rows = checked_indices(ids, self.weight.spec.shape[0], "id")
+            rows = checked_indices(ids, self.count, "id")
         self._catch_up(rows)
         return rows
 
     def _catch_up(self, rows: Array) -> None:
-        with _writing:
+        with writing:
             if self.lag:
                 self.lag.catch_up(rows)
 
     def settle(self) -> None:
-        """Brings every row of the weight and of its states up to date."""
-        with _writing:
+        """Readies the weight and its states for a read or a write of any row."""
+        self.end_lag()
+
+    def begin_lag(self, trained: Trained, history: History) -> None:
+        self.lag = Lag(trained, history, np.zeros(self.count, np.int32))
+
+    def end_lag(self) -> None:
+        """Brings every row up to date."""
+        with writing:
             if self.lag:
-                self.lag.settle()
+                self.lag.settle(self.count)
                 self.lag = None
 
     def watch(self, states: Sequence[Any]) -> bool:
@@ -55,10 +86,45 @@ class TableCore:
     def follow(self, trained: Trained, idle: Idle | None, rows: Array) -> None:
         """Readies the rows that a step will update. idle is given if the rest are to catch up."""
         if self.lag and not (idle and self.lag.can_follow(trained, idle)):
-            self.settle()
+            self.end_lag()
         self._catch_up(rows)
         if idle and not self.lag:
-            self.lag = Lag(trained, idle)
+            spec = trained.weight.spec
+            capacity = History.capacity_for(spec.shape[0])
+            self.begin_lag(trained, History(idle, widened(spec.dtype), capacity))
+
+    # The rest matters to a table whose rows are not at the places of their ids.
+
+    def row_of(self, id_: int) -> int | None:
+        """The weight's row for an id, if it has one."""
+        return id_
+
+    def gradient_rows(self, rows: Array) -> Callable[[Array], Array]:
+        """For the backward pass of a lookup: from its rows to those that the gradient lists."""
+        return lambda listed: listed
+
+    def note_changes(self, rows: Array) -> None:
+        """Is told before located rows are written."""
+
+    def enrol(self, trainer: Trainer) -> None:
+        """Is told of an optimizer that has been made for it, has loaded, or is about to step."""
+
+    def make_states(self, setup: Setup) -> None:
+        """May put states of its own into that optimizer's dict, which then makes none."""
+
+    def column_of(self, array: object) -> Dense | None:
+        """The memory of the weight or of such a state, whose rows may be behind."""
+        return None
+
+    def placed(self, gradient: RowSlices | RowSparse) -> RowSlices | RowSparse:
+        """The gradient of a step on the listed rows, with the weight's rows for its own."""
+        return gradient
+
+    def guarded(self, step: Step) -> Step:
+        return step
+
+    def stepped(self, idle: Idle | None) -> None:
+        """Is told of a step, and of its closed form for other rows if they move and it has one."""
 
 
 class Visit:
@@ -75,6 +141,7 @@ class Visit:
     ) -> None:
         """lazy says that the rule can leave rows out, and watched that every read will be seen."""
         self.table, self._trained, self._idle = table, trained, None
+        self._others = None if table.sparse and lazy else idle
         if (table.sparse and lazy) or (idle and idle.changes_nothing):
             self.path = LISTED_ROWS
         elif reason := _why_every_row(trained, idle):
@@ -89,17 +156,24 @@ class Visit:
         """Whether the update is to visit only the rows that the gradient lists."""
         return self.path in (LISTED_ROWS, CATCH_UP)
 
-    def begin(self, gradient: Storage | None) -> None:
-        """Takes the gradient, if it is not a plain dense one. It changes nothing visible."""
-        if isinstance(gradient, RowSlices | RowSparse):
+    def begin(self, gradient: Storage | None) -> Storage | None:
+        """Takes the gradient, if it is not a plain dense one, and returns the one to step by.
+
+        It changes nothing visible.
+        """
+        if not isinstance(gradient, RowSlices | RowSparse):
+            self.path, self._idle = f"{EVERY_ROW}: the gradient is dense", None
+        elif self.listed:
+            gradient = self.table.placed(gradient)
             self._rows = gradient.rows.array
             self.table.follow(self._trained, self._idle, self._rows)
-        else:
-            self.path, self._idle = f"{EVERY_ROW}: the gradient is dense", None
-            self.table.settle()
+            return gradient
+        self.table.settle()
+        return gradient
 
     def end(self) -> None:
         self.table.update_path = self.path
+        self.table.stepped(self._others)
         if self._idle and self.table.lag:
             self.table.lag.advance(self._idle, self._rows)
 

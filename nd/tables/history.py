@@ -62,6 +62,11 @@ class History:
         self.runs = np.empty((len(self._powers) + len(idle.kept), 2, capacity + 1, 2))
         self.runs[:, :, 0] = np.eye(2)
 
+    @staticmethod
+    def capacity_for(rows: int) -> int:
+        """A full history makes all rows settle, which then comes to about 128 rows a step."""
+        return min(max(rows // 128, 1 << 10), 1 << 16)
+
     def append(self, idle: Idle) -> None:
         self._extend(self._matrices(idle), self.waiting, self.steps + 1)
         self.steps += 1

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from nd import random
+from nd import autograd, random
 from nd.arrays.handle import Handle, storage_of, wrap
 from nd.ndarray import NDArray
 from nd.runtime.invoke import call
+from nd.tables.keyed.arrays import KeyedArrayTable
+from nd.tables.keyed.entries import entries_of, put_entries
+from nd.tables.keyed.files import Options, Storable, make_table
 from nd.tables.watched import ArrayTable, Watched
+from operators.layers.embedding_bag import Bags
+from opreg import Array
 from opreg.core.dtypes import as_dtype, is_float
 from opreg.core.errors import OpregTypeError, OpregValueError, placed
+from opreg.core.files import PathLike
 from opreg.core.parsers import Bool, Int, parsed
-from opreg.device.context import Context, activated, moved
+from opreg.device.context import CPU, Context, activated, array_module, as_context, moved
+from opreg.device.randomness import generator
 from opreg.storage import Dense, converted
+from opreg.storage.id_map import Ids
+from opreg.storage.keyed import IDS
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
@@ -29,12 +39,26 @@ def _of_weight(name: str) -> Any:
     )
 
 
-class Table(Watched):
+def _plain(weight: Dense) -> ArrayTable:
+    table = ArrayTable()
+    table.weight = weight
+    return table
+
+
+def _random_seed() -> int:
+    return int(generator(CPU).integers(2**63))
+
+
+class Table(Watched, Storable):
     """A matrix whose rows are looked up by id, and whose step costs only as much as those rows.
 
     It starts as draws from the standard normal, and with a gradient attached. Give it to an
     optimizer of nd.optim. With sparse=False it trains to the numbers of a dense gradient; with
     sparse=True, a row moves only in the steps that look it up. Otherwise it is an NDArray.
+
+    With rows=None it is keyed: any int64 id gets a row when training first looks it up, and with a
+    `capacity` the rows unused for longest make way. With a `path` it lives in that folder's files.
+    In both cases a row starts from its id and `seed` alone, or as init(ids) gives it.
 
         table = nd.Table(1_000_000, 64)
         optimizer = nd.optim.AdamW([table])
@@ -48,22 +72,34 @@ class Table(Watched):
 
     def __init__(
         self,
-        rows: int,
+        rows: int | None,
         width: int,
         *,
         sparse: bool = False,
         dtype: DTypeLike = "float32",
         ctx: Context | None = None,
+        path: PathLike | None = None,
+        capacity: int | None = None,
+        seed: int | None = None,
+        init: Callable[[Ids], ArrayLike] | None = None,
     ) -> None:
         with placed("Table"):
-            shape = parsed("rows", Int(1), rows), parsed("width", Int(1), width)
-            self._begin(random.normal(shape=shape, dtype=as_dtype(dtype), ctx=ctx)._storage, sparse)
+            sparse, options = parsed("sparse", Bool(), sparse), Options(path, capacity, seed, init)
+            if options.needed(rows):
+                spec = (rows, width), as_dtype(dtype), as_context(ctx)
+                self._begin(make_table(KeyedArrayTable, *spec, options, _random_seed), sparse)
+            else:
+                shape = parsed("rows", Int(1), rows), parsed("width", Int(1), width)
+                weight = random.normal(shape=shape, dtype=as_dtype(dtype), ctx=ctx)._storage
+                self._begin(_plain(weight), sparse)
 
-    def _begin(self, weight: Dense, sparse: bool) -> None:
-        super().__init__(ArrayTable(weight), weight)
-        self._table.sparse = parsed("sparse", Bool(), sparse)
-        self._weight = wrap(weight)  # What the tape and lookups see: its rows may be behind.
+    def _begin(self, table: ArrayTable, sparse: bool) -> None:
+        super().__init__(table, table.weight)
+        table.sparse = sparse
+        self._weight = wrap(table.weight)  # What the tape and lookups see: its rows may be behind.
         self.attach_grad()
+        if isinstance(table, KeyedArrayTable):
+            table.attach(self)
 
     @classmethod
     def from_array(cls, values: NDArray | ArrayLike, sparse: bool = False) -> Table:
@@ -75,11 +111,33 @@ class Table(Watched):
             if len(source.spec.shape) != 2 or not source.spec.size:
                 raise OpregValueError(f"expected a matrix with rows, not shape {source.spec.shape}")
             table = cls.__new__(cls)
-            table._begin(converted(source, source.spec.but(stype="default")), sparse)  # type: ignore[arg-type]
+            weight = converted(source, source.spec.but(stype="default"))
+            table._begin(_plain(weight), parsed("sparse", Bool(), sparse))  # type: ignore[arg-type]
         return table
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self).from_array, (self.detach(), self.sparse)
+        table = self._table
+        if not isinstance(table, KeyedArrayTable) or table.limit is not None:
+            return type(self).from_array, (self.detach(), self.sparse)
+        options = Options(capacity=table.capacity, init=table.origin.init)
+        return type(self)._from_entries, (self.detach(), entries_of(table), self.sparse, *options)
+
+    @classmethod
+    def _from_entries(
+        cls, weight: NDArray, entries: Mapping[str, Array], sparse: bool, *options: Any
+    ) -> Table:
+        """Stored pickles name this method."""
+        named = Options(*options)._replace(seed=0)._asdict()
+        table = cls(
+            None, weight.shape[1], sparse=sparse, dtype=weight.dtype, ctx=weight.ctx, **named
+        )
+        put_entries(table._keyed(), storage_of(weight).buffer()[: len(entries[IDS])], entries)
+        return table
+
+    @property
+    def ids(self) -> NDArray:
+        """A copy of the ids that a keyed table has, in the order of its rows."""
+        return wrap(Dense.adopt(self._copy_of_ids()))
 
     shape, size, dtype, stype = map(_of_weight, ("shape", "size", "dtype", "stype"))
     context, ctx, grad, _entry = map(_of_weight, ("context", "ctx", "grad", "_entry"))
@@ -102,7 +160,13 @@ class Table(Watched):
     def lookup(self, ids: NDArray | ArrayLike) -> NDArray:
         """The row of each id. An id out of range is an error."""
         with placed("Table.lookup"):
-            return self._called("Embedding", self._located(ids), self._weight)
+            rows, known = self._located(ids)
+            found = self._called("Embedding", rows, self._reached(rows, known))
+            if known is None:
+                return found
+            mask = wrap(Dense.adopt(known[..., None].repeat(self.shape[1], -1)))
+            masked: NDArray = call("where", mask, found, call("zeros_like", found))
+            return masked
 
     __call__ = lookup
 
@@ -118,7 +182,17 @@ class Table(Watched):
         `weights` has a factor for each id. An empty bag gives zeros.
         """
         with placed("Table.pool"):
-            inputs = [self._located(ids), self._beside(offsets), self._weight]
+            (rows, known), starts = self._located(ids), self._beside(offsets)
+            weight = self._reached(rows, known)
+            if known is not None and known.ndim == 1:
+                xp, flat = array_module(self.context), rows._storage.array
+                with activated(self.context):
+                    bags = Bags.checked(xp, flat, starts._storage.array, None, mode).only(known)
+                    places = wrap(Dense.adopt(xp.flatnonzero(known)))
+                rows, starts = wrap(Dense(bags.ids)), wrap(Dense(bags.bounds[:-1]))
+                if weights is not None and weights.shape == known.shape:
+                    weights = call("take", weights, places)
+            inputs = [rows, starts, weight]
             inputs += [] if weights is None else [weights]
             return self._called("EmbeddingBag", *inputs, mode=mode)
 
@@ -133,7 +207,16 @@ class Table(Watched):
         given = storage_of(values).to_dense() if isinstance(values, Handle) else np.asarray(values)
         return wrap(Dense.copy_of(moved(given, self.context)))
 
-    def _located(self, ids: NDArray | ArrayLike) -> NDArray:
-        given = self._beside(ids)
+    def _located(self, ids: NDArray | ArrayLike) -> tuple[NDArray, Array | None]:
+        """A row for each id. If some have none, they get row 0, and a mask tells the others."""
+        given, training = self._beside(ids), autograd.is_training()
         with activated(self.context):
-            return wrap(Dense(self._table.locate(given._storage.array).reshape(given.shape)))
+            rows = self._table.locate(given._storage.array, training).reshape(given.shape)
+            if training or (known := rows >= 0).all():
+                return wrap(Dense(rows)), None
+            return wrap(Dense.adopt(rows * known)), known
+
+    def _reached(self, rows: NDArray, known: Array | None) -> NDArray:
+        """The weight, as a lookup of these rows is to see it."""
+        table = self._table
+        return table.reached(rows, known) if isinstance(table, KeyedArrayTable) else self._weight

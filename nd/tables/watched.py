@@ -24,9 +24,8 @@ class _Loan:
 class ArrayTable(TableCore):
     """The table behind a Table, and an optimizer's states for it."""
 
-    def __init__(self, weight: Dense) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.weight = weight
         self._loans: weakref.WeakSet[_Loan] = weakref.WeakSet()
 
     def lend(self, dense: Dense) -> Dense:

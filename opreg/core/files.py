@@ -72,3 +72,13 @@ def _copy_access(old: os.stat_result, path: Path) -> None:
         with contextlib.suppress(OSError):
             os.chown(path, *owners)
     os.chmod(path, stat.S_IMODE(old.st_mode))
+
+
+def sync(path: PathLike) -> None:
+    """Makes a file's content, or a folder's names, last through a power cut, where that can be."""
+    if hasattr(os, "O_DIRECTORY"):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

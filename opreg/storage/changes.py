@@ -1,5 +1,7 @@
 """What has happened to a table's rows since its last save."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from opreg.storage.id_map import Ids, distinct
@@ -30,8 +32,16 @@ class Log:
         return self._parts[0]
 
 
-class Changes:
-    """The places that were written and the ids that were evicted since the save named `since`."""
+class Save(NamedTuple):
+    """Some rows that were written to a checkpoint together."""
 
-    def __init__(self, since: str) -> None:
-        self.since, self.written, self.evicted = since, Log(), Log()
+    name: str
+    files: int
+    rows: int
+
+
+class Changes:
+    """The places that were written and the ids that were evicted since some saves."""
+
+    def __init__(self, saves: list[Save]) -> None:
+        self.saves, self.written, self.evicted = saves, Log(), Log()

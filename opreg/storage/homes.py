@@ -1,8 +1,5 @@
 """Where the columns of Rows live. This Home is memory; a Folder is files."""
 
-import contextlib
-from collections.abc import Iterator
-
 from opreg.core.annotations import Array
 from opreg.core.dtypes import DType
 from opreg.core.inference import Shape
@@ -31,7 +28,11 @@ class Home:
     def touch(self) -> None:
         """Is told before a column is written."""
 
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
-        """Surrounds writes that make sense only together."""
-        yield
+    def begin(self) -> None:
+        """Is told before writes that make sense only together."""
+
+    def end(self) -> None:
+        """Is told once they have all been made, and never if they were interrupted."""
+
+    def clear(self) -> None:
+        """Forgets every column."""

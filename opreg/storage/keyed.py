@@ -1,6 +1,7 @@
 """Rows for any int64 id, which are added as the ids arrive."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -9,12 +10,13 @@ from opreg.core.dtypes import INT64
 from opreg.core.errors import OpregValueError
 from opreg.core.forking import forkable_lock
 from opreg.device.context import CPU, Context, activated, moved
+from opreg.device.memory import note_writes
 from opreg.storage.base import Dense
 from opreg.storage.homes import Home
 from opreg.storage.id_map import MAX_KEYS, IdMap, Ids, distinct
 from opreg.storage.indices import checked_indices, checked_keys
 from opreg.storage.recency import Recency
-from opreg.storage.rows import Column, Rows
+from opreg.storage.rows import Rows
 
 IDS, LAST_USED = "ids", "last_used"
 _lock = forkable_lock()  # The native loops let other threads run.
@@ -32,7 +34,7 @@ class KeyedRows(Rows):
         ctx: Context = CPU,
         home: Home | None = None,
         *,
-        size: int = 0,
+        size: int = 1,
         limit: int | None = None,
         capacity: int | None = None,
     ) -> None:
@@ -40,12 +42,16 @@ class KeyedRows(Rows):
         self.size, self.limit, self.capacity = size, limit, capacity
         self.on_growth: Callable[[], None] = lambda: None
         """Is called once the columns have been replaced by longer ones."""
+        self.on_eviction: Callable[[Ids], None] = lambda places: None
+        """Is given the places that are about to pass to other ids, and may raise."""
         self.books = {
-            name: Column(Dense(self.home.column(name, (size,), INT64, CPU), owned=True), 0)
+            name: self.opened(name, (), INT64, 0, CPU)
             for name in ((IDS,) if capacity is None else (IDS, LAST_USED))
         }
         """The columns that the map keeps for itself."""
         self._map, self._recency = IdMap(self.home), Recency()
+        self.in_order = False
+        """Whether fill() has put each id at the place of its number."""
 
     @property
     def ids(self) -> Ids:
@@ -72,20 +78,14 @@ class KeyedRows(Rows):
         ids = moved(ids, CPU)
         ids = checked_keys(ids) if self.limit is None else checked_indices(ids, self.limit, "id")
         with _lock:
-            places = self._admitted(ids, {}) if add else self._map.find(self.ids, ids)
+            places = self._admitted(ids) if add else self._map.find(self.ids, ids)
         return moved(places, self.ctx)
 
-    def put(self, ids: Ids, values: Mapping[str, Array]) -> None:
-        with _lock:
-            # The rows are about to be written, so their initial values need not be worked out.
-            self._admitted(ids, dict.fromkeys(values, 0))
-            super().put(ids, values)
-
-    def _admitted(self, ids: Ids, initial: Mapping[str, Array]) -> Ids:
+    def _admitted(self, ids: Ids) -> Ids:
         places = self._map.find(self.ids, ids)
         if len(places) and places.min() < 0:
             absent = places < 0
-            self._add(distinct(missing := ids[absent]), places, initial)
+            self._add(distinct(missing := ids[absent]), places)
             places[absent] = self._map.find(self.ids, missing)
         if self.capacity is not None:
             self._use(places)
@@ -95,48 +95,40 @@ class KeyedRows(Rows):
         self.note_changes(places)
         self._recency.use(self._book(LAST_USED), places)
 
-    def _add(self, ids: Ids, wanted: Ids, initial: Mapping[str, Array]) -> None:
+    def _add(self, ids: Ids, wanted: Ids) -> None:
         """Adds distinct ids, sparing the places that are wanted. All that may fail comes first."""
-        count = self.count + len(ids)
-        if self.capacity is not None and count > self.capacity:
-            wanted, count = wanted[wanted >= 0], self.capacity
-            crowded = len(ids) + len(wanted) > count
-            if crowded and (needed := len(ids) + len(distinct(wanted))) > count:
-                raise OpregValueError(
-                    f"{needed} distinct ids are needed at once, but the capacity is {count}"
-                )
-        values = self.initial_rows(ids, initial)
+        self.home.touch()
+        count = min(self.count + len(ids), self.capacity or MAX_KEYS + 1)
+        places, victims = np.arange(self.count, count), ids[:0]
+        if len(places) < len(ids):
+            victims = self._victims(len(ids), len(ids) - len(places), wanted[wanted >= 0])
+            places = np.concatenate([places, victims])
+        values = [column.first_rows(ids) for column in self.columns.values()]
         self.reserve(count)
         self._map.make_room(self.ids, len(ids))
-        places = np.arange(self.count, count)
-        with self.home.writing():
-            if evicted := len(ids) - len(places):
-                places = np.concatenate([places, self._evict(evicted, wanted)])
-            self.note_changes(places)
-            target = places if evicted else slice(self.count, count)
-            for name, column in self.columns.items():
-                column.write(target, values[name])
-            self._book(IDS)[target], self.count = ids, count
-            self._map.insert(ids, places)
+        self.home.begin()
+        self.note_changes(places)
+        self.moves += bool(len(victims))
+        if self.changes:
+            self.changes.evicted.add(self.ids[victims])
+            if self.changes.evicted.at_least > count:
+                self.changes = None
+        target = places if len(victims) else slice(self.count, count)
+        for column, rows in zip(self.columns.values(), values, strict=True):
+            column.write(target, rows)
+        self._book(IDS)[target], self.count = ids, count
+        self._map.insert(ids, places)
+        self.home.end()
 
-    def initial_rows(self, ids: Ids, given: Mapping[str, Array]) -> dict[str, Array]:
-        """For each column but the given ones, a number or a row for each id."""
-        values = dict(given)
-        for name, column in self.columns.items():
-            if name not in values and not isinstance(initial := column.initial, str):
-                rows = initial(ids) if callable(initial) else initial
-                values[name] = np.asarray(rows, column.dense.spec.dtype)[()]
-        copies = self.columns.keys() - values.keys()
-        return values | {name: values[str(self.columns[name].initial)] for name in copies}
-
-    def _evict(self, count: int, spared: Ids) -> Ids:
+    def _victims(self, arriving: int, count: int, spared: Ids) -> Ids:
+        if count + len(spared) > self.count and count + len(distinct(spared)) > self.count:
+            raise OpregValueError(
+                f"{arriving + len(distinct(spared))} distinct ids are needed at once, "
+                f"but the capacity is {self.capacity}"
+            )
         self._use(spared)
         places = self._recency.oldest(self._book(LAST_USED)[: self.count], count)
-        self.moves += 1
-        if self.changes:
-            self.changes.evicted.add(self.ids[places])
-            if self.changes.evicted.at_least > self.count:
-                self.changes = None
+        self.on_eviction(places)
         return places
 
     def reserve(self, count: int) -> None:
@@ -144,8 +136,7 @@ class KeyedRows(Rows):
         if count > MAX_KEYS:
             raise OpregValueError(f"a table holds {MAX_KEYS} ids at most")
         if count > self.size:
-            most = min(self.limit or MAX_KEYS, self.capacity or MAX_KEYS)
-            self._grow(min(max(count, 2 * self.size), most))
+            self._grow(size_for(count, self.limit or self.capacity))
         self.home.reserve(count)
 
     def _grow(self, size: int) -> None:
@@ -161,3 +152,35 @@ class KeyedRows(Rows):
             column.dense = dense
         self.size = size
         self.on_growth()
+
+    def fill(self) -> None:
+        """Adds every id below the size, and moves each to the place of its number."""
+        if self.in_order:
+            return
+        self.home.touch()
+        self.reserve(self.size)
+        ids, kept = self.home.scratch((self.count,), INT64), {}
+        ids[...] = self.ids
+        for name, column in self.columns.items():
+            spec = column.dense.spec
+            kept[name] = self.home.scratch((self.count, *spec.shape[1:]), spec.dtype)
+            for span in self.blocks():
+                kept[name][span] = column.read(span)
+        self.home.begin()
+        self.home.drop(IDS)  # Whoever holds the old ids can still tell what the old places meant.
+        self.books[IDS] = self.opened(IDS, (), INT64, 0, CPU)
+        for span in self.blocks(self.size):
+            self._book(IDS)[span] = numbers = np.arange(span.start, span.stop)
+            for column in self.columns.values():
+                column.write(span, column.first_rows(numbers))
+        for span, (name, column) in itertools.product(self.blocks(), self.columns.items()):
+            column.write(ids[span], kept[name][span])
+        note_writes(column.dense.memory for column in self.columns.values())
+        self.reindex(self.size)
+        self.in_order = True
+        self.home.end()
+
+
+def size_for(count: int, most: int | None) -> int:
+    """How many rows the columns have for so many ids, in whatever batches those came."""
+    return min(1 << max(count - 1, 0).bit_length(), most or MAX_KEYS)

@@ -1,7 +1,6 @@
 """The map from ids to rows of storage, which a weight and its states share."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -11,17 +10,16 @@ from opreg.core.annotations import Array
 from opreg.core.dtypes import DType
 from opreg.core.inference import Shape
 from opreg.device.context import CPU, Context, activated, moved
-from opreg.device.memory import note_writes
 from opreg.storage.base import Dense
 from opreg.storage.changes import Changes
 from opreg.storage.homes import Home
 from opreg.storage.id_map import Ids, spans
 from opreg.storage.indices import checked_indices
 
-BLOCK = 1 << 22  # elements of a column that work on every row handles at a time
+BLOCK = 1 << 24  # elements that work on every row handles at a time
 
-Initial: TypeAlias = float | str | Callable[[Ids], Array]
-"""What a row starts as: a number, a copy of the column of this name, or a function of the ids."""
+Initial: TypeAlias = float | Callable[[Ids], Array]
+"""What a row starts as: a number, or a function from ids to a number or their rows."""
 
 
 @dataclass(eq=False)
@@ -31,6 +29,11 @@ class Column:
     dense: Dense
     initial: Initial
 
+    def first_rows(self, ids: Ids) -> Array:
+        """A number for all of them, or a row for each."""
+        values = self.initial(ids) if callable(self.initial) else self.initial
+        return np.asarray(values, self.dense.spec.dtype)[()]
+
     def read(self, places: Ids | slice) -> Array:
         """Some rows, on the host. Those of a slice may be the column's own memory."""
         ctx = self.dense.spec.ctx
@@ -39,7 +42,6 @@ class Column:
 
     def write(self, places: Ids | slice, values: Array) -> None:
         ctx = self.dense.spec.ctx
-        note_writes([self.dense.memory])
         with activated(ctx):
             self.dense.array[_on(places, ctx)] = (
                 values if np.isscalar(values) else moved(values, ctx)
@@ -65,18 +67,20 @@ class Rows:
         self.changes: Changes | None = None
         """None while the next save has to write every row."""
 
-    def add_column(self, name: str, row: Shape, dtype: DType, initial: Initial = 0.0) -> Column:
+    def add_column(
+        self, name: str, row: Shape, dtype: DType, initial: Initial = 0, ctx: Context | None = None
+    ) -> Column:
         """Makes a column whose rows have the shape `row`, in place of any other of its name."""
         self.drop_column(name)
-        array = self.home.column(name, (self.size, *row), dtype, self.ctx)
-        column = Column(Dense(array, owned=True), initial)
-        for span in self.blocks(math.prod(row)) if initial != 0 else ():
-            if isinstance(initial, str):
-                column.write(span, self.columns[initial].read(span))
-            else:
-                column.write(span, initial(self.ids_at(span)) if callable(initial) else initial)
-        self.columns[name] = column
+        self.columns[name] = column = self.opened(name, row, dtype, initial, ctx or self.ctx)
+        for span in self.blocks() if initial != 0 else ():
+            column.write(span, column.first_rows(self.ids_at(span)))
         return column
+
+    def opened(self, name: str, row: Shape, dtype: DType, initial: Initial, ctx: Context) -> Column:
+        """A column with whatever the home has under its name, or else zeros."""
+        array = self.home.column(name, (self.size, *row), dtype, ctx)
+        return Column(Dense(array, owned=True), initial)
 
     def drop_column(self, name: str) -> None:
         self.note_changes()
@@ -91,19 +95,10 @@ class Rows:
     def ids_at(self, places: Ids | slice) -> Ids:
         return np.arange(places.start, places.stop) if isinstance(places, slice) else places
 
-    def blocks(self, width: int | None = None, count: int | None = None) -> Iterator[slice]:
-        """Cuts up the rows in use, or `count` rows, by the width of all columns or the given."""
-        if width is None:
-            width = sum(column.dense.spec.width for column in self.columns.values())
-        return spans(self.count if count is None else count, max(1, BLOCK // max(width, 8)))
-
-    def put(self, ids: Ids, values: Mapping[str, Array]) -> None:
-        """Sets the rows of distinct ids in the named columns."""
-        places = moved(self.locate(ids), CPU)
-        self.note_changes(places)
-        with self.home.writing():
-            for name, rows in values.items():
-                self.columns[name].write(places, rows)
+    def blocks(self, count: int | None = None) -> Iterator[slice]:
+        """Cuts up the rows in use, or `count` rows."""
+        width = sum(column.dense.spec.width for column in self.columns.values())
+        return spans(self.count if count is None else count, max(1, BLOCK // max(width, 16)))
 
     def note_changes(self, places: Array | None = None) -> None:
         """Must be told before the rows at some places, or else all of them, are written."""

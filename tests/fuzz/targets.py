@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import struct
 import tempfile
 from pathlib import Path
@@ -118,7 +119,30 @@ def _text_reader(iterator):
     return read
 
 
+def _table_reader(kind):
+    """Takes the content of a table's head, or of a file of its rows."""
+
+    def read(data):
+        with tempfile.TemporaryDirectory() as folder:
+            shutil.copytree(STORED / kind, folder, dirs_exist_ok=True)
+            files = sorted(Path(folder).glob("*.safetensors"))
+            min(files, key=lambda path: abs(path.stat().st_size - len(data))).write_bytes(data)
+            in_files = kind == "table_files"
+            table = nd.Table(None, 2, capacity=4, path=folder if in_files else None)
+            try:
+                if not in_files:
+                    table.load(folder)
+                nd.optim.AdamW([table])
+                assert table([1, 3, 5]).shape == (3, 2)
+            finally:
+                table.close()
+
+    return read, lambda: [path.read_bytes() for path in sorted((STORED / kind).glob("*.safet*"))]
+
+
 TARGETS = {
+    "table": _table_reader("table_checkpoint"),
+    "table_files": _table_reader("table_files"),
     "csv": (_text_reader(opreg.io.CSVIter), lambda: [b'1,2.5,-3\n"4",5e1,6,\n7,8,9\n']),
     "libsvm": (_text_reader(opreg.io.LibSVMIter), lambda: [b"1 0:1 2:.5\n0:2 qid:1 1:3 # a\n-1\n"]),
     "params": (read_params, params_seeds),

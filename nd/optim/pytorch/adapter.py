@@ -47,7 +47,8 @@ class Optimizer(HasMethod, torch.optim.Optimizer):
             defaults = self._bound(args, options)
         self._engine, self.skipped_steps = Engine(self._method, _TENSORS), 0
         super().__init__(params, defaults)
-        self.state: Any = States()
+        self.state: Any = States(self.state)
+        self._engine.enrol(self.param_groups, self.state)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"skipped_steps": self.skipped_steps, "_sparse": list(self._engine.sparse)}
@@ -57,6 +58,7 @@ class Optimizer(HasMethod, torch.optim.Optimizer):
         state, self._engine = dict(state), Engine(self._method, _TENSORS)
         self._engine.sparse.update(state.pop("_sparse", ()))
         super().__setstate__(state)
+        self._engine.enrol(self.param_groups, self.state)
 
     @property
     def grad_norm(self) -> float | None:
@@ -69,6 +71,7 @@ class Optimizer(HasMethod, torch.optim.Optimizer):
             if isinstance(param_group, dict):
                 self._check_group(param_group)
         super().add_param_group(param_group)
+        self._engine.enrol(self.param_groups[-1:], self.state)
 
     def _check_group(self, group: dict[str, Any]) -> None:
         options = {**self.defaults, **group}
@@ -162,6 +165,7 @@ class Optimizer(HasMethod, torch.optim.Optimizer):
 
         def put_states(_: object) -> None:
             self.state = states
+            self._engine.enrol(self.param_groups, states)
             self._engine.sparse.update(sparse)
 
         with (

@@ -7,7 +7,7 @@ import torch
 
 from nd.optim.front import IRREGULAR
 from nd.tables.core import TableCore
-from opreg.storage import Storage
+from opreg.storage import Dense, Storage
 
 # Compares a list of tensors with an earlier one in a single native call, and holds neither. It is
 # not public, so everything works without it, more slowly.
@@ -22,6 +22,10 @@ class TableTensor(torch.Tensor):
         raise NotImplementedError
 
     def _table_to_step(self) -> TableCore | None:
+        return None
+
+    def _column(self) -> Dense | None:
+        """Its memory as it is, if the table itself made that."""
         return None
 
     def _slices(self) -> Storage | None:

@@ -84,7 +84,8 @@ class Tensors:
     count_dtype = FLOAT64  # PyTorch's own float32 stops counting at 2**24.
 
     def storage(self, array: Any) -> Dense:
-        return _shared(array, dtype_of(array))
+        column = array._column() if isinstance(array, TableTensor) else None
+        return column or _shared(array, dtype_of(array))
 
     def table(self, param: Any) -> TableCore | None:
         return param._table_to_step() if isinstance(param, TableTensor) else None

@@ -5,30 +5,33 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
+from numpy.typing import ArrayLike
 from torch.nn import functional
 from torch.utils.dlpack import from_dlpack
 
+from nd.tables.keyed.files import Options
+from nd.tables.pytorch.keyed import KeyedLayer
 from nd.tables.pytorch.lookups import gathered, pooled
 from nd.tables.pytorch.memory import as_pytorch_runs, dense_of, never_compiled
 from nd.tables.pytorch.watched import Watched, unwatched, watch_in_place
 from operators.layers.embedding_bag import Bags
 from opreg import Array
-from opreg.core.errors import placed
+from opreg.core.errors import OpregTypeError, placed
+from opreg.core.files import PathLike
 from opreg.device.context import array_module
 from opreg.storage import Dense, group_rows
+from opreg.storage.id_map import Ids
 
 _INTEGERS = (torch.int32, torch.int64)
 
 
-class _TableLayer(torch.nn.Module):
+class _TableLayer(KeyedLayer):
     """Keeps `weight` watched. Where it cannot be, the layer is simply PyTorch's."""
 
-    weight: torch.Tensor
-    padding_idx: int | None
     max_norm: float | None
     norm_type: float
     sparse: bool
-    __jit_unused_properties__ = ["update_path"]  # noqa: RUF012
+    __jit_unused_properties__ = ["update_path", "ids", "_table"]  # noqa: RUF012
 
     @property
     def update_path(self) -> str | None:
@@ -44,12 +47,12 @@ class _TableLayer(torch.nn.Module):
         self._watch()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(fn, recurse)
         self._watch()
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(state)
         self._watch()
 
     def _watch(self) -> None:
@@ -64,6 +67,7 @@ class _TableLayer(torch.nn.Module):
     def _weight_for(self, *indexes: torch.Tensor) -> Watched | None:
         """None for what is left to PyTorch: unusual tensors, tracing, and mistakes to report."""
         weight = self.weight
+        self._check_keyed()
         if (
             isinstance(weight, Watched)
             and weight.dim() == 2
@@ -75,24 +79,40 @@ class _TableLayer(torch.nn.Module):
         ):
             weight._table.bound_to(weight)
             return weight
+        if self.num_embeddings is None:
+            raise OpregTypeError(
+                "a keyed table takes plain tensors of int32 or int64 on its own device, "
+                "and cannot be traced or transformed"
+            )
         return None
 
-    def _renorm(self, ids: torch.Tensor) -> None:
+    def _located(self, weight: Watched, ids: torch.Tensor) -> tuple[Array, int | None, bool]:
+        """The row of each id, that of the padding, and whether some ids have none, and so -1."""
+        table = weight._table
+        rows = table.locate(dense_of(ids).array, self.training)
+        unknown = self.num_embeddings is None and not self.training and bool((rows < 0).any())
+        return rows, None if self.padding_idx is None else table.row_of(self.padding_idx), unknown
+
+    def _renorm(self, weight: Watched, rows: Array) -> None:
         if self.max_norm is not None:
-            ids = ids.contiguous()
-            torch.embedding_renorm_(unwatched(self.weight), ids, self.max_norm, self.norm_type)
+            weight._table.note_changes(rows := rows[rows >= 0])
+            listed = from_dlpack(rows)
+            torch.embedding_renorm_(unwatched(weight), listed, self.max_norm, self.norm_type)
 
     def _distinct(
-        self, weight: Watched, ids: torch.Tensor, rows: Array
+        self, weight: Watched, ids: torch.Tensor, rows: Array, padding: int | None, unknown: bool
     ) -> tuple[torch.Tensor, torch.Tensor, int | None]:
         """The ids, weight and padding_idx of a table that has only the rows in use.
 
         PyTorch's functions can then serve any rare option, at the cost of those rows.
         """
-        distinct, padding = group_rows(rows, len(weight)).rows.array, self.padding_idx
+        distinct = group_rows(rows[rows >= 0] if unknown else rows, len(weight)).rows.array
         small = gathered(weight, distinct, torch.Size([len(distinct)]), padding, self.sparse)
-        listed = from_dlpack(distinct)
-        places = torch.searchsorted(listed, from_dlpack(rows)).view(ids.shape).to(ids.dtype)
+        listed, given = from_dlpack(distinct), from_dlpack(rows).view(ids.shape)
+        places = torch.searchsorted(listed, given).to(ids.dtype)
+        if unknown:  # They share a last row of zeros with the padding.
+            places[(given < 0) | (given == (-1 if padding is None else padding))] = len(listed)
+            return places, functional.pad(small, (0, 0, 0, 1)), len(listed)
         if padding is None or padding not in listed:
             return places, small, None
         return places, small, int((listed < padding).sum())
@@ -113,6 +133,10 @@ class Embedding(_TableLayer, torch.nn.Embedding):
     That takes an optimizer from opreg.torch_optim. sparse=False still gives the numbers of dense
     training, and sparse=True those of lazy updates.
 
+    With num_embeddings=None it is keyed: any int64 id gets a row when training first looks it up,
+    and with a `capacity` the rows unused for longest make way. With a `path` it lives in that
+    folder's files. In both cases a row starts from its id and `seed` alone, or as init(ids).
+
         layer = Embedding(1_000_000, 64)
         optimizer = opreg.torch_optim.AdamW(layer.parameters())
         layer(torch.tensor([3, 17])).sum().backward()
@@ -121,7 +145,7 @@ class Embedding(_TableLayer, torch.nn.Embedding):
 
     def __init__(
         self,
-        num_embeddings: int,
+        num_embeddings: int | None,
         embedding_dim: int,
         padding_idx: int | None = None,
         max_norm: float | None = None,
@@ -132,9 +156,19 @@ class Embedding(_TableLayer, torch.nn.Embedding):
         _freeze: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        *,
+        path: PathLike | None = None,
+        capacity: int | None = None,
+        seed: int | None = None,
+        init: Callable[[Ids], ArrayLike] | None = None,
     ) -> None:
-        options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
-        super().__init__(num_embeddings, embedding_dim, *options, _weight, _freeze, device, dtype)
+        def build(rows: int, padding: int | None) -> None:
+            options = padding, max_norm, norm_type, scale_grad_by_freq, sparse, _weight, _freeze
+            torch.nn.Embedding.__init__(self, rows, embedding_dim, *options, device, dtype)
+
+        self._build(
+            build, num_embeddings, padding_idx, _weight, Options(path, capacity, seed, init)
+        )
         self._made_from(_weight)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -160,18 +194,18 @@ class Embedding(_TableLayer, torch.nn.Embedding):
         if (weight := self._weight_for(input)) is None:
             return self._in_pytorch(input)
         with placed("Embedding"), as_pytorch_runs(weight._table.weight.spec.ctx):
-            rows = weight._table.locate(dense_of(input).array)
-            self._renorm(input)
-            if self.scale_grad_by_freq:
-                ids, small, padding = self._distinct(weight, input, rows)
-                return functional.embedding(ids, small, padding, scale_grad_by_freq=True)
-            return gathered(weight, rows, input.shape, self.padding_idx, self.sparse)
+            rows, padding, unknown = self._located(weight, input)
+            self._renorm(weight, rows)
+            if (by_count := self.scale_grad_by_freq) or unknown:
+                ids, small, padding = self._distinct(weight, input, rows, padding, unknown)
+                return functional.embedding(ids, small, padding, scale_grad_by_freq=by_count)
+            return gathered(weight, rows, input.shape, padding, self.sparse)
 
 
 class EmbeddingBag(_TableLayer, torch.nn.EmbeddingBag):
     """torch.nn.EmbeddingBag, with its arguments, whose step costs only as much as the rows it read.
 
-    It trains as Embedding does.
+    It trains as Embedding does, and can be keyed or in files as that can.
 
         layer = EmbeddingBag(1_000_000, 64, mode="sum")
         layer(torch.tensor([3, 17, 4]), offsets=torch.tensor([0, 2]))  # two bags
@@ -179,7 +213,7 @@ class EmbeddingBag(_TableLayer, torch.nn.EmbeddingBag):
 
     def __init__(
         self,
-        num_embeddings: int,
+        num_embeddings: int | None,
         embedding_dim: int,
         max_norm: float | None = None,
         norm_type: float = 2.0,
@@ -191,10 +225,20 @@ class EmbeddingBag(_TableLayer, torch.nn.EmbeddingBag):
         padding_idx: int | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        *,
+        path: PathLike | None = None,
+        capacity: int | None = None,
+        seed: int | None = None,
+        init: Callable[[Ids], ArrayLike] | None = None,
     ) -> None:
-        options = max_norm, norm_type, scale_grad_by_freq, mode, sparse, _weight
-        later = include_last_offset, padding_idx, device, dtype
-        super().__init__(num_embeddings, embedding_dim, *options, *later)
+        def build(rows: int, padding: int | None) -> None:
+            options = max_norm, norm_type, scale_grad_by_freq, mode, sparse, _weight
+            later = include_last_offset, padding, device, dtype
+            torch.nn.EmbeddingBag.__init__(self, rows, embedding_dim, *options, *later)
+
+        self._build(
+            build, num_embeddings, padding_idx, _weight, Options(path, capacity, seed, init)
+        )
         self._made_from(_weight)
 
     def forward(
@@ -235,11 +279,11 @@ class EmbeddingBag(_TableLayer, torch.nn.EmbeddingBag):
             return self._in_pytorch(input, offsets, factors)
         ctx = weight._table.weight.spec.ctx
         with placed("EmbeddingBag"), as_pytorch_runs(ctx):
-            rows = weight._table.locate(dense_of(input).array)
+            rows, padding, unknown = self._located(weight, input)
             starts = self._starts(input, offsets)
             if starts is None or not self._is_common(input, factors):
-                self._renorm(input)
-                ids, small, padding = self._distinct(weight, input, rows)
+                self._renorm(weight, rows)
+                ids, small, padding = self._distinct(weight, input, rows, padding, unknown)
                 return functional.embedding_bag(
                     ids,
                     small,
@@ -252,9 +296,11 @@ class EmbeddingBag(_TableLayer, torch.nn.EmbeddingBag):
                 )
             own = None if factors is None else Dense.copy_of(dense_of(factors).array.reshape(-1))
             bags = Bags.checked(array_module(ctx), rows, dense_of(starts).array, own, self.mode)
-            self._renorm(input)
-            if self.padding_idx is not None:
-                bags = bags.only(rows != self.padding_idx)
+            self._renorm(weight, rows)
+            if padding is not None:
+                bags = bags.only(rows != padding)
+            if unknown:
+                bags = bags.only(bags.ids >= 0)
             return pooled(weight, bags, self.sparse)
 
     def _starts(self, ids: torch.Tensor, offsets: torch.Tensor | None) -> torch.Tensor | None:

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from nd.tables.keyed.core import KeyedTable
 from nd.tables.pytorch.gradient import Pending, TableGradient, own_part
 from nd.tables.pytorch.memory import as_pytorch_runs, dense_of, never_compiled
 from nd.tables.pytorch.watched import Watched
 from operators.layers.embedding_bag import Bags
 from opreg import Array
+from opreg.core.errors import OpregRuntimeError
 from opreg.device.context import array_module
 from opreg.kernel.rows import gather_rows
 from opreg.storage import Dense
@@ -27,13 +29,19 @@ def gathered(
         singles = Bags(xp, rows, xp.arange(len(rows) + 1))
         return singles if padding is None else singles.only(rows != padding)
 
-    return _looked_up(weight, shape, lambda out: gather_rows(table, Dense(rows), out), bags, sparse)
+    def fill(out: Dense) -> None:
+        gather_rows(table, Dense(rows), out)
+
+    return _looked_up(weight, shape, fill, bags, weight._table.gradient_rows(rows), sparse)
 
 
 def pooled(weight: Watched, bags: Bags, sparse: bool) -> torch.Tensor:
     """A row for each bag of located rows."""
     table, shape = weight._table.weight, torch.Size([len(bags.bounds) - 1])
-    return _looked_up(weight, shape, lambda out: bags.pool(table, out), lambda: bags, sparse)
+    listed = weight._table.gradient_rows(bags.ids)
+    return _looked_up(
+        weight, shape, lambda out: bags.pool(table, out), lambda: bags, listed, sparse
+    )
 
 
 class _Lookup(torch.autograd.Function):
@@ -44,9 +52,11 @@ class _Lookup(torch.autograd.Function):
         shape: torch.Size,
         fill: Callable[[Dense], None],
         bags: Callable[[], Bags],
+        listed: Callable[[Array], Array],
         sparse: bool,
     ) -> torch.Tensor:
         ctx.bags, ctx.sparse, ctx.spec = bags, sparse, weight._table.weight.spec
+        ctx.listed, ctx.table = listed, weight._table
         out = torch.empty((*shape, weight.shape[1]), dtype=weight.dtype, device=weight.device)
         fill(dense_of(out.view(shape.numel(), weight.shape[1])))
         return out
@@ -55,20 +65,30 @@ class _Lookup(torch.autograd.Function):
     @never_compiled
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         shape = ctx.spec.shape
-        with as_pytorch_runs(ctx.spec.ctx):
-            bags = ctx.bags()
-            grad = grad.reshape(len(bags.bounds) - 1, shape[1])
-            if torch.is_grad_enabled():
-                return _differentiable(bags, grad, shape, ctx.sparse), None, None, None, None
-            given = dense_of(grad)
-            pending = Pending(
-                [own_part(bags.table_gradient(given, shape), given)], ctx.sparse, grad
+        if not isinstance(ctx.table, KeyedTable) or ctx.table.weight.spec.shape == shape:
+            return _gradient(ctx, grad, shape), *(None,) * 5
+        # The table has grown since, and autograd would take only a gradient of the old shape.
+        if not torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]
+            raise OpregRuntimeError(
+                "the table has grown since this lookup, so use plain backward()"
             )
-        # DistributedDataParallel asks in native code whether a gradient is sparse.
-        real = (
-            ctx.sparse and torch.distributed.is_available() and torch.distributed.is_initialized()
-        )
-        return pending.realized() if real else TableGradient.of(pending), None, None, None, None
+        gradient = _gradient(ctx, grad, ctx.table.weight.spec.shape)
+        torch.autograd.backward(ctx.table.param, gradient, create_graph=torch.is_grad_enabled())
+        return (None,) * 6
+
+
+def _gradient(ctx: Any, grad: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    with as_pytorch_runs(ctx.spec.ctx):
+        bags = ctx.bags()
+        bags = bags._replace(ids=ctx.listed(bags.ids))
+        grad = grad.reshape(len(bags.bounds) - 1, shape[1])
+        if torch.is_grad_enabled():
+            return _differentiable(bags, grad, shape, ctx.sparse)
+        given = dense_of(grad)
+        pending = Pending([own_part(bags.table_gradient(given, shape), given)], ctx.sparse, grad)
+    # DistributedDataParallel asks in native code whether a gradient is sparse.
+    real = ctx.sparse and torch.distributed.is_available() and torch.distributed.is_initialized()
+    return pending.realized() if real else TableGradient.of(pending)
 
 
 _looked_up: Callable[..., torch.Tensor] = _Lookup.apply

@@ -17,6 +17,7 @@ from nd.optim.pytorch import tensors
 from nd.optim.pytorch.layouts import TableTensor
 from nd.tables.core import TableCore
 from nd.tables.pytorch.memory import as_pytorch_runs, never_compiled
+from opreg.storage import Dense
 
 _OWN = ("_table", "_ticket", "_is_param")  # the attributes that a copy of a tensor does not take
 _storage_of = torch.Tensor.untyped_storage
@@ -29,7 +30,7 @@ class _Ticket:
     storage: int
 
 
-def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
+def layout_of(tensor: torch.Tensor) -> tuple[object, ...]:
     return torch.Tensor.data_ptr(tensor), tensor.shape, tensor.stride(), tensor.dtype
 
 
@@ -45,17 +46,17 @@ class TensorTable(TableCore):
 
     def bound_to(self, weight: Watched) -> TensorTable:
         """Follows the weight to wherever `.to()` or `.data =` has put it."""
-        if (layout := _layout(weight)) != self._layout:
+        if (layout := layout_of(weight)) != self._layout:
             self.settle()
             self.weight, self._layout = tensors.Tensors().storage(unwatched(weight)), layout
         self._storage = _storage_of(weight)
         weight._ticket.storage = self._storage._cdata
         return self
 
-    def settle(self) -> None:
+    def end_lag(self) -> None:
         if self.lag:
             with as_pytorch_runs(self.lag.trained.weight.spec.ctx):
-                super().settle()
+                super().end_lag()
 
     def watch(self, states: Sequence[Any]) -> bool:
         if not all(watch_in_place(state, self) and state._table is self for state in states):
@@ -121,6 +122,9 @@ class Watched(TableTensor):
     def _table_to_step(self) -> TensorTable:
         self._table.sparse = self.grad is not None and self.grad.is_sparse
         return self._table.bound_to(self)
+
+    def _column(self) -> Dense | None:
+        return self._table.column_of(self)
 
     def _plain(self) -> torch.Tensor:
         self._table.settle()

@@ -25,7 +25,6 @@ def backend(request):
 def counting(**options):
     rows = KeyedRows(**options)
     rows.add_column("own", (), INT64, lambda ids: ids)
-    rows.add_column("copy", (), INT64, "own")
     rows.add_column("visits", (2,), FLOAT64, 0.5)
     return rows
 
@@ -43,7 +42,7 @@ def test_rows_follow_a_dict_in_order_of_use(backend, capacity):
             visits[each] = visits.pop(each, 0.5) + 1
         while capacity and len(visits) > capacity:
             visits.popitem(last=False)
-        assert_array_equal(rows.columns["copy"].read(places), ids)
+        assert_array_equal(rows.columns["own"].read(places), ids)
         found = rows.columns["visits"].read(slice(rows.count))[:, 1]
         assert dict(zip(rows.ids.tolist(), found, strict=True)) == visits
     assert rows.size <= (capacity or 2 * rows.count)

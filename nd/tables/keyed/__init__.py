@@ -1,0 +1,1 @@
+"""Tables whose rows come as their ids do: keyed ones, and those in files."""

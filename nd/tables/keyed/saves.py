@@ -1,0 +1,136 @@
+"""The rows of a checkpoint: one save of them all, and then saves of those that changed.
+
+Files of rows never change, and count only once a head lists them. So a checkpoint is whole.
+"""
+
+import os
+import secrets
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nd.files import safetensors
+from nd.tables.keyed.head import HISTORY, MARKS, SAVE, Head
+from opreg import Array
+from opreg.core.dtypes import INT64
+from opreg.core.errors import OpregValueError
+from opreg.core.files import naming, sync
+from opreg.storage import KeyedRows, checked_indices
+from opreg.storage.changes import Save
+from opreg.storage.id_map import Ids
+from opreg.storage.keyed import IDS, LAST_USED
+
+EVICTED = "evicted"
+
+
+def _files(folder: Path, save: Save) -> Iterator[Path]:
+    return (folder / f"{save.name}.{number}.safetensors" for number in range(save.files))
+
+
+def write_rows(folder: Path, rows: KeyedRows) -> list[Save]:
+    """Writes what the folder lacks, and returns the saves that make up the table as it is now."""
+    earlier: list[Save] = []
+    places, evicted = None, np.empty(0, INT64)
+    if changes := rows.changes:
+        written = changes.written.sorted()
+        # Once the saves hold the table twice over, one of every row replaces them.
+        total = len(written) + sum(save.rows for save in changes.saves)
+        files = (path for save in changes.saves for path in _files(folder, save))
+        if total <= 2 * rows.count and all(map(os.path.exists, files)):
+            earlier, places, evicted = changes.saves, written, changes.evicted.sorted()
+            if not len(written):
+                return earlier
+    count = rows.count if places is None else len(places)
+    spans = list(rows.blocks(count)) or [slice(0, 0)]
+    save = Save(f"rows-{secrets.token_hex(8)}", len(spans), count)
+    try:
+        with naming(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        for span, path in zip(spans, _files(folder, save), strict=True):
+            at = span if places is None else places[span]
+            arrays = {name: each.read(at) for name, each in (rows.books | rows.columns).items()}
+            safetensors.write(path, arrays | {EVICTED: evicted[: 0 if span.start else None]}, {})
+        with naming(folder):
+            sync(folder)
+    except BaseException:
+        for path in filter(os.path.exists, _files(folder, save)):
+            path.unlink()
+        raise
+    return [*earlier, save]
+
+
+def remove_other_rows(folder: Path, kept: Collection[str]) -> None:
+    """Removes the files of all other saves, and what saves that were killed have left."""
+    with naming(folder):
+        for path in folder.glob("*rows-*"):
+            name = path.name.lstrip(".").partition(".")[0]
+            if SAVE.fullmatch(name) and name not in kept:
+                path.unlink(missing_ok=True)
+
+
+class Piece(NamedTuple):
+    """The rows of one file that are to be loaded."""
+
+    path: Path
+    head: Head
+    wanted: NDArray[np.bool_]
+
+    def read(self, name: str) -> Array:
+        with safetensors.opened(self.path) as file:
+            values = file.read(name)
+        return values if self.wanted.all() else values[self.wanted]
+
+
+def pieces_of(
+    folder: Path, head: Head, owns: Callable[[Ids], NDArray[np.bool_]] | None = None
+) -> list[Piece]:
+    """Checks every file, and finds each id's last row. The oldest come first."""
+    later, pieces, count = KeyedRows(), [], 0
+    for save in reversed(head.saves):
+        gone = []
+        for path in _files(folder, save):
+            ids, evicted = _checked_file(path, head)
+            wanted = later.locate(ids, add=False) < 0
+            count += int(wanted.sum())
+            pieces.append((save, Piece(path, head, wanted & owns(ids) if owns else wanted)))
+            gone += [] if save is head.saves[0] else [ids, evicted]
+        for ids in gone:
+            later.locate(ids)
+    if count != head.count:
+        raise OpregValueError(
+            f"{folder}: the files have {count} rows, but should have {head.count}"
+        )
+    order = {save: at for at, save in enumerate(head.saves)}
+    return [piece for _, piece in sorted(pieces, key=lambda pair: order[pair[0]])]
+
+
+def _checked_file(path: Path, head: Head) -> tuple[Ids, Ids]:
+    with safetensors.opened(path) as file:
+        ids, evicted = file.read(IDS), file.read(EVICTED)
+        books = [IDS] if head.capacity is None else [IDS, LAST_USED]
+        layout = {name: ((ids.size, *row), dtype) for name, (row, dtype, _) in head.columns.items()}
+        layout |= dict.fromkeys(books, ((ids.size,), INT64)) | {EVICTED: ((evicted.size,), INT64)}
+        if file.layout != layout:
+            raise OpregValueError("its arrays are not those that the checkpoint describes")
+        if head.limit is not None:
+            checked_indices(ids, head.limit, "id")
+        if head.behind:
+            checked_indices(file.read(MARKS), head.arrays[HISTORY].shape[2], "mark")
+    return ids, evicted
+
+
+def most_recent(pieces: Sequence[Piece], capacity: int) -> None:
+    """Leaves out the rows that were unused for longest, if there are more than the capacity."""
+    counts = [int(piece.wanted.sum()) for piece in pieces]
+    if (excess := sum(counts) - capacity) <= 0:
+        return
+    if any(piece.head.capacity is None for piece in pieces):
+        raise OpregValueError(f"{sum(counts)} ids were saved, but the capacity is {capacity}")
+    times = np.concatenate([piece.read(LAST_USED) for piece in pieces])
+    kept = np.ones(len(times), np.bool_)
+    kept[np.argpartition(times, excess)[:excess]] = False
+    for piece, own in zip(pieces, np.split(kept, np.cumsum(counts)[:-1]), strict=True):
+        piece.wanted[piece.wanted.copy()] = own
