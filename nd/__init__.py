@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from nd import _internal as _internal
 from nd import autograd, contrib, linalg, op, random, sparse
 from nd.arrays.arranging import concatenate, moveaxis
-from nd.arrays.creation import arange, array, empty, eye, full, linspace, ones, zeros
+from nd.arrays.creation import arange, array, empty, eye, full, linspace, ones, reset_arrays, zeros
 from nd.interop import from_dlpack, from_numpy, to_dlpack_for_read, to_dlpack_for_write, waitall
 from nd.ndarray import NDArray
 from nd.runtime.invoke import function_of as _function_of
@@ -82,6 +82,7 @@ __all__ = [
     "op",
     "power",
     "random",
+    "reset_arrays",
     "save",
     "sparse",
     "split_v2",

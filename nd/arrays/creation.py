@@ -96,6 +96,14 @@ def full(
     return out
 
 
+def reset_arrays(*data: NDArray, num_arrays: int | None = None) -> None:
+    """Sets each array to zero, in place. num_arrays, which MXNet asks for, must count them."""
+    if num_arrays not in (None, len([*map(storage_of, data)])):
+        raise OpregValueError(f"reset_arrays: num_arrays is {num_arrays}, for {len(data)} arrays")
+    for each in data:
+        each[...] = 0
+
+
 def arange(
     start: float,
     stop: float | None = None,

@@ -8,7 +8,13 @@ from typing import Any, TypeAlias, TypeVar
 import numpy
 from numpy.typing import NDArray
 
-from opreg.core.errors import OpregKeyError, OpregTypeError, OpregValueError, did_you_mean
+from opreg.core.errors import (
+    OpregAssertionError,
+    OpregKeyError,
+    OpregTypeError,
+    OpregValueError,
+    did_you_mean,
+)
 
 Names: TypeAlias = Sequence[str] | None
 Values: TypeAlias = NDArray[Any]
@@ -141,7 +147,7 @@ def create(metric: Any, **options: Any) -> EvalMetric:
             f"expected a metric's name, a function, or an EvalMetric alone, not {metric!r:.80}"
         )
     if metric.lower() not in _classes:
-        raise OpregValueError(f"there is no metric {metric!r}{did_you_mean(metric, _classes)}")
+        raise OpregAssertionError(f"there is no metric {metric!r}{did_you_mean(metric, _classes)}")
     return _classes[metric.lower()](**options)
 
 

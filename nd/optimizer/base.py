@@ -6,11 +6,22 @@ from typing import Any, ClassVar, TypeVar
 
 from nd.ndarray import NDArray, storage_of
 from opreg.core.dtypes import FLOAT32, widened
-from opreg.core.errors import OpregRuntimeError, OpregTypeError, OpregValueError, did_you_mean, warn
+from opreg.core.errors import (
+    OpregAssertionError,
+    OpregRuntimeError,
+    OpregTypeError,
+    OpregValueError,
+    did_you_mean,
+    warn,
+)
 from opreg.core.parsers import Float, Int, Optional, parsed
 
 Index = Hashable
 C = TypeVar("C", bound="type[Optimizer]")
+
+
+class _ScheduledError(OpregRuntimeError, UserWarning):
+    """MXNet raises a UserWarning here."""
 
 
 class Optimizer:
@@ -23,6 +34,7 @@ class Optimizer:
     opt_registry: ClassVar[dict[str, type["Optimizer"]]] = {}
     aggregate_num = 0
     """If positive, an Updater hands update lists of up to so many weights."""
+    _decayed: ClassVar[tuple[str, ...]] = ("_weight", "_gamma")
 
     def __init__(
         self,
@@ -38,7 +50,7 @@ class Optimizer:
         param_dict: Mapping[Any, Any] | None = None,
     ) -> None:
         if not isinstance(param_idx2name, Mapping | None):
-            raise OpregTypeError("param_idx2name must be a dict from indices to names")
+            raise OpregAssertionError("param_idx2name must be a dict from indices to names")
         if not (lr_scheduler is None or callable(lr_scheduler)):
             raise OpregTypeError("lr_scheduler must be callable with the number of updates")
         learning_rate = parsed("learning_rate", Optional(Float(finite=True)), learning_rate)
@@ -68,7 +80,7 @@ class Optimizer:
     def register(klass: C) -> C:
         """A class decorator: makes create() know the class by its name, in any case."""
         if not (isinstance(klass, type) and issubclass(klass, Optimizer)):
-            raise OpregTypeError(f"register takes a subclass of Optimizer, not {klass!r}")
+            raise OpregAssertionError(f"register takes a subclass of Optimizer, not {klass!r}")
         name = klass.__name__.lower()
         if name in Optimizer.opt_registry:
             warn(f"{klass.__module__}.{klass.__name__} replaces the optimizer named {name!r}")
@@ -119,9 +131,7 @@ class Optimizer:
     def set_learning_rate(self, lr: float) -> None:
         """Sets the rate of an optimizer that has no scheduler."""
         if self.lr_scheduler is not None:
-            raise OpregRuntimeError(
-                "the learning rate comes from lr_scheduler, so it cannot be set"
-            )
+            raise _ScheduledError("the learning rate comes from lr_scheduler, so it cannot be set")
         self.lr = parsed("lr", Float(finite=True), lr)
 
     def set_lr_mult(self, args_lr_mult: Mapping[Any, float]) -> None:
@@ -133,7 +143,7 @@ class Optimizer:
 
         The default is 0 for a name in param_idx2name that ends in neither _weight nor _gamma.
         """
-        spared = (n for n in self.idx2name.values() if not n.endswith(("_weight", "_gamma")))
+        spared = (n for n in self.idx2name.values() if not n.endswith(self._decayed))
         self.wd_mult = dict.fromkeys(spared, 0.0) | self._multipliers("wd_mult", args_wd_mult)
 
     def _multipliers(self, kind: str, given: Mapping[Any, float]) -> dict[Any, float]:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from nd.ndarray import NDArray, storage_of, wrap
 from nd.optimizer.base import Index, Optimizer
 from nd.runtime.invoke import function_of
-from operators.dialects.mxnet import ATTRIBUTES, Row
+from operators.dialects.mxnet import Row
 from opreg.core.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean, placed
 from opreg.core.parsers import Float, parsed
 from opreg.core.record import Op
@@ -41,7 +41,7 @@ class Fused(Optimizer):
             if given.get("learning_rate") is None and given.get("lr_scheduler") is None:
                 given["learning_rate"] = row.rate
             Optimizer.__init__(self, **{n: given.pop(n) for n in _COMMON[:-1] if n in given})
-            options = {ATTRIBUTES.get(name, name): value for name, value in given.items()}
+            options = {row.attributes.get(name, name): value for name, value in given.items()}
             vars(self).update(options, _options=(*options, *row.reads))
             for name in sorted(options.keys() & {"beta1", "beta2"}):
                 # The bias correction uses them before the op can check them.
@@ -50,19 +50,27 @@ class Fused(Optimizer):
             recipe = self._recipe(self.lr, self.wd)
             recipe.op.parse(recipe.keywords(self.begin_num_update + 1))
 
-    def _recipe(self, lr: float, wd: float) -> Recipe:
+    def _recipe(self, lr: float, wd: float, **more: object) -> Recipe:
         return self._row.recipe(
             lr=lr,
             wd=wd,
             rescale_grad=self.rescale_grad,
             clip_gradient=self.clip_gradient or -1.0,
             **{name: getattr(self, name) for name in vars(self)["_options"]},
+            **more,
         )
+
+    def _recipe_for(self, index: Index, lr: float, weight: NDArray, grad: NDArray) -> Recipe:
+        return self._recipe(lr, self._get_wd(index))
 
     def create_state(self, index: Any, weight: NDArray) -> Any:
         spec = storage_of(weight).spec
         states = tuple(
-            wrap(zeros(spec.but(shape=(*spec.shape[:1], 1)) if each.axes is Axes.ROW else spec))
+            weight.detach().copy()
+            if each.initial == "weight"
+            else wrap(
+                zeros(spec.but(shape=(*spec.shape[:1], 1)) if each.axes is Axes.ROW else spec)
+            )
             for each in self._recipe(self.lr, self.wd).states(spec.shape)
         )
         if len(states) > 1 or self._row.tuple_state:
@@ -92,12 +100,15 @@ class Fused(Optimizer):
         return with_master(recipe.op, None, self._row.on_master) if mastered else recipe.op
 
     def _step(self, index: Index, weight: Any, grad: Any, state: Any, *master: NDArray) -> None:
-        latest = self.num_update
+        latest, early = self.num_update, self._get_lr(index) if self._row.lags else None
         self._update_count(index)
         try:
-            recipe = self._recipe(self._get_lr(index), self._get_wd(index))
+            lr = self._get_lr(index) if early is None else early
+            recipe = self._recipe_for(index, lr, weight, grad)
             update = function_of(self._op_of(recipe, bool(master)))
             keywords = recipe.keywords(self._index_update_count[index])
+            if self._row.singly:
+                keywords |= recipe.flags(())
             update(weight, grad, *_arrays_in(state), *master, out=weight, **keywords)
         except Exception:  # A refused step does not count.
             self._index_update_count[index] -= 1
@@ -131,7 +142,8 @@ class Fused(Optimizer):
         count_of, first = self._index_update_count.get, self.begin_num_update
         counts: list[int] = [count_of(index, first) + 1 for index in indices]
         if (
-            {*map(type, weights), *map(type, grads)} != {NDArray}
+            self._row.singly
+            or {*map(type, weights), *map(type, grads)} != {NDArray}
             or self._unmatched
             or len(set(indices)) < len(indices)
             or max(counts) > max(counts[0], self.num_update)  # The schedule would move on the way.
@@ -175,7 +187,7 @@ def _on_many(op: Op, own: tuple[str, ...]) -> Op:
     return multi_of(op, op.name, {name: name for name in own})
 
 
-def class_of(name: str, row: Row) -> type[Fused]:
+def class_of(name: str, row: Row, base: type[Fused] | None = None) -> type[Fused]:
     """The class for a row of the table. Its own options may be given by position."""
     kinds = inspect.Parameter
     own = [
@@ -189,4 +201,4 @@ def class_of(name: str, row: Row) -> type[Fused]:
     listed = [kinds("self", kinds.POSITIONAL_OR_KEYWORD), *own, kinds("common", kinds.VAR_KEYWORD)]
     initialize.__signature__ = inspect.Signature(listed)  # type: ignore[attr-defined]
     fields = {"__init__": initialize, "__doc__": row.doc, "__module__": "nd.optimizer", "_row": row}
-    return type(name, (Fused,), fields)
+    return type(name, (base or Fused,), fields)

@@ -7,7 +7,7 @@ from typing import Any
 from nd.ndarray import NDArray
 from nd.optimizer.base import Optimizer
 from nd.optimizer.saving import Saved, decode, encode, mapped
-from opreg.core.errors import OpregTypeError, OpregValueError
+from opreg.core.errors import OpregAssertionError, OpregTypeError, OpregValueError
 
 _PLAIN = (bool, int, float, type(None))
 _ABSENT = object()
@@ -82,7 +82,7 @@ def _options_of(optimizer: Optimizer) -> dict[str, Any]:
 def _check_pair(index: Any, grad: Any, weight: Any) -> None:
     """Done for a whole list before any of its weights is written."""
     if not (isinstance(grad, NDArray) and isinstance(weight, NDArray)):
-        raise OpregTypeError(f"index {index!r}: the gradient and the weight must be NDArrays")
+        raise OpregAssertionError(f"index {index!r}: the gradient and the weight must be NDArrays")
     if grad.shape != weight.shape:
         raise OpregValueError(
             f"index {index!r}: grad has shape {grad.shape}, but weight has {weight.shape}"

@@ -93,7 +93,10 @@ class Resolver:
             if any(map(is_foreign, (*args, *keywords.values()))):
                 return self.resolve(*self._without_foreign(args, keywords))
             known = self._learn(args, keywords, numbers)
-            if all(map(_is_rememberable, (*args, *keywords.values()))):
+            varies = self.op.storage_by_value and any(
+                a._storage.spec.stype != "default" for a in arrays
+            )
+            if not varies and all(map(_is_rememberable, (*args, *keywords.values()))):
                 if len(self._known) >= MAX_REMEMBERED:
                     self._known.clear()
                 with contextlib.suppress(TypeError):  # A list that is not of run-time numbers.

@@ -11,8 +11,10 @@ from operators.optimizers.lion import lion_update
 from operators.optimizers.signsgd import signsgd_update
 from operators.optimizers.signum import signum_update
 from operators.updates import adam, adaptive, lamb, leaders, sgd
+from operators.updates import sgd_variants as variants
 from operators.updates.formulas import bias_correction, filled_share
-from opreg.core.errors import OpregValueError
+from opreg.core.errors import OpregAssertionError
+from opreg.core.parsers import Choice, Float, Int, parsed
 from opreg.rules.recipes import Keywords, Recipe
 from opreg.rules.update_rule import Function
 
@@ -30,13 +32,15 @@ class Row(NamedTuple):
     """Further attributes of Optimizer that it is given."""
     tuple_state: bool = False
     """Its state is a tuple even if it is one array."""
+    attributes: Mapping[str, str] = {}
+    """The arguments that are kept, and passed on, under another name."""
+    singly: bool = False
+    """It takes one weight a call, as a rule with optional states must."""
+    lags: bool = False
+    """It asks the scheduler before it counts a step."""
 
     def recipe(self, **options: object) -> Recipe:
         return Recipe(self.rule, options) if hasattr(self.rule, "op") else self.rule(**options)
-
-
-ATTRIBUTES = {"eps": "float_stable_eps"}
-"""The arguments that are kept, and passed on, under another name."""
 
 
 def _with_momentum(rule: Function) -> Callable[..., Recipe]:
@@ -62,7 +66,7 @@ def _adagrad(*, float_stable_eps: float, **rest: Any) -> Recipe:
 
 def _group_adagrad(*, float_stable_eps: float, wd: float, **rest: Any) -> Recipe:
     if wd:
-        raise OpregValueError(f"GroupAdaGrad has no weight decay, so wd must be 0, not {wd}")
+        raise OpregAssertionError(f"GroupAdaGrad has no weight decay, so wd must be 0, not {wd}")
     return Recipe(adaptive.group_adagrad_update, {"epsilon": float_stable_eps, **rest})
 
 
@@ -123,6 +127,53 @@ def _nadam(*, schedule_decay: float, begin_num_update: int, **rest: Any) -> Reci
     return Recipe(adam.nadam_update, numbers)
 
 
+def _lars(
+    *, momentum: float, momentum_correction: bool, change: float = 1.0, **rest: Any
+) -> Recipe:
+    """The momentum holds the old rate, so it is corrected by the rate's `change`."""
+    rest["momentum"] = parsed("momentum", Float(0, 1), momentum) * (
+        change if momentum_correction else 1
+    )
+    return Recipe(variants.lars_update, rest, optional=["mom"] * bool(momentum))
+
+
+_WARMUPS = {"linear": 1, "power2": 2, "sqrt": 0.5}  # the power of the share that has passed
+
+
+def _lbsgd(
+    *,
+    warmup_strategy: str,
+    warmup_epochs: float,
+    updates_per_epoch: int,
+    begin_epoch: int,
+    num_epochs: int,
+    begin_num_update: int,
+    **rest: Any,
+) -> Recipe:
+    """The rate rises to batch_scale times its own. num_epochs has no effect, as in MXNet."""
+    adapts = parsed("warmup_strategy", Choice(*_WARMUPS, "lars"), warmup_strategy) == "lars"
+    scale = parsed("batch_scale", Int(1), rest["batch_scale"])
+    length = warmup_epochs * updates_per_epoch
+    rest |= {"adapts": adapts, "lazy_update": rest["lazy_update"] and scale == 1 and not adapts}
+
+    def numbers(step: int) -> Keywords:
+        count = max(step - begin_num_update, 1) + begin_epoch * updates_per_epoch
+        share = 0 if adapts else (count / max(length, count)) ** _WARMUPS[warmup_strategy]
+        return {**rest, "lr": rest["lr"] * (1 + (scale - 1) * share), "due": count % scale == 0}
+
+    states = ["mom"] * bool(rest["momentum"]) + ["total"] * (scale > 1)
+    return Recipe(variants.lbsgd_update, numbers, optional=states)
+
+
+def _dcasgd(*, lazy_update: bool, **rest: Any) -> Recipe:
+    return Recipe(variants.dcasgd_update, rest, optional=["mom"] * bool(rest["momentum"]))
+
+
+def _sgld(*, lazy_update: bool, **rest: Any) -> Recipe:
+    return Recipe(variants.sgld_update, rest)
+
+
+_STABLE = {"eps": "float_stable_eps"}
 _ADAM = {"learning_rate": 0.001, "beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8}
 
 CLASSES = {
@@ -133,6 +184,29 @@ CLASSES = {
     "NAG": Row(
         "Gradient descent with Nesterov's momentum, by nag_mom_update.",
         _with_momentum(sgd.nag_mom_update), {"momentum": 0.0},
+    ),
+    "LARS": Row(
+        "SGD whose step is eta times the rate times the weight's norm, except for names that end "
+        "in gamma, beta or bias. momentum_correction scales the momentum when the rate changes.",
+        _lars,
+        {"momentum": 0.0, "lazy_update": True, "eta": 0.001, "eps": 0, "momentum_correction": True},
+        singly=True,
+    ),
+    "LBSGD": Row(
+        "SGD on the mean of batch_scale gradients, at a rate that warms up to batch_scale times "
+        "its own: linear, power2 or sqrt. The strategy lars scales it by the norms instead.",
+        _lbsgd,
+        {"momentum": 0.0, "multi_precision": False, "warmup_strategy": "linear", "warmup_epochs": 5}
+        | {"batch_scale": 1, "updates_per_epoch": 32, "begin_epoch": 0, "num_epochs": 60},
+        reads=("begin_num_update",), singly=True, lags=True,
+    ),
+    "DCASGD": Row(
+        "SGD that adds lamda*grad**2 times the weight's last change to the gradient. Never lazy.",
+        _dcasgd, {"momentum": 0.0, "lamda": 0.04}, singly=True,
+    ),
+    "SGLD": Row(
+        "Langevin sampling: half a step of SGD, and noise whose variance is the rate. Never lazy.",
+        _sgld, {}, singly=True,
     ),
     "Signum": Row(
         "Follows the sign of the momentum, by signum_update, or with none, by signsgd_update.",
@@ -167,11 +241,11 @@ CLASSES = {
     ),
     "AdaGrad": Row(
         "Divides by the root of the summed squared gradients, by adagrad_update.",
-        _adagrad, {"eps": 1e-7},
+        _adagrad, {"eps": 1e-7}, attributes=_STABLE,
     ),
     "GroupAdaGrad": Row(
         "AdaGrad with one rate for each row, by group_adagrad_update. It has no decay.",
-        _group_adagrad, {"eps": 1e-5},
+        _group_adagrad, {"eps": 1e-5}, attributes=_STABLE,
     ),
     "AdaDelta": Row(
         "adadelta_update, which has no use for a learning rate.",

@@ -39,6 +39,13 @@ def _arguments() -> dict[str, Param]:
 
 
 _ARGUMENTS = _arguments()
+_ITERATIONS = Param(
+    "iterations",
+    parsers.Optional(parsers.Int(0)),
+    None,
+    "The counter, as an integer.",
+    runtime=True,
+)
 _NUMBERED = {param.name: param for param in PIECE} | _ARGUMENTS
 
 
@@ -48,7 +55,8 @@ def _find_param(name: str) -> Param | None:
 
 
 def _schedule(params: Params) -> Schedule:
-    schedule = Schedule(**{name: value for name, value in params.items() if name != "base_lr"})
+    own = "base_lr", "iterations"
+    schedule = Schedule(**{name: value for name, value in params.items() if name not in own})
     schedule(0, params.base_lr)  # refuses a base that the policy cannot use
     return schedule
 
@@ -59,7 +67,7 @@ def _check(params: Params) -> None:
 
 def _infer_shape(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shapes, Shapes]:
     shape = one_element(common_shape([*inputs, *outputs]))
-    return [shape], [shape]
+    return [shape] * len(inputs), [shape]
 
 
 class _Rate(Runner):
@@ -70,7 +78,8 @@ class _Rate(Runner):
         self.schedule = _schedule(call.params)
 
     def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
-        counter, out, base_lr = inputs[0].array, outputs[0].array, params.base_lr
+        counter = inputs[0].array if inputs else np.array(params.iterations)
+        out, base_lr = outputs[0].array, params.base_lr
 
         def step() -> None:
             try:
@@ -94,16 +103,25 @@ register(
 
 The policy chooses f, and refuses the arguments of other policies. Piece i of a composite takes
 sub_policy_{i}_policy, sub_policy_{i}_lr_scale and its own arguments behind the same prefix.""",
-        inputs=(Input("iteration", "One int64, from 0. It stays on the CPU.", on_cpu=True),),
+        inputs=(
+            Input(
+                "iteration",
+                "One int64, from 0. It stays on the CPU.",
+                on_cpu=True,
+                when=lambda params: params.iterations is None,
+                or_number="iterations",
+            ),
+        ),
         params=(
             Param("base_lr", parsers.Float(finite=True), doc="The base rate, of either sign."),
             POLICY,
             *_ARGUMENTS.values(),
+            _ITERATIONS,
         ),
         find_param=_find_param,
         check=_check,
         infer_shape=_infer_shape,
-        infer_type=lambda params, inputs, outputs: ([INT64], [FLOAT32]),
+        infer_type=lambda params, inputs, outputs: ([INT64] * len(inputs), [FLOAT32]),
         compute=on_every_device(_Rate),
         gradient=None,
     )

@@ -4,6 +4,7 @@ The forms are: two arrays of one shape, two that broadcast, and an array with a 
 right or left.
 """
 
+import copy
 import functools
 import math
 import operator
@@ -17,6 +18,8 @@ from opreg.core.gradient import Forward, Gradient
 from opreg.core.inference import InferStorage, InferType, dense_only, same_float_type, same_type
 from opreg.core.params import Params
 from opreg.kernel import where
+from opreg.rules.elementwise import SparseElementwiseRunner
+from opreg.runtime.compute import Step
 
 Partial = Callable[[Any, Any], Any]
 """One operand's gradient, from (x, grad), where x has the attributes lhs, rhs and output."""
@@ -70,6 +73,23 @@ def _scalar_gradient(partials: Sequence[Partial], reflected: bool) -> Gradient:
     return per_input(gradient if partials else None)
 
 
+class _SparseWithScalar(SparseElementwiseRunner):
+    def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
+        """A number that becomes 0 in the array's type may not keep the zeros after all."""
+        runner, number = copy.copy(self), params.scalar
+        runner.by_stored = not (
+            0 < abs(number) < 1 and outputs[0].spec.dtype.type(abs(number)) == 0
+        )
+        return SparseElementwiseRunner.prepare(runner, params, inputs, outputs)
+
+
+def _by_scalar(keeps_zero: Callable[[float], bool]) -> dict[str, Any]:
+    def infer(params: Params, stypes: Sequence[str]) -> list[str] | None:
+        return stays_sparse(params, stypes) if keeps_zero(params.scalar) else None
+
+    return {"infer_storage": infer, "storage_by_value": True, "sparse": _SparseWithScalar}
+
+
 def _binary(
     stem: str,
     formula: str,
@@ -79,8 +99,12 @@ def _binary(
     reflects: bool = False,
     types: InferType = same_type,
     storage: tuple[InferStorage, InferStorage, InferStorage] = (dense_only,) * 3,
+    keeps_zero: Callable[[float], bool] | None = None,
 ) -> None:
-    """Registers every form. `storage` has the rules of the first three."""
+    """Registers every form. `storage` has the rules of the first three.
+
+    keeps_zero replaces the third, with the numbers beside which sparse data stays sparse.
+    """
 
     def on_arrays(lhs: Left, rhs: Right) -> Tensor:
         return rule(lhs, rhs)
@@ -116,7 +140,7 @@ def _binary(
         [f"_{stem}_scalar", f"_{camel}Scalar"],
         f"{formula.format('data', 'scalar')}.",
         gradient=_scalar_gradient(partials, reflected=False),
-        infer_storage=storage[2],
+        **_by_scalar(keeps_zero) if keeps_zero else {"infer_storage": storage[2]},
     )
     if reflects:
         declare(
@@ -156,6 +180,10 @@ def _log(base: Any) -> Any:
     return math.log(base) if base > 0 else math.nan if base else -math.inf
 
 
+def _fails_at_zero(test: Callable[[float, float], bool], number: float) -> bool:
+    return not test(0, number)
+
+
 def _hypot(a: Tensor, b: Tensor) -> Tensor:
     return kernel.sqrt(a * a + b * b)
 
@@ -167,6 +195,7 @@ _binary(
     lambda x, grad: grad,
     lambda x, grad: grad,
     short="add",
+    keeps_zero=operator.not_,
     storage=(sum_storage, beside_dense, dense_only),
 )
 _binary(
@@ -176,6 +205,7 @@ _binary(
     lambda x, grad: grad,
     lambda x, grad: -grad,
     short="sub",
+    keeps_zero=operator.not_,
     reflects=True,
     storage=(sum_storage, beside_dense, dense_only),
 )
@@ -218,16 +248,16 @@ _binary(
     "maximum",
     "The larger of {} and {} (in a tie, the first gets the gradient)",
     kernel.maximum,
-    lambda x, grad: grad * (x.lhs >= x.rhs),
-    lambda x, grad: grad * (x.lhs < x.rhs),
+    lambda x, grad: _times(grad, x.lhs >= x.rhs),
+    lambda x, grad: _times(grad, x.lhs < x.rhs),
     storage=(stays_sparse, dense_only, dense_only),
 )
 _binary(
     "minimum",
     "The smaller of {} and {} (in a tie, the first gets the gradient)",
     kernel.minimum,
-    lambda x, grad: grad * (x.lhs <= x.rhs),
-    lambda x, grad: grad * (x.lhs > x.rhs),
+    lambda x, grad: _times(grad, x.lhs <= x.rhs),
+    lambda x, grad: _times(grad, x.lhs > x.rhs),
     storage=(stays_sparse, dense_only, dense_only),
 )
 _binary(
@@ -247,6 +277,14 @@ for _stem, _claim, _rule in (
     ("greater_equal", "{} >= {}", operator.ge),
     ("lesser", "{} < {}", operator.lt),
     ("lesser_equal", "{} <= {}", operator.le),
+):
+    _binary(
+        _stem,
+        f"1 where {_claim}, else 0",
+        _rule,
+        keeps_zero=functools.partial(_fails_at_zero, _rule),
+    )
+for _stem, _claim, _rule in (
     ("logical_and", "neither {} nor {} is zero", operator.and_),
     ("logical_or", "{} or {} is not zero", operator.or_),
     ("logical_xor", "just one of {} and {} is zero", operator.xor),

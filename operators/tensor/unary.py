@@ -182,3 +182,18 @@ def clip(
 ) -> Tensor:
     """Limits each element to [a_min, a_max]. The gradient passes at both bounds."""
     return where(data > a_max, a_max, where(data < a_min, a_min, data))
+
+
+Coefficient = Annotated[float, "A coefficient."]
+
+
+@elementwise_op(
+    gradient=per_input(lambda f, grad: f.ops._backward_mul(grad, f.data) * (2 * f.a) + grad * f.b),
+    infer_storage=lambda params, stypes: ["csr"] if stypes[0] == "csr" and not params.c else None,
+    storage_by_value=True,
+)
+def _contrib_quadratic(
+    data: Element, *, a: Coefficient = 0.0, b: Coefficient = 0.0, c: Coefficient = 0.0
+) -> Tensor:
+    """a*x**2 + b*x + c. With c=0, csr stays csr."""
+    return (a * data + b) * data + c

@@ -6,7 +6,7 @@ from typing import Any
 from operators.updates import adam, lamb, sgd  # noqa: F401 - sgd registers its ops
 from opreg import Op, State, Tensor, get_op, register
 from opreg.kernel import where
-from opreg.rules.multi import multi_of
+from opreg.rules.multi import multi_of, preloaded_of
 from opreg.rules.update_rule import Function
 from opreg.rules.variants import with_master
 
@@ -34,6 +34,7 @@ def _register_sgd() -> None:
         plain = get_op(name)
         for op in (plain, _with_master(plain, f"mp_{name}")):
             register(multi_of(op, f"multi_{op.name}", _RATES))
+            register(preloaded_of(op, f"preloaded_multi_{op.name}", _RATES))
 
 
 def _register_adamw() -> None:

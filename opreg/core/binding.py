@@ -24,6 +24,7 @@ def bind(
     op: Op, args: Sequence[Any], keywords: Mapping[str, Any], is_array: Callable[[Any], bool]
 ) -> Bound:
     """As in MXNet, arrays come first, and any further positional arguments are parameters."""
+    args, keywords = with_numbers_named(op, args, keywords, is_array)
     variadic = op.list_inputs or any(item.variadic for item in op.inputs)
     count = 0
     while count < len(args) and (variadic or count < len(op.inputs)):
@@ -72,6 +73,22 @@ def bind(
             raise OpregTypeError(f"{op.name}: {name} is given twice")
         arrays[names.index(name)] = array
     return Bound(params, given, declared, arrays)
+
+
+def with_numbers_named(
+    op: Op, args: Sequence[Any], keywords: Mapping[str, Any], is_array: Callable[[Any], bool]
+) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """Gives an input that may be a plain number by the keyword that suits what it is."""
+    for at, item in enumerate(op.inputs):
+        if item.or_number:
+            names = item.name, item.or_number
+            given = [v for v in (*args[at : at + 1], *map(keywords.get, names)) if v is not None]
+            if len(given) > 1:
+                raise OpregTypeError(f"{op.name}: {item.name} is given twice")
+            args = [*args[:at], None, *args[at + 1 :]] if args[at:] else args
+            keywords = {name: value for name, value in keywords.items() if name not in names}
+            keywords |= {names[not is_array(value)]: value for value in given}
+    return args, keywords
 
 
 def _split(

@@ -26,6 +26,10 @@ class OpregTypeError(OpregError, TypeError, ValueError):
     """An argument of the wrong kind, or a missing or unknown one."""
 
 
+class OpregAssertionError(OpregTypeError, AssertionError):
+    """A wrong argument or order of calls, where MXNet fails an assertion."""
+
+
 class OpregIndexError(OpregError, IndexError, ValueError):
     """An index out of range."""
 

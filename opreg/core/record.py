@@ -46,6 +46,8 @@ class Input:
     """It repeats num_args times."""
     init: str = ""
     """The initializer, as its dumps() gives it, of the variable that a graph makes for it."""
+    or_number: str = ""
+    """A parameter that takes a plain number given in its place. Its name stands for both."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ class Op:
     infer_shape: InferShape = same_shape
     infer_type: InferType = same_type
     infer_storage: InferStorage = dense_only
+    storage_by_value: bool = False
+    """infer_storage reads run-time numbers, as that of `x > scalar` does."""
     compute: Mapping[tuple[str, str], Compute]
     """By device ("cpu" or "gpu") and storage ("dense" or "sparse")."""
     gradient: Gradient | None

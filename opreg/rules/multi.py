@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from opreg.core.dtypes import FLOAT32
 from opreg.core.errors import OpregValueError
-from opreg.core.params import REQUIRED, Param, Params
+from opreg.core.params import FROM_INPUT, REQUIRED, Param, Params
 from opreg.core.parsers import Int, Tuple
 from opreg.core.record import Input, Op
 from opreg.runtime.compute import Call, Runner, Step, Steps, on_every_device
@@ -60,6 +61,27 @@ def multi_of(
     )
 
 
+def preloaded_of(op: Op, name: str, each: Mapping[str, str]) -> Op:
+    """As multi_of, but the numbers that differ between weights come as vectors, after the rest."""
+    listed = multi_of(op, name, each)
+    groups = _VectorGroups(op, name, each, "num_weights")
+    return dataclasses.replace(
+        listed,
+        doc=f"{listed.doc} Last come {' and '.join(each.values())}, as float32 vectors.",
+        params=tuple(
+            dataclasses.replace(param, accepts_array=False)
+            for param in listed.params
+            if param.name not in each.values()
+        ),
+        infer_shape=groups.each_by(op.infer_shape, lambda count: (count,)),
+        infer_type=groups.each_by(op.infer_type, lambda count: FLOAT32),
+        infer_storage=groups.infer_storage,
+        compute=on_every_device(groups.runner, groups.runner),
+        count_inputs=lambda arrays: {groups.count: max(1, (arrays - len(each)) // groups.size)},
+        list_inputs=groups.list_inputs,
+    )
+
+
 class _Groups:
     """Splits a call into one call of the single op for each weight."""
 
@@ -68,7 +90,7 @@ class _Groups:
         self.op, self.each, self.count, self.size = op, each, count, len(op.inputs)
 
     def list_inputs(self, params: Params) -> list[Input]:
-        for name in self.each.values():
+        for name in filter(params.__contains__, self.each.values()):
             if len(params[name]) != params[self.count]:
                 raise OpregValueError(
                     f"{name} has {len(params[name])} values for {params[self.count]} weights"
@@ -145,3 +167,48 @@ class _MultiUpdate(Runner):
             given.take(self.places, out=numbers)
 
         return Steps([spread, interleaved(steps)])
+
+
+class _VectorGroups(_Groups):
+    """Each single call takes one element of each vector, as a parameter given by an array."""
+
+    def list_inputs(self, params: Params) -> list[Input]:
+        return [*super().list_inputs(params), *map(Input, self.each.values())]
+
+    def params_of(self, params: Params) -> Params:
+        values = {n: FROM_INPUT if n in self.each else params[n] for n in self.op.params_by_name}
+        return Params(values, self.op.runtime_params)
+
+    def each_by(
+        self, infer: Callable[..., Any], of_vector: Callable[[int], Any] | None = None
+    ) -> Callable[..., Any]:
+        """of_vector gives what is known of a vector of some length."""
+        infer_groups, vectors = super().each_by(infer), len(self.each)
+
+        def infer_all(params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
+            found, outputs = infer_groups(params, [*inputs[:-vectors], *[None] * vectors], outputs)
+            return [*found[:-vectors], *[of_vector and of_vector(len(outputs))] * vectors], outputs
+
+        return infer_all
+
+    def runner(self, call: Call) -> Runner:
+        return _Preloaded(call, self)
+
+
+class _Preloaded(Runner):
+    description = "one kernel for each weight"
+
+    def __init__(self, call: Call, groups: _Groups) -> None:
+        super().__init__(call)
+        self.groups = groups
+        self.in_place = [(number * groups.size,) for number in range(len(call.outputs))]
+
+    def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
+        single, size, steps = self.groups.params_of(params), self.groups.size, []
+        for at, (group, out) in enumerate(
+            zip(self.groups.split(params, inputs), outputs, strict=True)
+        ):
+            group[size:] = [vector.view(vector.array[at : at + 1]) for vector in group[size:]]
+            plan = plan_for(self.groups.op, single, [each.spec for each in group], self.call.ctx)
+            steps.append(plan.prepare(single, group, [out]))
+        return interleaved(steps)

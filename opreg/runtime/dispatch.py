@@ -113,7 +113,14 @@ class Plan:
 
 def plan_for(op: Op, params: Params, inputs: Sequence[Spec], ctx: Context | None = None) -> Plan:
     """The plan for op on such inputs. ctx places an op whose inputs do not."""
-    key = (params.static, ctx or current_context(), overriding_backend(), *inputs)
+    key: tuple[object, ...] = (
+        params.static,
+        ctx or current_context(),
+        overriding_backend(),
+        *inputs,
+    )
+    if op.storage_by_value:
+        key += (op.infer_storage(params, [spec.stype for spec in inputs]) is None,)
     plan: Plan | None = op.plans.get(key)
     if plan is None:
         if len(op.plans) >= MAX_PLANS:

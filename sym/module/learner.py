@@ -10,7 +10,12 @@ from nd import NDArray
 from nd.io import DataBatch
 from nd.kvstore.store import KVStore, combine, take_from_rank_0, world_of
 from nd.optimizer import Optimizer, Updater
-from opreg.core.errors import OpregRuntimeError, OpregTypeError, OpregValueError, warn
+from opreg.core.errors import (
+    OpregAssertionError,
+    OpregTypeError,
+    OpregValueError,
+    warn,
+)
 from opreg.core.files import PathLike, naming, reading, replacing
 from sym import model
 from sym.graph.inference import check_names
@@ -75,7 +80,7 @@ class Learner(Network):
 
     def _optimizing(self) -> Updater:
         if self._updater is None:
-            raise OpregRuntimeError("call init_optimizer() first")
+            raise OpregAssertionError("call init_optimizer() first")
         return self._updater
 
     def init_optimizer(

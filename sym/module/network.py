@@ -8,7 +8,13 @@ import nd
 from nd import NDArray
 from nd.initializer import InitDesc, Uniform, create
 from nd.io import DataBatch, DataDesc
-from opreg.core.errors import OpregRuntimeError, OpregTypeError, OpregValueError, warn
+from opreg.core.errors import (
+    OpregAssertionError,
+    OpregRuntimeError,
+    OpregTypeError,
+    OpregValueError,
+    warn,
+)
 from opreg.core.inference import Shape
 from opreg.core.parsers import Float, Tuple, parsed
 from opreg.device.context import CPU, as_context
@@ -79,7 +85,7 @@ class Network:
     @property
     def _replicas(self) -> Replicas:
         if not self._bound:
-            raise OpregRuntimeError("call bind() first")
+            raise OpregAssertionError("call bind() first")
         return self._bound[-1]
 
     @property
@@ -195,7 +201,7 @@ class Network:
     def _ready(self) -> Replicas:
         replicas = self._replicas
         if not self.params_initialized:
-            raise OpregRuntimeError("call init_params() or set_params() first")
+            raise OpregAssertionError("call init_params() or set_params() first")
         return replicas
 
     def forward(self, data_batch: DataBatch, is_train: bool | None = None) -> None:

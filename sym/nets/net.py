@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nd.ndarray import NDArray
-from opreg.core.binding import bind
+from opreg.core.binding import bind, with_numbers_named
 from opreg.core.errors import OpregAttributeError, OpregTypeError, OpregValueError, did_you_mean
 from opreg.core.params import Params
 from opreg.core.record import Op
@@ -139,6 +139,10 @@ class Net:
     def _checked(
         self, op: Op, inputs: Sequence[Any], outputs: Sequence[Any], keywords: Mapping[str, Any]
     ) -> OpCall:
+        if any(item.or_number for item in op.inputs):
+            inputs = [Blob(each) if isinstance(each, str) else each for each in inputs]
+            rest, keywords = with_numbers_named(op, inputs, keywords, lambda x: isinstance(x, Blob))
+            inputs = [each for each in rest if each is not None]
         blobs = [
             self._slices(each, inputs[0], in_turn=True)
             if isinstance(each, GradientSlice)

@@ -12,6 +12,7 @@ from sym.optim.options import EMA_KEYS, SWA_KEYS, attributes_of, options_of
 from sym.optim.pruning import Pruning
 
 _SCALING = ("stepsize", "upper_bound_iter", "scale")
+_EMA_NUMBERS = [key for key in EMA_KEYS if key != "ema_teacher_module_name"]
 
 
 class AdagradOptimizer(AlphaBuilder):
@@ -39,14 +40,16 @@ class AdagradOptimizer(AlphaBuilder):
         **kwargs: Any,
     ) -> None:
         self._pruning = Pruning.from_options(pruning_options)
-        self.swa_options = options_of("swa_options", swa_options, SWA_KEYS)
-        self.ema_options = options_of("ema_options", ema_options, EMA_KEYS)
-        self.swa_enabled, self.ema_enabled = bool(swa_options), "ema_alpha" in self.ema_options
-        self.ema_teacher_enabled = "ema_teacher_alpha" in self.ema_options
-        name = self.ema_options.pop("ema_teacher_module_name", "ema_teacher_arch")
-        self.ema_teacher_module_name: str = name
-        if self.ema_options and not (self.ema_enabled or self.ema_teacher_enabled):
+        options_of("swa_options", swa_options, SWA_KEYS)
+        ema = options_of("ema_options", ema_options, EMA_KEYS)
+        self.swa_enabled, self.ema_enabled = bool(swa_options), "ema_alpha" in ema
+        self.ema_teacher_enabled = "ema_teacher_alpha" in ema
+        self.ema_teacher_module_name: str = ema.pop("ema_teacher_module_name", "ema_teacher_arch")
+        if ema and not (self.ema_enabled or self.ema_teacher_enabled):
             warn("ema_options has no effect without ema_alpha or ema_teacher_alpha")
+        # As in Caffe2, each option is an attribute, which is read when a parameter is attached.
+        given = {**(swa_options or {}), **(ema_options or {})}
+        vars(self).update({key: given.get(key) for key in (*SWA_KEYS, *_EMA_NUMBERS)})
         super().__init__(alpha, engine, policy, kwargs, sparse_dedup_aggregator)
         self.epsilon, self.decay, self.weight_decay = epsilon, decay, weight_decay
         self.rowWise, self.lars = rowWise, lars
@@ -54,11 +57,23 @@ class AdagradOptimizer(AlphaBuilder):
         self.output_effective_lr_and_update = output_effective_lr_and_update
         self.weight_scale, self.counter_halflife = weight_scale, counter_halflife
         self.use_dedicated_lr_iteration_counter = use_dedicated_lr_iteration_counter
-        self._teachers: dict[str, Blob] = {}
+        self.param2ema_teacher_param: dict[str, str] = {}
+
+    @property
+    def swa_options(self) -> dict[str, Any]:
+        """Those of the attributes swa_* that are set."""
+        return options_of("swa_options", {key: getattr(self, key) for key in SWA_KEYS}, SWA_KEYS)
+
+    @property
+    def ema_options(self) -> dict[str, Any]:
+        """Those of the attributes ema_* that hold a number."""
+        return options_of(
+            "ema_options", {key: getattr(self, key) for key in _EMA_NUMBERS}, EMA_KEYS
+        )
 
     def set_mapping_for_param2ema_teacher_param(self, param_mapping: Mapping[str, str]) -> None:
         """Names the teacher of some parameters that are yet to be attached."""
-        self._teachers = {as_blob(param): as_blob(name) for param, name in param_mapping.items()}
+        self.param2ema_teacher_param = {as_blob(p): as_blob(t) for p, t in param_mapping.items()}
 
     def _run(self, net: Net, init: Net, info: ParameterInfo) -> None:
         if self.alpha <= 0:
@@ -143,12 +158,12 @@ class AdagradOptimizer(AlphaBuilder):
 
     def _follow(self, net: Net, init: Net, param: str, iteration: Blob) -> None:
         """Appends the moving averages."""
-        bounds = dict(self.ema_options)
+        bounds = self.ema_options
         own, taught = bounds.pop("ema_alpha", None), bounds.pop("ema_teacher_alpha", None)
         if self.ema_enabled:
             average = self._state(init, param, "ema")
             net._ema_update([param, average, iteration], param, ema_alpha=own, **bounds)
-        if self.ema_teacher_enabled and (teacher := self._teachers.get(param)):
+        if self.ema_teacher_enabled and (teacher := self.param2ema_teacher_param.get(param)):
             if not init.BlobIsDefined(teacher):
                 self._aux_params.local.append(init._state_like(param, teacher))
             net._ema_update([param, teacher, iteration], param, ema_alpha=taught, **bounds)

@@ -169,3 +169,24 @@ def test_a_graph_infers_the_counter_and_feeds_the_rate_to_an_update():
     for t in (1, 3):
         (moved,) = executor.forward(t=counter(t), g=nd.array([1, -1]))
         assert moved.asnumpy().tolist() == [-(0.5**t), 0.5**t]
+
+
+def test_the_counter_may_be_a_plain_integer_or_go_by_caffe2s_name():
+    policy = {"base_lr": 8, "policy": "step", "stepsize": 100, "gamma": 0.5}
+    counter, net, workspace = nd.array([200], dtype="int64"), sym.Net(), sym.Workspace()
+    net.LearningRate(200, "plain", **policy)
+    net.LearningRate([], "named", iterations=sym.Blob("t"), **policy)
+    workspace["t"] = counter
+    workspace.run(net)
+    saved = sym.load_json(sym.LearningRate(200, **policy).tojson())
+    rates = [
+        nd.LearningRate(200, 8, "step", stepsize=100, gamma=0.5),
+        nd.LearningRate(iterations=counter, **policy),
+        *(nd.LearningRate(iterations=t, **policy) * 2 ** (t // 100 - 2) for t in (100, 300)),
+        *saved.eval(),
+        *sym.LearningRate(iterations=sym.var("t"), **policy).eval(t=counter),
+    ]
+    assert [rate.asscalar() for rate in rates] == [2] * 6
+    assert [workspace[name].asscalar() for name in ("plain", "named")] == [2, 2]
+    with pytest.raises(opreg.OpregError, match="given twice"):
+        nd.LearningRate(counter, iterations=3, **policy)

@@ -57,6 +57,11 @@ def samples(rng):
         for prefix, master in (("multi_", False), ("multi_mp_", True)):
             arrays = [*inputs(states, master=master), *inputs(states, (5,), master)]
             yield hidden + prefixed(prefix, name), arrays, {**params, **count}
+            if name.startswith("sgd"):
+                rates = np.array([*RATES.values()], "float32")
+                yield f"preloaded_{prefix}{name}", [*arrays, *rates], count
+    yield "multi_sum_sq", [*inputs(0), *inputs(0, (5,))], {"num_arrays": 4}
+    yield "multi_lars", inputs(4, (3,))[2:], {"eta": 0.1, "eps": 0.01, "rescale_grad": 0.5}
 
     yield "_contrib_group_adagrad_update", [*inputs(0), np.ones((4, 1), "float32")], STEP
     yield "lamb_update_phase2", inputs(0), {"lr": 0.1, "r1": 2.0, "r2": 3.0, "upper_bound": 1.5}

@@ -15,6 +15,7 @@ def samples(rng):
     yield "_scatter_minus_scalar", [x], {"scalar": 2}
     for name in ("_scatter_elemwise_div", "_identity_with_attr_like_rhs", "_backward_mul"):
         yield name, [x, y], {}
+    yield "_contrib_quadratic", [x], {"a": 2, "b": -1, "c": 0.5}
     yield "_backward_relu", [x, y], {}
     yield "_backward_clip", [y, x], {"a_min": -1, "a_max": 0.5}
     ids = np.array([3, 0, 3], "int32")

@@ -14,6 +14,7 @@ from ._nd import call, csr, dims, holey, integer, pick, signed, uniform, whole
 PEER = "legacy"
 
 STYPES = ("default", "row_sparse", "csr")
+WITH_SCALAR = "plus minus equal not_equal greater greater_equal lesser lesser_equal"
 
 
 def stored(dense, stype):
@@ -32,6 +33,10 @@ def values(rng):
         pair = {name: matrix(rng, stype, shape) for name in "xw"}
         for name in ("maximum", "minimum", "hypot"):
             yield name, f"F._internal._{name}(x, w)", pair
+        for name in WITH_SCALAR.split():
+            code = f"[F._internal._{name}_scalar(x, scalar=k) for k in (-0.5, 0, 0.5, -0.5)]"
+            yield "scalar", code, {"x": pair["x"]}
+        yield "quadratic", "[F.contrib.quadratic(x, a=2, b=-1, c=k) for k in (0, 1, 0)]", pair
         for name in ("plus", "minus"):
             yield "scatter", f"F._internal._scatter_{name}_scalar(x, scalar=1.5)", pair
         for other in STYPES:
@@ -93,6 +98,7 @@ def graphs(rng):
         "parts = F.split_v2(x, (1, 4), axis=1); F.concat(parts[2], parts[0] * 2)",
         "parts = x.split_v2(2); parts[0] * parts[1]",
         "F.amp_cast(x, dtype='float32')",
+        "F.contrib.quadratic(x, a=2, b=-1, c=3)",
         "x * (F.ones((0, 6)) + F.zeros((4, 0)))",
         "F.concat(x, F.full((0, 2), 3, ctx=mx.cpu()))",
     ):

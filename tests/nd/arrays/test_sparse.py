@@ -135,3 +135,11 @@ def test_rows_gained_in_any_order_read_as_sorted(seed):
         if step % 6 == 0:
             assert_array_equal(mom.data.asnumpy(), dense_mom.asnumpy()[sorted(seen)])
             assert weight.indices.asnumpy().tolist() == sorted(seen)
+
+
+@pytest.mark.parametrize(("dtype", "number"), [("int32", 0.5), ("float16", 1e-9)])
+def test_a_comparison_gives_the_dense_answer_where_the_number_rounds_to_zero(dtype, number):
+    dense = nd.array([[0, 0], [1, 0]], dtype=dtype)
+    assert (dense.tostype("csr") >= number).asnumpy().tolist() == (
+        dense >= number
+    ).asnumpy().tolist()

@@ -15,6 +15,7 @@ GRADS = np.random.default_rng(0).standard_normal((6, 4, 3)).astype("float32")
 
 
 def train(updater, weight, grads, index=0):
+    mx.random.seed(0)  # for SGLD
     for grad in grads:
         updater(index, mx.nd.array(grad, dtype=weight.dtype), weight)
     return weight.asnumpy()
@@ -75,13 +76,53 @@ def test_multi_precision_rounds_a_float32_run(name):
     assert np.array_equal(narrow, wide.astype("float16"))
 
 
+def test_sgld_samples_the_distribution_whose_energy_it_descends():
+    mx.random.seed(0)
+    updater, x = updater_for("sgld", learning_rate=0.02), mx.nd.zeros(4000)
+    for _ in range(200):
+        updater(0, 4 * (x - 3), x)
+    assert x.asnumpy().mean() == pytest.approx(3, abs=0.03)
+    assert x.asnumpy().std() == pytest.approx(0.5, abs=0.03)
+
+
+def test_dcasgd_with_momentum_follows_its_formula():
+    weight = previous = np.ones((4, 3))
+    velocity = 0
+    for grad in GRADS:
+        velocity = 0.9 * velocity - 0.1 * (grad + 2 * grad**2 * (weight - previous))
+        previous, weight = weight, weight + velocity
+    updater = updater_for("dcasgd", learning_rate=0.1, momentum=0.9, lamda=2)
+    np.testing.assert_allclose(train(updater, mx.nd.ones((4, 3)), GRADS), weight, 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_update_takes_lists(name):
+    found = []
+    for together in (False, True):
+        mx.random.seed(0)
+        optimizer, weights = mx.optimizer.create(name), [mx.nd.ones((4, 3)) for _ in range(2)]
+        columns = [0, 1], weights, [*mx.nd.array(GRADS[:2])]
+        columns += ([*map(optimizer.create_state, (0, 1), weights)],)
+        for arguments in [columns] if together else zip(*columns, strict=True):
+            optimizer.update(*arguments)
+        found.append([weight.asnumpy() for weight in weights])
+    np.testing.assert_array_equal(*found)
+
+
+def test_errors_are_also_what_mxnet_raises():
+    with pytest.raises(UserWarning):
+        mx.optimizer.SGD(lr_scheduler=lambda count: 1).set_learning_rate(2)
+    with pytest.raises(AssertionError, match="wd must be 0"):
+        mx.optimizer.contrib.GroupAdaGrad(wd=0.1)
+
+
 def test_16_bits_without_multi_precision_warn():
     with pytest.warns(mx.OpregWarning, match="multi_precision"):
         train(updater_for("sgd"), mx.nd.ones((1,), dtype="float16"), [[1]])
 
 
 @pytest.mark.parametrize("stype", ["default", "row_sparse"])
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "lamb"])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("lamb", "lars", "sgld")])
 def test_a_sparse_gradient_moves_only_its_rows(name, stype):
     weight = mx.nd.ones((4, 3)).tostype(stype)
     updater_for(name)(0, mx.nd.sparse.row_sparse_array((GRADS[0, 2:3], [2]), shape=(4, 3)), weight)

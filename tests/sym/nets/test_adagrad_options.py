@@ -29,6 +29,15 @@ def test_swa_averages_within_its_bounds_and_feeds_back():
     assert trace(Training(counting(swa_options=feedback), [0]), "w", 7) == [1, 2, 3, 3, 4, 5, 3]
 
 
+def test_options_are_attributes_that_count_until_a_parameter_is_attached():
+    opt = counting(swa_options={"swa_avg_start_it": 1}, ema_options={"ema_teacher_alpha": 0.5})
+    assert (opt.swa_avg_start_it, opt.swa_feedback_step) == (1, None)
+    opt.swa_avg_start_it, opt.param2ema_teacher_param = 2, {"w": "teacher"}
+    run = Training(opt, [0])
+    assert trace(run, "w_swa", 3) == [0, 2, 2.5]
+    assert run["teacher"] > 0
+
+
 def test_swa_never_feeds_back_an_empty_average():
     bounds = {"swa_avg_start_it": 1, "swa_avg_end_it": 1, "swa_feedback_start_it": 1}
     assert trace(Training(counting(swa_options=bounds), [0]), "w", 2) == [1, 2]
