@@ -18,6 +18,7 @@ from nd.optim.states import same_objects
 from nd.tables.core import Trainer
 from opreg.core.errors import placed
 from opreg.device.context import CPU
+from opreg.device.gpus import cuda_device
 from opreg.runtime.totals import number_in, zeroed
 from opreg.storage import Dense
 
@@ -34,7 +35,11 @@ class Engine:
 
     @property
     def grad_norm(self) -> float | None:
-        return None if self._squares is None else math.sqrt(number_in(self._squares))
+        if self._squares is None:
+            return None
+        if (ctx := self._squares.spec.ctx) is not CPU:
+            cuda_device(ctx.device_id).synchronize()  # The step may have run on any stream.
+        return math.sqrt(number_in(self._squares))
 
     def enrol(self, groups: Sequence[Mapping[str, Any]], states: MutableMapping[Any, Any]) -> None:
         """Tells the tables where their states are, as some must grow before the next step."""
@@ -71,7 +76,7 @@ class Engine:
         measured = any(setup.measured for setup in setups[:1])
         self._squares = (update.prepared.totals.first() or zeroed((1,), CPU)) if measured else None
         if skips:
-            if not math.isfinite(self.grad_norm or 0.0):
+            if self._squares and not math.isfinite(number_in(self._squares)):
                 return False
             roster.commit(states)
         self._roster = roster

@@ -21,6 +21,7 @@ from opreg.runtime.dispatch import Plan
 from opreg.runtime.numbers import Numbers
 from opreg.runtime.prepared import Prepared, Work
 from opreg.storage import Dense, Spec, Storage, empty
+from opreg.storage.checks import checked_at_once
 from opreg.storage.placeholder import Placeholder
 
 Groups = Sequence[Mapping[str, Any]]
@@ -77,11 +78,16 @@ class Roster:
         survey = self._survey()
         if self._tables:
             self._plan_visits(setups, groups, states, survey)
-        update = self._update
-        storages = self._renewed(update, setups, survey) if update else None
-        if update is None or storages is None:
-            update, storages = self._prepare(setups, groups, states, survey)
-            self._update = update
+
+        def fetched() -> tuple[Update, dict[int, Storage]]:
+            update = self._update
+            storages = self._renewed(update, setups, survey) if update else None
+            if update is None or storages is None:
+                return self._prepare(setups, groups, states, survey)
+            return update, storages
+
+        update, storages = checked_at_once(fetched)
+        self._update = update
         for at, visit in self._visits.items():
             if gradient := visit.begin(storages.get(at)):
                 storages[at] = gradient

@@ -28,6 +28,7 @@ from opreg.storage import (
     checked_indices,
     group_rows,
 )
+from opreg.storage.checks import checked_at_once, passes
 from opreg.storage.indices import bag_of_each
 
 Ids = Annotated[Dense, "The row numbers of all bags, end to end."]
@@ -56,7 +57,8 @@ class Bags(NamedTuple):
         """The bags of checked ids."""
         starts = checked_indices(offsets, len(ids) + 1, "offset")
         bounds = xp.concatenate([starts, xp.full(1, len(ids), INT64)])
-        if bounds[0] != 0 or (bounds[1:] < bounds[:-1]).any():
+        rising = (bounds[0] == 0) & (bounds[1:] >= bounds[:-1]).all()
+        if (len(ids) and not len(starts)) or not passes(rising):
             raise OpregValueError("offsets must start at 0 and never fall")
         return cls(xp, ids, bounds, factors, mode == "mean")
 
@@ -100,7 +102,7 @@ class Bags(NamedTuple):
         shares = self.averaged(grad)
         # Every id of a bag has the same slice, so the groups name bags rather than ids.
         if self.factors is None:
-            groups = group_rows(self.ids, shape[0], self.bounds)
+            groups = group_rows(self.ids, shape[0], self.bounds, padded=True)
             return RowSlices(shares, groups, shape, SUMMED_SLICES)
         groups = group_rows(self.ids, shape[0])
         by_bag = groups._replace(order=Dense.adopt(self.bag_of_each()[groups.order.array]))
@@ -114,6 +116,16 @@ class Bags(NamedTuple):
         operands = self.averaged(grad), weight, out
         indexes = [Dense.adopt(self.bag_of_each()), Dense.adopt(self.ids)]
         Launch(executable, operands, array.array("d"), out.spec.size, weight.spec.width, indexes)()
+
+
+def _bags_of(
+    xp: Any, data: Dense, offsets: Dense, rows: int, factors: Dense | None, mode: str
+) -> Bags:
+    def bags() -> Bags:
+        ids = checked_indices(data.array, rows, "id")
+        return Bags.checked(xp, ids, offsets.array, factors, mode)
+
+    return checked_at_once(bags)
 
 
 def _infer_shape(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shapes, Shapes]:
@@ -167,8 +179,7 @@ def EmbeddingBag(
     out: Dense,
 ) -> Dense:
     """The sum or mean of the table's rows for each bag of ids. An empty bag gives zeros."""
-    ids = checked_indices(data.array, input_dim, "id")
-    Bags.checked(xp, ids, offsets.array, sample_weights, mode).pool(weight, out)
+    _bags_of(xp, data, offsets, input_dim, sample_weights, mode).pool(weight, out)
     return out
 
 
@@ -208,8 +219,7 @@ def _bag_slices(
     weighted: Weighted = False,
 ) -> RowSlices:
     """The gradient of EmbeddingBag's table, as row slices."""
-    ids = checked_indices(data.array, weight.shape[0], "id")
-    bags = Bags.checked(xp, ids, offsets.array, sample_weights, mode)
+    bags = _bags_of(xp, data, offsets, weight.shape[0], sample_weights, mode)
     return bags.table_gradient(grad, weight.shape)
 
 
@@ -239,6 +249,5 @@ def _bag_factors(
     out: Dense,
 ) -> Dense:
     """The gradient of EmbeddingBag's sample_weights."""
-    ids = checked_indices(data.array, weight.spec.shape[0], "id")
-    Bags.checked(xp, ids, offsets.array, None, mode).factor_gradient(grad, weight, out)
+    _bags_of(xp, data, offsets, weight.spec.shape[0], None, mode).factor_gradient(grad, weight, out)
     return out

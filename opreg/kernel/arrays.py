@@ -74,6 +74,8 @@ class _Interpreted(Executable):
     backend = "numpy"
 
     def run(self, launch: Launch) -> None:
+        if self.kernel.by_rows and launch.groups and launch.groups.listed:
+            launch = dataclasses.replace(launch, count=launch.groups.trimmed().rows.spec.size)
         ctx, arrays = launch.operands[0].spec.ctx, [each.array for each in launch.operands]
         xp, whole = array_module(ctx), launch.count - bool(launch.lacking)
         rows = max(1, (BLOCK if xp is np else GPU_BLOCK) // max(1, launch.width)) * launch.depth

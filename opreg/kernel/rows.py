@@ -32,9 +32,10 @@ def gather_rows(table: Dense, ids: Dense, out: Dense) -> None:
 
 
 @functools.cache
-def pooling_kernel(dtype: DType, weighted: bool, divided: bool) -> Kernel:
+def pooling_kernel(dtype: DType, weighted: bool, divided: bool, scattered: bool = False) -> Kernel:
     """The kernel on the slices, the output, and then any factors and divisors."""
-    operands = [Operand(dtype, reach=Reach.SUMMED), Operand(dtype)]
+    out = Operand(dtype, reach=Reach.INDEXED if scattered else Reach.DIRECT)
+    operands = [Operand(dtype, reach=Reach.SUMMED), out]
     operands += [Operand(dtype, Level.ROW, Reach.FACTOR)] * weighted
     operands += [Operand(INT64, Level.ROW)] * divided
     total = Tensor(load(0, operands[0]))
@@ -49,12 +50,16 @@ def sum_rows(
     out: Dense,
     factors: Dense | None = None,
     sizes: Dense | None = None,
+    *,
+    scattered: bool = False,
 ) -> None:
     """Fills each row of out with the sum of one group of slices, always in the same order.
 
     factors has one for each entry of the groups' order. With the groups' sizes, it gives means.
+    If scattered, each sum goes to its group's own row of out, and the other rows stay.
     """
-    kernel = pooling_kernel(out.spec.dtype, factors is not None, sizes is not None)
+    kernel = pooling_kernel(out.spec.dtype, factors is not None, sizes is not None, scattered)
     executable, operands = executable_for(kernel, out.spec.ctx), (slices, out, factors, sizes)
     count, width = groups.starts.spec.size - 1, out.spec.width
-    Launch(executable, [*filter(None, operands)], _NO_SCALARS, count, width, (), groups)()
+    indexes = [groups.rows] * scattered
+    Launch(executable, [*filter(None, operands)], _NO_SCALARS, count, width, indexes, groups)()

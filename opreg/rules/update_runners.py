@@ -5,8 +5,10 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from opreg.core.params import Params
-from opreg.device.context import CPU, activated, array_module
+from opreg.device.context import CPU
 from opreg.kernel.backends import executable_for
 from opreg.kernel.expression import Axes, Level
 from opreg.kernel.program import Launch, Reach
@@ -15,9 +17,11 @@ from opreg.rules.stages import Stage, stages_of
 from opreg.rules.update_rule import GRADIENT, LAZY, REACHES, WEIGHT, UpdateRule
 from opreg.runtime.compute import Call, Runner, Step
 from opreg.runtime.totals import Part
-from opreg.storage import Dense, RowSlices, RowSparse, assign
+from opreg.storage import Dense, RowSlices, RowSparse, Storage, assign
 
 BLOCK = 1 << 20  # elements of a sparse gradient that are made dense at a time
+# What stages can hold without knowing the number of rows: those that are not there add zeros.
+_SUMS = {"load", "parts", "row_sum", "column_sum", "tensor_sum", "global_sum"}
 
 
 class DenseUpdate(Runner):
@@ -93,17 +97,21 @@ class ListedRowsUpdate(_SparseUpdate):
     def __init__(self, call: Call) -> None:
         super().__init__(call, REACHES[call.inputs[GRADIENT].stype])
         self.description += ", listed rows"
+        names = {key.name for stage in self.stages for key in stage.keys}
+        self._takes_padding = names <= _SUMS and all(s.stype != "row_sparse" for s in call.inputs)
 
     def rounds(
         self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any], part: Part | None
     ) -> Sequence[Step]:
         gradient, arrays = inputs[GRADIENT], [*inputs, *outputs]
-        rows, arrays[GRADIENT] = gradient.rows, gradient.values
+        groups = None
+        if isinstance(gradient, RowSlices):
+            groups = gradient.padded if self._takes_padding else gradient.groups
+        rows, arrays[GRADIENT] = (groups or gradient).rows, gradient.values
         indexes = [rows] * len(arrays)
         for at, each in enumerate(arrays):
             if isinstance(each, RowSparse):
                 arrays[at], indexes[at] = each.placed(rows)
-        groups = gradient.groups if isinstance(gradient, RowSlices) else None
         shape = (rows.spec.size, *gradient.spec.shape[1:])
         return self._rounds(params, Operands(arrays, shape, indexes, groups), part)
 
@@ -120,7 +128,8 @@ class EveryRowUpdate(_SparseUpdate):
         self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any], part: Part | None
     ) -> Sequence[Step]:
         gradient, arrays = inputs[GRADIENT], [*inputs, *outputs]
-        gradient = gradient.summed() if isinstance(gradient, RowSlices) else gradient
+        if isinstance(gradient, RowSlices) and self.call.ctx is CPU:
+            gradient = gradient.summed()
         arrays[GRADIENT] = gradient.values
         arrays = [each.filled() if isinstance(each, RowSparse) else each for each in arrays]
         operands = Operands(arrays, gradient.spec.shape)
@@ -130,34 +139,41 @@ class EveryRowUpdate(_SparseUpdate):
 
 
 class _InBlocks(Launches):
-    gradient: RowSparse
+    gradient: RowSparse | RowSlices
 
     def wrapped(self, stage: Stage, launch: Launch) -> Step:
         keys = [(key.name, key.value) for key in stage.keys]
         if ("load", GRADIENT) not in keys:
             return launch
         at = keys.index(("load", GRADIENT))
-        return functools.partial(_run_in_blocks, launch, at, self.gradient, self.matrix)
+        if isinstance(self.gradient, RowSparse) and self.ctx is CPU:
+            return functools.partial(_run_in_blocks, launch, at, self.gradient, self.matrix)
+        # Finding a block's rows would make a GPU wait, so there the table is one block.
+        return functools.partial(_run_whole, launch, at, self.gradient)
+
+
+def _run_whole(launch: Launch, number: int, gradient: Storage) -> None:
+    operands = list(launch.operands)
+    operands[number] = Dense(gradient.to_dense())
+    dataclasses.replace(launch, operands=operands)()
 
 
 def _run_in_blocks(launch: Launch, number: int, gradient: RowSparse, matrix: Matrix) -> None:
     """Runs a launch whose operand of that number is to be the dense gradient."""
     spec, kernel, depth = gradient.spec, launch.executable.kernel, launch.depth
     (total, *rest), rows, values = spec.shape, gradient.rows.array, gradient.values.array
-    # Finding a block's rows would make a GPU wait, so there the table is one block.
-    size = max(1, BLOCK // max(1, spec.width * depth) if spec.ctx is CPU else total) * depth
+    size = max(1, BLOCK // max(1, spec.width * depth)) * depth
     for start in range(0, total, size):
         count = min(size, total - start)
         listed = slice(*rows.searchsorted([start, start + count])) if size < total else slice(None)
-        with activated(spec.ctx):
-            dense = array_module(spec.ctx).zeros((count, *rest), values.dtype)
-            dense[rows[listed] - start] = values[listed]
-            first, block = start * matrix.rows // total, list(launch.operands)
-            for at, (storage, operand) in enumerate(zip(block, kernel.operands, strict=True)):
-                if at != number and operand.level and operand.reach is not Reach.FIRST:
-                    row = first // depth if operand.reach is Reach.BLOCK else first
-                    skipped = row * matrix.columns if operand.level is Level.ELEMENT else row
-                    block[at] = storage.view(storage.array.reshape(-1)[skipped:])
+        dense = np.zeros((count, *rest), values.dtype)
+        dense[rows[listed] - start] = values[listed]
+        first, block = start * matrix.rows // total, list(launch.operands)
+        for at, (storage, operand) in enumerate(zip(block, kernel.operands, strict=True)):
+            if at != number and operand.level and operand.reach is not Reach.FIRST:
+                row = first // depth if operand.reach is Reach.BLOCK else first
+                skipped = row * matrix.columns if operand.level is Level.ELEMENT else row
+                block[at] = storage.view(storage.array.reshape(-1)[skipped:])
         block[number] = Dense(dense)
         dataclasses.replace(launch, operands=block, count=launch.count * count // total)()
 

@@ -71,7 +71,7 @@ def assign(target: Storage, source: Storage, *, take_over: bool = False) -> None
                 target.values, target.columns, target.indptr = own(source.values), columns, indptr
             case RowSlices(), RowSlices():
                 target.values = source.values if take_over else Dense.copy_of(source.values.array)
-                target.groups = source.groups
+                target.padded = source.padded
             case _:
                 assign(
                     target,

@@ -1,4 +1,4 @@
-"""Checks row indices, and groups the repeated ones. On a GPU both wait for the device."""
+"""Checks row indices, and groups the repeated ones."""
 
 from typing import Any, NamedTuple
 
@@ -6,9 +6,10 @@ import numpy as np
 
 from opreg.core.dtypes import INT64, as_dtype, is_float, widened
 from opreg.core.errors import OpregIndexError, OpregTypeError
-from opreg.device.context import array_module, context_of
+from opreg.device.context import CPU, activated, array_module, context_of
 from opreg.kernel.backends import native_indices
 from opreg.storage.base import Dense
+from opreg.storage.checks import passes
 
 
 def checked_indices(indices: Any, limit: int, what: str = "index") -> Any:
@@ -20,6 +21,11 @@ def checked_indices(indices: Any, limit: int, what: str = "index") -> Any:
     fractional = dtype.kind not in "iub" and is_float(as_dtype(dtype))
     if fractional:
         flat = flat.astype(widened(as_dtype(dtype)), copy=False)
+    if flat.size and limit and context_of(flat) is not CPU:
+        # One comparison finds every kind of fault, and the result is in range in any case.
+        whole = flat.astype(INT64).clip(0, min(limit, 2**63) - 1)
+        if passes((whole == flat).all()):
+            return whole
     if flat.size:
         for extreme in (flat.min().item(), flat.max().item()):
             if not 0 <= extreme < limit:
@@ -43,29 +49,51 @@ class RowGroups(NamedTuple):
     rows: Dense
     order: Dense
     starts: Dense
+    listed: Dense | None = None
+    """How many groups there are, if only their device knows. Padding follows them."""
+
+    def trimmed(self) -> "RowGroups":
+        """Without the padding. This waits for the device."""
+        if self.listed is None:
+            return self
+        with activated(self.listed.spec.ctx):
+            count = self.listed.array.item()
+        rows, starts = self.rows.array[:count], self.starts.array[: count + 1]
+        return RowGroups(Dense.adopt(rows), self.order, Dense.adopt(starts))
 
 
-def group_rows(ids: Any, limit: int, bounds: Any = None) -> RowGroups:
+def group_rows(ids: Any, limit: int, bounds: Any = None, *, padded: bool = False) -> RowGroups:
     """Groups the result of checked_indices by row.
 
     If bag i holds ids[bounds[i] : bounds[i + 1]], the order names bags rather than positions.
+    Only kernels can read groups that are padded, but a GPU makes those without a wait.
     """
     ctx = context_of(ids)
     native, shift = native_indices(ctx), len(ids if bounds is None else bounds).bit_length()
     if native and limit.bit_length() + shift < 63:
         return RowGroups(*map(Dense.adopt, native.group_rows(ids, limit, bounds, shift)))
     xp = array_module(ctx)
-    rows, order, starts = _grouped(xp, ids, limit)
+    ids, order = _sorted(xp, ids, limit)
     order = order if bounds is None else bag_of_each(xp, bounds, len(ids))[order]
-    return RowGroups(*map(Dense.adopt, (rows, order, starts)))
+    edges = xp.ones(len(ids) + 1, np.bool_)
+    edges[1:-1] = ids[1:] != ids[:-1]
+    if not (padded and ctx is not CPU and len(ids)):
+        starts = xp.flatnonzero(edges) if len(ids) else xp.zeros(1, INT64)
+        return RowGroups(*map(Dense.adopt, (ids[starts[:-1]], order, starts)))
+    begun = edges[:-1].cumsum(dtype=INT64)
+    starts = xp.searchsorted(begun, xp.arange(len(edges), dtype=INT64), "right")
+    return RowGroups(*map(Dense.adopt, (ids[starts[1:] - 1], order, starts, begun[-1:])))
 
 
 def bag_of_each(xp: Any, bounds: Any, count: int) -> Any:
     """For each of so many positions, the bag whose bounds hold it."""
+    if xp is not np:  # CuPy's bincount waits. This also gives some bag, whatever the bounds are.
+        return xp.searchsorted(bounds[1:-1], xp.arange(count, dtype=INT64), "right")
     return xp.bincount(bounds, minlength=count + 1)[:-1].cumsum() - 1
 
 
-def _grouped(xp: Any, ids: Any, limit: int) -> tuple[Any, Any, Any]:
+def _sorted(xp: Any, ids: Any, limit: int) -> tuple[Any, Any]:
+    """The ids in ascending order, and where each one was."""
     count = len(ids)
     shift = count.bit_length()
     if limit.bit_length() + shift < 63:
@@ -73,11 +101,6 @@ def _grouped(xp: Any, ids: Any, limit: int) -> tuple[Any, Any, Any]:
         # several times faster.
         keys = (ids << shift) | xp.arange(count, dtype=INT64)
         keys.sort()
-        order, ids = keys & ((1 << shift) - 1), keys >> shift
-    else:
-        order = xp.argsort(ids, kind="stable")
-        ids = ids[order]
-    edges = xp.ones(count + 1, np.bool_)
-    edges[1:count] = ids[1:] != ids[:-1]
-    starts = xp.flatnonzero(edges)
-    return ids[starts[:-1]], order, starts
+        return keys >> shift, keys & ((1 << shift) - 1)
+    order = xp.argsort(ids, kind="stable")
+    return ids[order], order

@@ -151,14 +151,14 @@ class RowSlices(Storage):
     them one by one, as the storage type says. Users never hold this storage.
     """
 
-    __slots__ = ("groups", "values")
+    __slots__ = ("padded", "values")
     STYPES = (SUMMED_SLICES, ORDERED_SLICES)
 
     def __init__(self, values: Dense, groups: RowGroups, shape: Shape, stype: str) -> None:
         self.spec = values.spec.but(shape=shape, stype=stype)
         self.memory = Memory()
         self.owner = None  # The values are borrowed, so they may overlap anything.
-        self.values, self.groups = values, groups
+        self.values, self.padded = values, groups
 
     @classmethod
     def empty(cls, spec: Spec) -> "RowSlices":
@@ -178,8 +178,14 @@ class RowSlices(Storage):
         if context_of(ids) != values.spec.ctx:
             raise OpregValueError(f"values are on {values.spec.ctx}, indices on {context_of(ids)}")
         with activated(values.spec.ctx):
-            groups = group_rows(checked_indices(ids, shape[0], "row"), shape[0])
+            groups = group_rows(checked_indices(ids, shape[0], "row"), shape[0], padded=True)
         return cls(values if values.plain else Dense.copy_of(values.array), groups, shape, stype)
+
+    @property
+    def groups(self) -> RowGroups:
+        """On a GPU this waits to learn their number, which a kernel on `padded` need not."""
+        self.padded = self.padded.trimmed()
+        return self.padded
 
     @property
     def rows(self) -> Dense:
@@ -193,7 +199,9 @@ class RowSlices(Storage):
         return RowSparse(sums, self.rows, self.spec.shape)
 
     def to_dense(self) -> Any:
-        return self.summed().to_dense()
+        dense = allocate(self.spec.shape, self.spec.dtype, self.spec.ctx, zeroed=True)
+        sum_rows(self.values, self.padded, Dense(dense), scattered=True)
+        return dense
 
     def buffer(self) -> Any:
         return self.values.array

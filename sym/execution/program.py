@@ -1,12 +1,16 @@
 """A listing with its memory found and its steps prepared."""
 
 import functools
+import itertools
 import time
 from collections.abc import Sequence
 
-from opreg.device.context import wait_for
+from opreg.device.context import CPU, wait_for
+from opreg.kernel.program import run_each
+from opreg.runtime.compute import Step
 from opreg.runtime.prepared import Prepared, Work
 from opreg.storage import Storage
+from opreg.storage.checks import checked_at_once
 from sym.execution import simplifying
 from sym.execution.buffers import assign_buffers
 from sym.execution.fusion import fuse
@@ -41,7 +45,17 @@ class Program:
                 each.plan, each.params, inputs, outputs, each.request, f"node {each.name!r}"
             )
             self._works[each.phase].append((each.name, work))
-        self._phases = [Prepared([work for _, work in works]) for works in self._works]
+        self._phases = [self._prepared(phase) for phase in (FORWARD, BACKWARD)]
+
+    def _prepared(self, phase: int) -> Step:
+        """A GPU is waited for once, for the checks of all ids, before any array is overwritten."""
+        works = [work for _, work in self._works[phase]]
+        if all(work.plan.call.ctx is CPU for work in works):
+            return Prepared(works).run
+        own = (each for each in self._instructions if each.phase == phase)
+        cut = len(list(itertools.takewhile(_is_repeatable, own)))
+        first = functools.partial(checked_at_once, Prepared(works[:cut]).run)
+        return functools.partial(run_each, [first, Prepared(works[cut:]).run])
 
     def reads(self, storage: Storage) -> bool:
         return any(value.home is storage for value in self._storages)
@@ -49,7 +63,7 @@ class Program:
     def run(self, phase: int, seconds: dict[str, float] | None = None) -> None:
         """Runs one phase. Given seconds, adds each step's time to it."""
         if seconds is None:
-            self._phases[phase].run()
+            self._phases[phase]()
             return
         devices = {each.plan.call.ctx for each in self._instructions}
         for name, prepared in self._one_by_one[phase]:
@@ -88,6 +102,10 @@ class Program:
 
     def _place(self, value: Value) -> str:
         return "in place" if value.home else f"{_bytes(self._storages[value]):,} bytes"
+
+
+def _is_repeatable(each: Instruction) -> bool:
+    return each.request == "write" and not each.overwritten()
 
 
 def _bytes(storage: Storage) -> int:

@@ -42,7 +42,7 @@ class Run:
             host[start : start + size] = np.resize(values, size)
             self.buffers.append(moved(host, ctx))
             operands.append(Dense(self.buffers[-1][start : start + size].reshape(shape)))
-        groups = RowGroups(*(Dense(moved(part.array, ctx)) for part in groups))
+        groups = RowGroups(*(Dense(moved(part.array, ctx)) for part in groups[:3]))
         executable = (arrays if ctx is CPU else cuda).compile_kernel(kernel)
         extent = (count, width) if kernel.by_rows else (width, 1)
         indexes = [groups.rows] * len(kernel.indexed)

@@ -65,12 +65,12 @@ def _rows_of(gradient: torch.Tensor) -> Storage:
         )
     rows, shape = _shared(gradient._indices()[0], INT64), tuple(gradient.shape)
     values, ids = _shared(gradient._values(), dtype_of(gradient)), rows.array
-    # Ascending ids need no sorting. Anyone can set PyTorch's flag, so it is only a hint.
+    # Ascending ids need no sorting. Anyone can set PyTorch's flag, so it is only a hint,
+    # and on a GPU not worth the wait for its check.
     usable = rows.plain and values.plain and values.spec.shape == (len(ids), *shape[1:])
-    if usable and len(ids) and gradient.is_coalesced():
-        with activated(values.spec.ctx):
-            if ids[0] >= 0 and ids[-1] < shape[0] and (ids[:-1] < ids[1:]).all():
-                return RowSparse(values, rows, shape)
+    hinted = usable and len(ids) and gradient.is_cpu and gradient.is_coalesced()
+    if hinted and ids[0] >= 0 and ids[-1] < shape[0] and (ids[:-1] < ids[1:]).all():
+        return RowSparse(values, rows, shape)
     return RowSlices.from_parts(values, ids, shape)
 
 

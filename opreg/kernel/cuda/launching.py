@@ -59,15 +59,18 @@ class _Grid:
 def _span_sums(launch: Launch, layout: TaskLayout) -> Iterator[Launch]:
     """The launches that share out the long groups of another, such as that of a padding id."""
     kernel, groups = layout.kernel, launch.groups
-    count = groups.order.spec.size // span_of(groups) if groups else 0
+    if not groups or not (count := groups.order.spec.size // span_of(groups)):
+        return
+    # Its steps are the spans, however many groups there are.
+    launch = dataclasses.replace(launch, count=count, groups=groups._replace(listed=None))
     factors = [] if kernel.factor is None else [kernel.factor]
-    for at in layout.spanned if count else ():
+    for at in layout.spanned:
         slices, *others = (launch.operands[number] for number in (at, *factors))
         sums = slices.empty(slices.spec.but(shape=(count, launch.width), dtype=kernel.real))
         executable = span_summer(kernel.real, *(kernel.operands[n] for n in (at, *factors)))
         operands = slices, sums, *others
         yield dataclasses.replace(
-            launch, executable=executable, operands=operands, count=count, indexes=(), depth=1
+            launch, executable=executable, operands=operands, indexes=(), depth=1
         )
 
 

@@ -90,7 +90,8 @@ class TaskLayout:
             team = min(team, THREADS * MAX_BLOCKS)
             team_bits = (team - 1).bit_length()
             threads = -(-launch.count // launch.depth) << team_bits
-            words += [launch.width, team_bits, 0]
+            listed = groups.listed.address if groups and groups.listed else 0
+            words += [launch.width, team_bits, listed]
             words += [launch.depth] * self.kernel.in_blocks + [launch.lacking] * self.kernel.ragged
             for at, index in zip(self.kernel.indexed, launch.indexes, strict=True):
                 words += [index.address, self._rows(launch, at)]
