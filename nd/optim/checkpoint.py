@@ -16,8 +16,8 @@ from nd.ndarray import NDArray
 from nd.optim.members import STEP
 from nd.optim.method import Method
 from operators.schedules.policies import Schedule
-from opreg.core.dtypes import is_float
-from opreg.core.errors import OpregTypeError, OpregValueError
+from opreg.core.dtypes import DType
+from opreg.core.errors import OpregValueError
 from opreg.core.files import PathLike
 from opreg.core.inference import Shape
 from opreg.core.parsers import Float, as_text, parsed
@@ -96,10 +96,8 @@ def _decoded(method: Method, fields: Any) -> dict[str, Any]:
     return group
 
 
-def shape_of(block: Block) -> Shape:
-    if not is_float(block.dtype):
-        raise OpregTypeError(f"it must hold floats, not {block.dtype}")
-    return block.shape
+def shape_of(block: Block) -> tuple[Shape, DType]:
+    return block.shape, block.dtype
 
 
 def read_for(block: Block, param: NDArray) -> NDArray:

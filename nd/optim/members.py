@@ -6,8 +6,9 @@ from typing import Any
 
 from nd.optim.front import Front
 from nd.optim.method import Setup
+from nd.optim.precision import MASTER, other_forms, recoded, state_specs
 from nd.tables.catch_up import Trained
-from opreg.core.dtypes import FLOAT64, DType, is_float, named, widened
+from opreg.core.dtypes import is_float
 from opreg.core.errors import OpregTypeError, OpregValueError, placed
 from opreg.core.inference import Shape
 from opreg.core.params import Params
@@ -15,12 +16,13 @@ from opreg.core.parsers import Int, parsed
 from opreg.device.context import activated
 from opreg.kernel.expression import Axes
 from opreg.rules import variants
-from opreg.rules.layouts import Layout, Width
+from opreg.rules.layouts import Layout
 from opreg.rules.update_runners import DenseUpdate
 from opreg.runtime.dispatch import Plan, plan_for
 from opreg.storage import Dense, Spec, Storage, assign
 
-STEP, MASTER = "step", "master_weight"
+STEP = "step"
+__all__ = ["MASTER", "STEP", "Member", "check_state", "check_weight", "count_of", "state_specs"]
 
 
 def check_weight(spec: Spec) -> None:
@@ -40,27 +42,6 @@ def count_of(value: Any) -> int:
     return count
 
 
-def state_specs(setup: Setup, weight: Spec) -> list[tuple[Layout, Spec]]:
-    """The states of a weight in the op's order, with any master weight last."""
-    check_weight(weight)
-    narrow, wide = setup.handling.state_dtype, widened(weight.dtype)
-    if narrow and weight.dtype == FLOAT64:
-        raise OpregTypeError("state_dtype is for parameters of 32 bits or fewer, not float64")
-
-    def spec_of(layout: Layout) -> Spec:
-        dtype: DType = FLOAT64 if layout.axes is Axes.GLOBAL else wide
-        if not isinstance(layout.dtype, Width):
-            dtype = layout.dtype
-        elif narrow and layout.axes is Axes.ELEMENT and layout.dtype is Width.SAME:
-            dtype = named(narrow)
-        shape = layout.shape_for(weight.shape, stacked=setup.recipe.op.rule.stacked)
-        return weight.but(shape=shape, dtype=dtype)
-
-    mastered = weight.dtype != wide and not setup.handling.stochastic_rounding
-    layouts = setup.recipe.states(weight.shape) + [variants.MASTER.named(MASTER)] * mastered
-    return [(layout, spec_of(layout)) for layout in layouts]
-
-
 class Member:
     """Making one changes nothing: `entries` is what its parameter's state is to hold."""
 
@@ -72,31 +53,47 @@ class Member:
         state: Mapping[str, Any],
         cell: Any,
         shared: dict[str, Any],
+        *,
+        by_rows: bool = False,
     ) -> None:
         """cell is to hold its count, and shared has the states that all parameters share."""
         self._front, self._param = front, param
         self.weight = weight = front.storage(param)
-        specs = state_specs(setup, weight.spec)
+        check_weight(weight.spec)
+        specs = state_specs(setup, weight.spec, by_rows=by_rows)
         if not getattr(weight.array.flags, "writeable", True):
             raise OpregValueError("it is read-only")
         names = [layout.name for layout, _ in specs]
         self.op = variants.with_wide_states(setup.recipe.op)
         if MASTER in names:
             self.op = variants.with_master(self.op, weight.spec.dtype)
-        if setup.handling.state_dtype or (weight.spec.dtype.itemsize == 2 and MASTER not in names):
+        narrow = setup.handling.state_dtype not in (None, "float32")
+        if narrow or (weight.spec.dtype.itemsize == 2 and MASTER not in names):
             self.op = variants.rounding_stochastically(self.op)
+        in_codes = any(layout.in_bits for layout, _ in specs)
+        self.flat_codes = in_codes and len(weight.spec.shape) == 1
+        if in_codes:
+            self.op = variants.in_eight_bits(self.op)
         if setup.handled:
             self.op = variants.handling_gradients(self.op)
         self.flags = setup.recipe.flags(weight.spec.shape)
 
         # The count is the age of the states. PyTorch's SGD keeps none; its buffer means one step.
         own = [name for name in names if name != MASTER]
-        begun = any(state.get(name) is not None for name in own)
+        wanted = {layout.name: spec for layout, spec in specs}
+        converted = recoded(state, setup, weight.spec, wanted, front.storage)
+        forms = other_forms(setup, weight.spec.shape)
+        self.outdated = {*forms, *(each.name for pair in forms.values() for each in pair)} - {
+            *names
+        }
+        """The names of its states at other precisions."""
+        begun = bool(converted) or any(state.get(name) is not None for name in own)
         cell[...] = count_of(state.get(STEP, int(begun))) if begun or not own else 0
         self.entries = {STEP: front.counter(cell)}
         for layout, spec in specs:
             common = shared if layout.axes is Axes.GLOBAL else {}
-            found = self._state(layout, spec, common.get(layout.name, state.get(layout.name)))
+            old = common.get(layout.name, state.get(layout.name))
+            found = self._state(layout, spec, old, converted.get(layout.name))
             self.entries[layout.name] = common[layout.name] = found
         self.states = list(self.entries.values())[1:]
         self._operands = list(map(front.storage, self.states))
@@ -108,14 +105,18 @@ class Member:
         states = dict(zip(list(self.entries)[1:], self._operands, strict=True))
         return Trained(self.weight, master=states.pop(MASTER, None), states=states)
 
-    def _state(self, layout: Layout, wanted: Spec, old: Any) -> Any:
+    def _state(self, layout: Layout, wanted: Spec, old: Any, source: Storage | None) -> Any:
         """Keeps a state that suits the weight, and otherwise makes or converts it."""
         with placed(layout.name):
-            source = None if old is None else self._front.storage(old)
+            source = source if old is None else self._front.storage(old)
         if source is not None:
-            if source.spec is wanted:
+            if old is not None and source.spec is wanted:
                 return old
             check_state(layout.name, source.spec.shape, wanted.shape)
+            if source.spec.dtype != wanted.dtype and not (
+                is_float(source.spec.dtype) and is_float(wanted.dtype)
+            ):
+                raise OpregTypeError(f"{layout.name} holds {source.spec.dtype}, not {wanted.dtype}")
         new = self._front.zeros(self._param, wanted.shape, wanted.dtype)
         if source is not None or layout.initial == "weight":
             check_state(layout.name, wanted.shape, (source or self.weight).spec.shape)
@@ -124,6 +125,12 @@ class Member:
             with activated(wanted.ctx):
                 self._front.storage(new).array[...] = layout.initial
         return new
+
+    def must_go_by_rows(self, keywords: Mapping[str, object], gradient: Storage) -> bool:
+        """Whether this update takes a vector's elements one by one, which its codes cannot be."""
+        runner = self.planned(self.op.parse(keywords), gradient)[0].runner
+        stages = runner.stages if isinstance(runner, DenseUpdate) else ()
+        return any(stage.kernel.by_rows and not stage.kernel.ragged for stage in stages)
 
     def planned(self, params: Params, gradient: Storage) -> tuple[Plan, list[Storage]]:
         """The plan for such a gradient, and the inputs. The weight, first, is the output too."""

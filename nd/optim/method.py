@@ -18,9 +18,10 @@ def _state_dtype(value: Any) -> str | None:
     text = str(value).removeprefix("torch.")
     if text == "None":
         return None
-    if "bfloat16" not in (text, isinstance(value, type) and as_dtype(value).name):
-        raise OpregValueError(f"expected 'bfloat16', or None for full precision, got {value!r:.80}")
-    return "bfloat16"
+    name = as_dtype(value).name if isinstance(value, type) else text
+    if name not in ("float32", "bfloat16", "int8"):
+        raise OpregValueError(f"expected 'int8', 'bfloat16', 'float32' or None, got {value!r:.80}")
+    return name
 
 
 class Handling(NamedTuple):

@@ -13,6 +13,7 @@ from nd.optim.method import HasMethod, refuse_unknown
 from nd.optim.roster import label_of
 from nd.optim.states import States
 from operators.schedules.policies import Schedule
+from opreg.core.dtypes import DType
 from opreg.core.errors import OpregTypeError, OpregValueError, placed
 from opreg.core.files import PathLike
 from opreg.core.inference import Shape
@@ -142,7 +143,10 @@ class Optimizer(HasMethod):
         return {"state": states, "param_groups": groups}
 
     def _restore(
-        self, source: Any, shape_of: Callable[[Any], Shape], make: Callable[[Any, NDArray], NDArray]
+        self,
+        source: Any,
+        shape_of: Callable[[Any], tuple[Shape, DType]],
+        make: Callable[[Any, NDArray], NDArray],
     ) -> None:
         matched = saved.match(self._method, self.param_groups, source, shape_of)
         for options in matched.options:
@@ -159,10 +163,9 @@ class Optimizer(HasMethod):
         self._engine.enrol(self.param_groups, self.state)
 
 
-def _shape_of(array: Any) -> Shape:
+def _shape_of(array: Any) -> tuple[Shape, DType]:
     spec = _ARRAYS.storage(array).spec
-    check_weight(spec)
-    return spec.shape
+    return spec.shape, spec.dtype
 
 
 def _copy_for(array: NDArray, param: NDArray) -> NDArray:

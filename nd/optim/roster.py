@@ -168,6 +168,10 @@ class Roster:
             label, setup = label_of(groups[number], number, within), setups[number]
             try:
                 member = self._members.get(at) or self._admit(setup, at, states)
+                if member.flat_codes and member.must_go_by_rows(
+                    self._keywords(setup, at), self._front.gradient(survey.gradients[at])
+                ):
+                    member = self._admit(setup, at, states, by_rows=True)
                 key = (number, member.op, self._counts.item(at), *member.flags.items())
                 if key not in cohorts:
                     keywords = self._keywords(setup, at)
@@ -207,14 +211,19 @@ class Roster:
         active = np.array([layout is not None for layout in survey.layouts], np.bool_)
         return Update(prepared, survey.layouts, fetched, list(cohorts.values()), active), storages
 
-    def _admit(self, setup: Setup, at: int, states: MutableMapping[Any, Any]) -> Member:
+    def _admit(
+        self, setup: Setup, at: int, states: MutableMapping[Any, Any], *, by_rows: bool = False
+    ) -> Member:
         if self._shared is None:
             common = [each.name for each in setup.recipe.states(()) if each.axes is Axes.GLOBAL]
             known = [states.get(param, NO_STATE) for param in reversed(self._params) if common]
             self._shared = {name: each[name] for each in known for name in common if name in each}
         param, cell = self._params[at], self._counts[at : at + 1].reshape(())
         state = states.get(param, NO_STATE)
-        self._members[at] = Member(self._front, setup, param, state, cell, self._shared)
+        self._members[at] = Member(
+            self._front, setup, param, state, cell, self._shared, by_rows=by_rows
+        )
+        self._plans.pop(at, None)
         self._newcomers.append(at)
         return self._members[at]
 
@@ -222,7 +231,10 @@ class Roster:
         """Counts the step, shows users the new members' states, and notes what all rest on."""
         if self._newcomers or self._in_place is None:
             for at in self._newcomers:
-                states.setdefault(self._params[at], State()).update(self._members[at].entries)
+                state = states.setdefault(self._params[at], State())
+                state.update(self._members[at].entries)
+                for name in self._members[at].outdated & state.keys():
+                    del state[name]
             self._newcomers = []
             self._snapshot: Snapshot = Snapshot(self._params, states)
             self._in_place = self._front.watcher(

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 from nd.optim.members import STEP, check_state, count_of
 from nd.optim.method import Method
+from nd.optim.precision import other_forms
 from nd.optim.roster import label_of
-from opreg.core.errors import OpregValueError, placed
+from opreg.core.dtypes import DType, is_float
+from opreg.core.errors import OpregTypeError, OpregValueError, placed
 from opreg.core.inference import Shape
 
 _MEMBERS = ("params", "param_names")
@@ -25,22 +27,25 @@ def match(
     method: Method,
     groups: Sequence[Mapping[str, Any]],
     saved: Any,
-    shape_of: Callable[[Any], Shape],
+    shape_of: Callable[[Any], tuple[Shape, DType]],
 ) -> Matched:
-    """Checks a whole state_dict. shape_of refuses whatever is not an array of floats."""
+    """Checks a whole state_dict. shape_of describes an array, and refuses all else."""
     saved_groups, saved_states = _parts(saved)
     if len(saved_groups) != len(groups):
         raise OpregValueError(f"{len(saved_groups)} groups were saved, but there are {len(groups)}")
     matched = Matched([], [])
     for number, (group, source, keys) in enumerate(_paired(groups, saved_groups)):
         options = {k: v for k, v in {**group, **source}.items() if k not in _MEMBERS}
+        # A precision that the loader has asked for stays, and the states are converted to it.
+        options["state_dtype"] = group.get("state_dtype") or options.get("state_dtype")
         with placed(f"group {number}"):
             for name in method.positional:
                 if name not in source:
                     raise OpregValueError(
                         f"it was saved without {name}, by another kind of optimizer"
                     )
-            recipe = method.read(options).recipe
+            setup = method.read(options)
+            recipe = setup.recipe
         # Options may have changed since a state was made, but some states are there under any.
         basic = method.read({**options, **method.defaults}).recipe
         matched.options.append(options)
@@ -50,20 +55,30 @@ def match(
             with placed(label_of(group, number, at)):
                 whole, stacked = tuple(param.shape), recipe.op.rule.stacked
                 shapes = {s.name: s.shape_for(whole, stacked=stacked) for s in recipe.states(whole)}
+                forms = other_forms(setup, whole)
+                coded = {name for name, pair in forms.items() if all(s.name in state for s in pair)}
+                codes = {each.name: each for name in coded for each in forms[name]}
+                shapes |= {n: each.shape_for(whole, stacked=stacked) for n, each in codes.items()}
                 for layout in basic.states(whole):
-                    if layout.name not in state and not (
+                    if layout.name not in {*state, *coded} and not (
                         layout.input.when and layout.name not in shapes
                     ):
                         raise OpregValueError(f"its saved state lacks {layout.name}")
                 for name, value in state.items():
                     if name != STEP:
                         with placed(name):
-                            shape = shape_of(value)
+                            shape, dtype = shape_of(value)
+                            _check_dtype(dtype, codes[name].dtype if name in codes else None)
                         check_state(name, shape, shapes.get(name, whole))
                 if STEP in state:
                     state[STEP] = count_of(state[STEP])
             matched.states.append((param, state))
     return matched
+
+
+def _check_dtype(dtype: DType, wanted: object) -> None:
+    if not (is_float(dtype) if wanted is None else dtype == wanted):
+        raise OpregTypeError(f"it must hold {'floats' if wanted is None else wanted}, not {dtype}")
 
 
 def _parts(saved: Any) -> tuple[Sequence[Mapping[str, Any]], Mapping[Any, Mapping[str, Any]]]:

@@ -12,14 +12,14 @@ from opreg.core.dtypes import FLOAT64, DType
 from opreg.device.context import activated, array_module
 from opreg.kernel.expression import ROW_REDUCTIONS, Expression, Kind, Level
 from opreg.kernel.primitives import PRIMITIVES
-from opreg.kernel.program import Executable, Kernel, Launch, Reach
+from opreg.kernel.program import TILE, Executable, Kernel, Launch, Reach, tiles_in
 
 if TYPE_CHECKING:
     from opreg.storage import RowGroups
 
 BLOCK = 1 << 16  # elements at a time, which bounds the temporaries
 GPU_BLOCK = 1 << 25  # There, each primitive of each block costs a launch.
-_TYPES = {Kind.REAL: np.float64, Kind.TRUTH: np.bool_, Kind.BITS: np.uint32}
+_TYPES = {Kind.REAL: np.float64, Kind.TRUTH: np.bool_, Kind.BITS: np.uint32, Kind.SHORT: np.uint16}
 
 
 def evaluate(
@@ -76,6 +76,9 @@ class _Interpreted(Executable):
     def run(self, launch: Launch) -> None:
         if self.kernel.by_rows and launch.groups and launch.groups.listed:
             launch = dataclasses.replace(launch, count=launch.groups.trimmed().rows.spec.size)
+        if not self.kernel.by_rows and any(each.per_tile for each in self.kernel.operands):
+            count, lacking = tiles_in(launch.count), -launch.count % TILE  # a row for each tile
+            launch = dataclasses.replace(launch, count=count, width=TILE, lacking=lacking)
         ctx, arrays = launch.operands[0].spec.ctx, [each.array for each in launch.operands]
         xp, whole = array_module(ctx), launch.count - bool(launch.lacking)
         rows = max(1, (BLOCK if xp is np else GPU_BLOCK) // max(1, launch.width)) * launch.depth
@@ -103,16 +106,24 @@ class _Interpreted(Executable):
     def _last_row(self, xp: Any, launch: Launch, arrays: list[Any]) -> None:
         last = launch.count - 1
         starts = {Level.UNIFORM: 0, Level.ROW: last, Level.ELEMENT: last * launch.width}
-        pairs = zip(arrays, self.kernel.operands, strict=True)
-        rests = [array.reshape(-1)[starts[operand.level] :] for array, operand in pairs]
+        rests = [
+            array.reshape(-1)[
+                last * tiles_in(launch.width) if each.per_tile else starts[each.level] :
+            ]
+            for array, each in zip(arrays, self.kernel.operands, strict=True)
+        ]
         short = dataclasses.replace(launch, width=launch.width - launch.lacking)
-        _Block(xp, short, rests, slice(0, 1), None).run()
+        _Block(xp, short, rests, slice(0, 1), None, last * launch.width).run()
 
 
 class _Block:
     """Some steps of a launch, with each operand seen as a matrix of rows."""
 
-    def __init__(self, xp: Any, launch: Launch, arrays: list[Any], steps: Any, turn: Any) -> None:
+    def __init__(
+        self, xp: Any, launch: Launch, arrays: list[Any], steps: Any, turn: Any, origin: int = 0
+    ) -> None:
+        self.origin = origin
+        """The position of the arrays' first element."""
         self.xp, self.launch, self.arrays, self.steps = xp, launch, arrays, steps
         self.kernel = kernel = launch.executable.kernel
         rows = {Reach.IN_TURN: turn, Reach.FIRST: slice(0, 1)}
@@ -128,13 +139,20 @@ class _Block:
         if kernel.when and not values[kernel.when]:
             return
         # A result may be a view of an operand that an earlier store overwrites.
-        results = [values[node].astype(kernel.real) for _, node in kernel.stores]
+        results = [
+            values[node].astype(
+                kernel.operands[at].dtype if node.kind is Kind.SHORT else kernel.real
+            )
+            for at, node in kernel.stores
+        ]
         for (number, _), result in zip(kernel.stores, results, strict=True):
-            self._matrix(number)[self.rows[number]] = result
+            per_tile = kernel.operands[number].per_tile
+            self._matrix(number)[self.rows[number]] = result[:, ::TILE] if per_tile else result
 
     def _matrix(self, number: int) -> Any:
         array = self.arrays[number]
         width = self.launch.width if self.kernel.operands[number].level is Level.ELEMENT else 1
+        width = tiles_in(width) if self.kernel.operands[number].per_tile else width
         if not width:
             return array.reshape(self.launch.count if array.ndim < 2 else len(array), 0)
         return array.reshape(-1)[: array.size - array.size % width].reshape(-1, width)
@@ -143,6 +161,11 @@ class _Block:
         xp, width = self.xp, self.launch.width
         if node.name == "row_width":
             return np.float64(width)
+        if node.name == "tile_max":
+            padded = xp.zeros((len(arguments[0]), tiles_in(width) * TILE), "uint16")
+            padded[:, :width] = arguments[0]
+            tiles = padded.reshape(len(padded), tiles_in(width), TILE)
+            return tiles.max(axis=2).repeat(TILE, axis=1)[:, :width]
         if node.name == "block_start":
             return (self.steps % self.launch.depth == 0)[:, None]
         if node.name in ROW_REDUCTIONS:
@@ -153,10 +176,13 @@ class _Block:
         if node.name == "position":
             rows = self.rows[0]
             rows = xp.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
-            return (rows[:, None] * width + xp.arange(width)).astype("uint32")
+            return (rows[:, None] * width + xp.arange(width) + self.origin).astype("uint32")
         matrix, operand = self._matrix(node.value), self.kernel.operands[node.value]
         if operand.level is Level.UNIFORM:
             return np.float64(matrix.item())
+        if operand.kind is Kind.SHORT:
+            bits = matrix[self.rows[node.value]].view(f"u{operand.dtype.itemsize}").astype("uint16")
+            return bits.repeat(TILE, axis=1)[:, :width] if operand.per_tile else bits
         if operand.reach is Reach.SUMMED and self.launch.groups:
             return self._summed(matrix, self.launch.groups)
         return narrowed(matrix[self.rows[node.value]], self.kernel.real)

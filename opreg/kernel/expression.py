@@ -19,6 +19,10 @@ class Kind(enum.Enum):
     REAL = "real"
     TRUTH = "truth"
     BITS = "bits"  # 32 of them, for rounding and for conversions
+    SHORT = "short"  # 16 of them, so a vector holds twice as many
+
+
+INTEGERS = (Kind.BITS, Kind.SHORT)
 
 
 class Level(enum.IntEnum):
@@ -56,6 +60,7 @@ class Expression:
     scalar     run-time number `value`   position     the element's place in the first operand
     row_width  elements in a row         block_start  whether the row is the first of its block
     row_sum    its argument's sum along the row; row_max is alike
+    tile_max   the largest of its argument's shorts in the tile, of a kernel that writes
 
     A rule's trace may also have the nodes of `reductions.py`, which no kernel does.
     """

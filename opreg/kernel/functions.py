@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from opreg.kernel.expression import Kind, Level, expression
+from opreg.kernel.expression import INTEGERS, Kind, Level, expression
 from opreg.kernel.tracer import Tensor, Value, apply, as_expression, primitive
 
 
@@ -29,8 +29,9 @@ arcsinh, arccosh, arctanh = map(_unary, ("arcsinh", "arccosh", "arctanh"))
 def where(condition: Value, chosen: Value, otherwise: Value) -> Tensor:
     """chosen where condition holds, and otherwise elsewhere. Both are computed."""
     branches = (chosen, otherwise)
-    bits = any(isinstance(x, Tensor) and x.expression.kind is Kind.BITS for x in branches)
-    nodes = (as_expression(x, Kind.BITS if bits else Kind.REAL) for x in branches)
+    kinds = [x.expression.kind for x in branches if isinstance(x, Tensor)]
+    kind = next((each for each in kinds if each in INTEGERS), Kind.REAL)
+    nodes = (as_expression(x, kind) for x in branches)
     return primitive("where", as_expression(condition, Kind.TRUTH), *nodes)
 
 

@@ -2,8 +2,8 @@
 
 NumPy: the name of a function of the array module, or a function (xp, *arguments).
 LLVM: an instruction, or `libm NAME` for one call per lane. {0}, {1}, ... are the arguments;
-{T} is the last one's type and {S} its suffix in intrinsics; {R}, {B} and {I} are the real, truth
-and bits types.
+{T} is the last one's type and {S} its suffix in intrinsics; {R}, {B}, {I} and {H} are the real,
+truth, bits and short types.
 CUDA: a C++ expression, where {R} is the real type.
 """
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from opreg.kernel.expression import Kind
 
-REAL, TRUTH, BITS = Kind.REAL, Kind.TRUTH, Kind.BITS
+REAL, TRUTH, BITS, SHORT = Kind.REAL, Kind.TRUTH, Kind.BITS, Kind.SHORT
 
 
 class Primitive(NamedTuple):
@@ -42,7 +42,7 @@ def _erf(xp: Any, a: Any) -> Any:
     return importlib.import_module("scipy.special" if xp is np else "cupyx.scipy.special").erf(a)
 
 
-def _infix(kind: Kind, numpy: str | Callable[..., Any], llvm: str, symbol: str) -> Primitive:
+def _infix(kind: Kind | None, numpy: str | Callable[..., Any], llvm: str, symbol: str) -> Primitive:
     return Primitive(kind, numpy, llvm + " {T} {0}, {1}", f"{{0}} {symbol} {{1}}")
 
 
@@ -95,14 +95,15 @@ PRIMITIVES: dict[str, Primitive] = {
     "or": _infix(TRUTH, "logical_or", "or", "||"),
     "xor": _infix(TRUTH, "logical_xor", "xor", "!="),
     "where": Primitive(None, "where", "select {B} {0}, {T} {1}, {T} {2}", "{0} ? {1} : {2}"),
-    "bits_add": _infix(BITS, "add", "add", "+"),
-    "bits_subtract": _infix(BITS, "subtract", "sub", "-"),
-    "bits_multiply": _infix(BITS, "multiply", "mul", "*"),
-    "bits_and": _infix(BITS, "bitwise_and", "and", "&"),
-    "bits_or": _infix(BITS, "bitwise_or", "or", "|"),
-    "bits_xor": _infix(BITS, "bitwise_xor", "xor", "^"),
-    "bits_left": _infix(BITS, "left_shift", "shl", "<<"),
-    "bits_right": _infix(BITS, "right_shift", "lshr", ">>"),
+    "bits_add": _infix(None, "add", "add", "+"),
+    "bits_subtract": _infix(None, "subtract", "sub", "-"),
+    "bits_multiply": _infix(None, "multiply", "mul", "*"),
+    "bits_and": _infix(None, "bitwise_and", "and", "&"),
+    "bits_or": _infix(None, "bitwise_or", "or", "|"),
+    "bits_xor": _infix(None, "bitwise_xor", "xor", "^"),
+    "bits_left": _infix(None, "left_shift", "shl", "<<"),
+    "bits_right": _infix(None, "right_shift", "lshr", ">>"),
+    "bits_less": _infix(TRUTH, "less", "icmp ult", "<"),
     # The bit pattern of a float32, and back.
     "to_bits": Primitive(
         BITS, lambda xp, a: a.view("uint32"), "bitcast {T} {0} to {I}", "__float_as_uint({0})"
@@ -110,6 +111,11 @@ PRIMITIVES: dict[str, Primitive] = {
     "from_bits": Primitive(
         REAL, lambda xp, a: a.view("float32"), "bitcast {T} {0} to {R}", "__uint_as_float({0})"
     ),
+    # The lower 16 bits, and back.
+    "to_short": Primitive(
+        SHORT, lambda xp, a: a.astype("uint16"), "trunc {T} {0} to {H}", "(unsigned short){0}"
+    ),
+    "from_short": Primitive(BITS, lambda xp, a: a.astype("uint32"), "zext {T} {0} to {I}", "{0}"),
     # The value of a whole number in [0, 2**32).
     "to_unsigned": Primitive(
         BITS, lambda xp, a: a.astype("uint32"), "fptoui {T} {0} to {I}", "(unsigned){0}"

@@ -13,11 +13,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opreg.core.dtypes import DType
-from opreg.kernel.expression import ALONG_ROWS, Expression, Level, expression, ordered
+from opreg.kernel.expression import ALONG_ROWS, Expression, Kind, Level, expression, ordered
 from opreg.kernel.tracer import Tensor
 
 if TYPE_CHECKING:
     from opreg.storage import Dense, RowGroups
+
+TILE = 32
+"""The elements of a row that share a scale, and that tile_max covers. The last may be short."""
+
+
+def tiles_in(width: int) -> int:
+    return -(-width // TILE)
 
 
 class Reach(enum.Enum):
@@ -38,10 +45,14 @@ class Operand(NamedTuple):
     dtype: DType
     level: Level = Level.ELEMENT
     reach: Reach = Reach.DIRECT
+    kind: Kind = Kind.REAL
+    """Shorts are read and written as they are, without a sign."""
+    per_tile: bool = False
+    """It has one value for each TILE elements of a row."""
 
 
 def load(number: int, operand: Operand) -> Expression:
-    return expression("load", level=operand.level, value=number)
+    return expression("load", kind=operand.kind, level=operand.level, value=number)
 
 
 def scalar(number: int) -> Tensor:
@@ -62,6 +73,8 @@ class Kernel:
     """A uniform truth, without which nothing is stored."""
     ragged: bool = False
     """Its last row may be short, as it is when a flat array is cut into rows to be summed."""
+    keeps_rows: bool = False
+    """Its tiles must start anew in each row, so it cannot treat its operands as flat."""
 
     @functools.cached_property
     def nodes(self) -> list[Expression]:
@@ -86,7 +99,11 @@ class Kernel:
     def by_rows(self) -> bool:
         """Whether it needs the row driver rather than the dense one."""
         shaped = any(o.reach is not Reach.DIRECT or o.level is Level.ROW for o in self.operands)
-        return shaped or any(node.name in ALONG_ROWS for node in self.nodes)
+        return shaped or self.keeps_rows or any(node.name in ALONG_ROWS for node in self.nodes)
+
+    @functools.cached_property
+    def tile_maxima(self) -> list[Expression]:
+        return [node for node in self.nodes if node.name == "tile_max"]
 
     @functools.cached_property
     def in_blocks(self) -> bool:

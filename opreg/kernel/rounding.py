@@ -16,13 +16,18 @@ def from_bits(bits: Tensor) -> Tensor:
     return apply("from_bits", bits)
 
 
-def noise(seed: Value, stream: int) -> Tensor:
-    """16 random bits for each element. They depend on its position alone, not on any thread."""
-    key = apply("to_unsigned", seed) + (stream // 2 * 0x632BE5AB & 0xFFFFFFFF)
+def random_word(seed: Value, number: int) -> Tensor:
+    """32 random bits for each element. They depend on its position alone, not on any thread."""
+    key = apply("to_unsigned", seed) + (number * 0x632BE5AB & 0xFFFFFFFF)
     for _ in range(3):  # Once a call, so it can be thorough: seeds often just count up.
         key = (key ^ (key >> 16)) * 0x2C1B3C6D + 0x297A2D39
     position = Tensor(expression("position", kind=Kind.BITS, level=Level.ELEMENT))
-    mixed = (position ^ key) * 0x9E3779B1
+    return (position ^ key) * 0x9E3779B1
+
+
+def noise(seed: Value, stream: int) -> Tensor:
+    """16 of them."""
+    mixed = random_word(seed, stream // 2)
     return (mixed ^ (mixed >> 15)) & 0xFFFF if stream % 2 else mixed >> 16
 
 

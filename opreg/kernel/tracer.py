@@ -13,7 +13,7 @@ import numpy as np
 
 from opreg.core.errors import OpregTypeError
 from opreg.core.inference import Shape
-from opreg.kernel.expression import Axes, Expression, Kind, expression
+from opreg.kernel.expression import INTEGERS, Axes, Expression, Kind, expression
 from opreg.kernel.primitives import PRIMITIVES
 
 
@@ -37,7 +37,10 @@ def current_tracing(what: str) -> Tracing:
 
 
 def constant(value: float, kind: Kind = Kind.REAL) -> Expression:
-    convert = {Kind.REAL: float, Kind.TRUTH: bool, Kind.BITS: int}[kind]
+    convert = {
+        Kind.REAL: float,
+        Kind.TRUTH: bool,
+    }.get(kind, int)
     return expression("constant", kind=kind, value=convert(value))
 
 
@@ -72,8 +75,8 @@ def _operator(
 ) -> Callable[[Tensor, Value], Tensor]:
     def method(self: Tensor, other: Value) -> Tensor:
         pair = (other, self) if swapped else (self, other)
-        if self.expression.kind is Kind.BITS:
-            return apply("bits_" + name, *pair, kind=Kind.BITS)
+        if self.expression.kind in INTEGERS:
+            return apply("bits_" + name, *pair, kind=self.expression.kind)
         return apply(name, *pair, kind=kind)
 
     return method

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +12,7 @@ from opreg.core.inference import PartialShape, Shape, is_known, size_of
 from opreg.core.parsers import Float, parsed
 from opreg.core.record import Input
 from opreg.kernel.expression import Axes
+from opreg.kernel.program import tiles_in
 
 
 class Width(enum.Enum):
@@ -27,6 +29,8 @@ class Encoding(enum.Enum):
 
     NEAREST = "rounded to the nearest"
     STOCHASTIC = "rounded up or down at random, so that it is right on average"
+    CODES = "8 bits, by the scale of its tile"
+    SCALES = "the scales of a state's codes"
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,10 @@ class Layout:
     def name(self) -> str:
         return self.input.name
 
+    @property
+    def in_bits(self) -> bool:
+        return self.encoding in (Encoding.CODES, Encoding.SCALES)
+
     def named(self, name: str) -> "Layout":
         return dataclasses.replace(self, input=dataclasses.replace(self.input, name=name))
 
@@ -64,6 +72,9 @@ class Layout:
         """Its shape, as an optimizer makes it."""
         if self.axes <= Axes.TENSOR:
             return ()
+        if self.encoding is Encoding.SCALES:  # A vector is one row.
+            rows = weight[:-1] if stacked or len(weight) < 2 else weight[:1]
+            return (*rows, tiles_in(math.prod(weight[len(rows) :])))
         if self.axes is Axes.ELEMENT:
             return weight
         if stacked and len(weight) > 1:
@@ -77,6 +88,8 @@ class Layout:
         """Its shape in a call. Axes of size 1 may be kept, as in MXNet's column for each row."""
         if self.axes <= Axes.TENSOR:
             return given if given is not None and is_known(given) and size_of(given) == 1 else (1,)
+        if self.encoding is Encoding.SCALES:
+            return self.shape_for(weight, stacked=stacked) if is_known(weight) else None  # type: ignore[arg-type]
         if self.axes is Axes.ELEMENT or weight is None:
             return weight
         if not weight:

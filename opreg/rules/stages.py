@@ -29,6 +29,8 @@ class Trace(NamedTuple):
     """Pairs of such a node and its new value."""
     real: DType
     condition: Expression | None
+    scales: frozenset[Expression] = frozenset()
+    """Those of the arrays that have a value for each tile."""
 
 
 class Stage(NamedTuple):
@@ -137,6 +139,7 @@ class _Cutter:
             trace.real if over > Axes.TENSOR else FLOAT64,
             when,
             ragged,
+            keeps_rows=self.in_rows and not trace.scales.isdisjoint(keys),
         )
         self.stages.append(Stage(kernel, tuple(keys), over, round_, reduces))
 
@@ -150,9 +153,10 @@ class _Cutter:
         dtype = self.dtypes.get(key, real if key.level else FLOAT64)
         if key.axes is Axes.COLUMN:
             return Operand(dtype, Level.ELEMENT, Reach.BLOCK if self.stacked else Reach.FIRST)
-        if self.reach is None or key not in self.dtypes or not key.level:
-            return Operand(dtype, key.level)
-        return Operand(dtype, key.level, self.reach if key.value == GRADIENT else Reach.INDEXED)
+        reach = Reach.DIRECT
+        if self.reach is not None and key in self.dtypes and key.level:
+            reach = self.reach if key.value == GRADIENT else Reach.INDEXED
+        return Operand(dtype, key.level, reach, key.kind, key in self.trace.scales)
 
 
 def _readiness(nodes: Iterable[Expression]) -> dict[Expression, tuple[int, int]]:

@@ -10,7 +10,7 @@ from opreg.core.dtypes import FLOAT32, FLOAT64, DType, is_float
 from opreg.core.errors import OpregTypeError, warn
 from opreg.core.inference import Shape, Shapes, Types, common_shape, first_known
 from opreg.core.params import FROM_INPUT, Param, Params
-from opreg.kernel.expression import Axes, Expression, expression
+from opreg.kernel.expression import Axes, Expression, Kind, expression
 from opreg.kernel.functions import where
 from opreg.kernel.program import Kernel, Reach, scalar
 from opreg.kernel.rounding import noise, round_stochastically
@@ -60,14 +60,21 @@ class UpdateRule:
 
     def infer_shape(self, params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shapes, Shapes]:
         pairs = list(zip(self._layouts(params, len(inputs)), [*inputs, *outputs], strict=True))
-        weight = common_shape([given for each, given in pairs if each.axes is Axes.ELEMENT])
+        weight = common_shape(
+            [given for each, given in pairs if each.axes is Axes.ELEMENT and not each.in_bits]
+        )
         found = [each.inferred_shape(weight, given, stacked=self.stacked) for each, given in pairs]
         return found[: len(inputs)], found[len(inputs) :]
 
     def infer_type(self, params: Params, inputs: Types, outputs: Types) -> tuple[Types, Types]:
         pairs = list(zip(self._layouts(params, len(inputs)), [*inputs, *outputs], strict=True))
         for each, given in pairs[: len(inputs)]:
-            if each is not _NUMBER and given is not None and not is_float(given):
+            if (
+                each is not _NUMBER
+                and not each.in_bits
+                and given is not None
+                and not is_float(given)
+            ):
                 raise OpregTypeError(f"{each.name} must hold floats, not {given}")
         weight = first_known([given for each, given in pairs if each.dtype is Width.SAME])
         found = [
@@ -96,7 +103,12 @@ class UpdateRule:
         layouts, count = self._layouts(params, len(dtypes)), len(dtypes)
         outputs = self.infer_type(params, dtypes, [None] * len(self.outputs))[1]
         types = [*dtypes, *(dtypes[WEIGHT] if each is None else each for each in outputs)]
-        arrays = [expression("load", axes=each.axes, value=at) for at, each in enumerate(layouts)]
+        arrays = [
+            expression(
+                "load", kind=Kind.SHORT if each.in_bits else Kind.REAL, axes=each.axes, value=at
+            )
+            for at, each in enumerate(layouts)
+        ]
         own = self.present(params)
         tensors = {
             each.name: (State if each.input.mutated else Tensor)(array)
@@ -120,9 +132,10 @@ class UpdateRule:
             if isinstance(tensor, State) and not tensor._assigned:
                 warn(f"{name} never writes its state {state}; assign it as {state}[...] = value")
             if tensor.expression is not arrays[at]:
-                stores[at] = _flushed(tensor, FLOAT64 if types[at] == FLOAT64 else real)
+                wide = FLOAT64 if types[at] == FLOAT64 else real
+                stores[at] = tensor if layouts[at].in_bits else _flushed(tensor, wide)
         stores.update(enumerate((Tensor(as_expression(each)) for each in results), count))
-        streams = 0
+        streams = 2 * sum(each.encoding is Encoding.CODES for each in layouts)
         for at, value in stores.items():
             layout = layouts[at]
             if value.expression.axes | layout.axes != layout.axes:
@@ -136,6 +149,11 @@ class UpdateRule:
             tuple((arrays[at], value.expression) for at, value in stores.items()),
             real,
             noted.condition,
+            frozenset(
+                a
+                for a, each in zip(arrays, layouts, strict=True)
+                if each.encoding is Encoding.SCALES
+            ),
         )
 
     def _values(self, params: Params, fed: Sequence[Expression]) -> dict[str, Tensor]:

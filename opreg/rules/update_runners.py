@@ -11,7 +11,7 @@ from opreg.core.params import Params
 from opreg.device.context import CPU
 from opreg.kernel.backends import executable_for
 from opreg.kernel.expression import Axes, Level
-from opreg.kernel.program import Launch, Reach
+from opreg.kernel.program import TILE, Launch, Reach, tiles_in
 from opreg.rules.launches import Launches, Matrix, Operands
 from opreg.rules.stages import Stage, stages_of
 from opreg.rules.update_rule import GRADIENT, LAZY, REACHES, WEIGHT, UpdateRule
@@ -35,7 +35,9 @@ class DenseUpdate(Runner):
         self.stacked = rule.stacked and len(weight.shape) > 2
         sparse = any(spec.stype != "default" for spec in call.inputs)
         trace = rule.trace(call.op.name, call.params, dtypes, weight.shape)
-        self.stages = stages_of(trace, reach, self.stacked, sparse)
+        columns = Matrix.of(weight.shape, stacked=self.stacked).columns
+        short_tiles = bool(trace.scales) and len(weight.shape) > 1 and columns % TILE > 0
+        self.stages = stages_of(trace, reach, self.stacked, sparse or short_tiles)
         self.executables = [executable_for(stage.kernel, call.ctx) for stage in self.stages]
         self.description = f"{self.executables[0].backend} kernel"
         if len(self.stages) > 1:
@@ -46,8 +48,12 @@ class DenseUpdate(Runner):
         keys = [key for stage in self.stages for key in stage.keys]
         self.fixed_axes = int(any(s.kernel.by_rows and not s.kernel.ragged for s in self.stages))
         """The rule would give the same with all but so many leading axes in another order."""
-        if rule.stacked or any(
-            k.axes is Axes.COLUMN or (k.name == "size" and k.value != "elements") for k in keys
+        if (
+            rule.stacked
+            or (trace.scales and len(weight.shape) > 1)
+            or any(
+                k.axes is Axes.COLUMN or (k.name == "size" and k.value != "elements") for k in keys
+            )
         ):
             self.fixed_axes = len(weight.shape)
 
@@ -172,7 +178,8 @@ def _run_in_blocks(launch: Launch, number: int, gradient: RowSparse, matrix: Mat
         for at, (storage, operand) in enumerate(zip(block, kernel.operands, strict=True)):
             if at != number and operand.level and operand.reach is not Reach.FIRST:
                 row = first // depth if operand.reach is Reach.BLOCK else first
-                skipped = row * matrix.columns if operand.level is Level.ELEMENT else row
+                width = tiles_in(matrix.columns) if operand.per_tile else matrix.columns
+                skipped = row * width if operand.level is Level.ELEMENT else row
                 block[at] = storage.view(storage.array.reshape(-1)[skipped:])
         block[number] = Dense(dense)
         dataclasses.replace(launch, operands=block, count=launch.count * count // total)()

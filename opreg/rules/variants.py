@@ -9,15 +9,18 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 from opreg.core.dtypes import DType
 from opreg.core.params import Param
 from opreg.core.parsers import Bool, Float, Int, Optional
 from opreg.core.record import Input, Op, WhenGiven
 from opreg.kernel.expression import Axes
 from opreg.kernel.functions import isfinite, minimum, sqrt, where
+from opreg.kernel.quantizing import constant_tile, decoded, encoded
 from opreg.kernel.reductions import global_sum, only_if
 from opreg.kernel.rounding import rounds_to
-from opreg.kernel.tracer import Tensor, Value
+from opreg.kernel.tracer import State, Tensor, Value
 from opreg.rules.layouts import Encoding, Layout, Width
 from opreg.rules.update import op_with
 from opreg.rules.update_rule import SEED, Function, UpdateRule
@@ -91,6 +94,51 @@ def rounding_stochastically(op: Op) -> Op:
 
     outputs = rule.outputs if MASTER in rule.inputs else noisy(rule.outputs)
     return _changed(op, inputs=noisy(rule.inputs), outputs=outputs, params=(*rule.params, _SEED))
+
+
+def fits_eight_bits(layout: Layout) -> bool:
+    """A state that tracks the weight needs the weight's precision."""
+    free = layout.dtype in (Width.SAME, Width.EITHER) and layout.initial != "weight"
+    return free and layout.input.mutated and layout.axes is Axes.ELEMENT
+
+
+def codes_and_scales(state: Layout) -> tuple[Layout, Layout]:
+    """They have names of their own, so that nothing can take the codes for the values."""
+    codes, scales = state.named(f"{state.name}_codes"), state.named(f"{state.name}_scales")
+    code, scale = constant_tile(float(state.initial))
+    return (
+        dataclasses.replace(codes, dtype=np.dtype("int8"), encoding=Encoding.CODES, initial=code),
+        dataclasses.replace(
+            scales, dtype=np.dtype("int16"), encoding=Encoding.SCALES, initial=scale
+        ),
+    )
+
+
+@functools.cache
+def in_eight_bits(op: Op) -> Op:
+    """Puts codes and scales in the place of each state that fits them. The op must have a seed."""
+    rule: UpdateRule = op.rule
+    coded = list(map(fits_eight_bits, rule.inputs))
+
+    def on_codes(*given: Any, **params: Any) -> Value | tuple[Value, ...]:
+        arrays, seed, arguments, states = iter(given), params.pop(SEED), [], []
+        for in_codes in coded:
+            arguments.append(next(arrays))
+            if in_codes and (scales := next(arrays)) is not None:
+                codes, arguments[-1] = (
+                    arguments[-1],
+                    State(decoded(arguments[-1], scales).expression),
+                )
+                states.append((arguments[-1], codes, scales))
+        results = rule.function(*arguments, **params)
+        for stream, (state, codes, scales) in enumerate(states):
+            if state._assigned:
+                codes[...], scales[...] = encoded(state, seed, stream)
+        return results
+
+    pairs = zip(rule.inputs, coded, strict=True)
+    inputs = (each for own, fits in pairs for each in (codes_and_scales(own) if fits else [own]))
+    return _changed(op, function=on_codes, inputs=tuple(inputs), keywords=(*rule.keywords, SEED))
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from nd.optim.method import HasMethod
 from nd.optim.pytorch import tensors
 from nd.optim.pytorch.threads import on_pytorchs_threads
 from nd.optim.states import State, States
+from opreg.core.dtypes import DType
 from opreg.core.errors import OpregValueError, did_you_mean, placed, warn
 from opreg.core.inference import Shape
 
@@ -198,9 +199,9 @@ def _count(value: Any) -> torch.Tensor:
     )
 
 
-def _shape_of(value: Any) -> Shape:
-    tensors.dtype_of(value)
-    return tuple(value.shape)
+def _shape_of(value: Any) -> tuple[Shape, DType]:
+    dtype = tensors.dtype_of(value)
+    return tuple(value.shape), dtype
 
 
 def _check_honoured(options: Mapping[str, Any]) -> None:

@@ -22,16 +22,16 @@ from opreg.device.memory import allocate
 from opreg.storage import Dense, RowSlices, RowSparse, Storage, spec_of
 from opreg.storage.borrowed import borrowed
 
-_FLOATS = {getattr(torch, name): name for name in FLOAT_NAMES}
+_DTYPES = {getattr(torch, name): name for name in (*FLOAT_NAMES, "int8", "int16")}  # with codes
 _address = torch.Tensor.data_ptr
 
 
 def dtype_of(tensor: Any) -> DType:
     if not isinstance(tensor, torch.Tensor):
         raise OpregTypeError(f"expected a Tensor, not {type(tensor).__name__}")
-    if tensor.dtype not in _FLOATS:
+    if tensor.dtype not in _DTYPES:
         raise OpregTypeError(f"{tensor.dtype} is not supported; use real floats of 16 to 64 bits")
-    return as_dtype(_FLOATS[tensor.dtype])
+    return as_dtype(_DTYPES[tensor.dtype])
 
 
 def _context_of(tensor: torch.Tensor) -> Context:

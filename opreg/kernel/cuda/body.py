@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from opreg.core.dtypes import FLOAT32, FLOAT64, DType
-from opreg.kernel.expression import Expression, Kind, Level
+from opreg.kernel.expression import INTEGERS, Expression, Kind, Level
 from opreg.kernel.primitives import PRIMITIVES
 from opreg.kernel.program import Kernel
 
@@ -83,13 +83,18 @@ class Body:
         if node.kind is Kind.REAL and node.name == "constant":
             return literal(node.value, self.real(level))
         if node.name == "constant":
-            return f"0x{node.value:X}u" if node.kind is Kind.BITS else str(node.value).lower()
+            return f"0x{node.value:X}u" if node.kind in INTEGERS else str(node.value).lower()
         narrowed = node.kind is Kind.REAL and self.real(node.level) != self.real(level)
         return self._names[node] + "_single" * narrowed
 
     def compute(self, nodes: Iterable[Expression], level: Level, leaf: Leaf) -> None:
         """Emits those of the nodes that are of one level. leaf() gives those that drivers own."""
-        types = {Kind.REAL: COMPUTED[self.real(level)], Kind.TRUTH: "bool", Kind.BITS: "unsigned"}
+        types = {
+            Kind.REAL: COMPUTED[self.real(level)],
+            Kind.TRUTH: "bool",
+            Kind.BITS: "unsigned",
+            Kind.SHORT: "unsigned short",
+        }
         for node in nodes:
             if node.level is level and node.name != "constant":
                 if node.name in PRIMITIVES:

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 
 from opreg.kernel.cuda.body import COMPUTED, STORED, Body, converted, literal
 from opreg.kernel.cuda.tasks import THREADS, SpanSums, TaskLayout
-from opreg.kernel.expression import Expression, Level, ordered
-from opreg.kernel.program import Kernel, Reach
+from opreg.kernel.expression import Expression, Kind, Level, ordered
+from opreg.kernel.program import TILE, Kernel, Reach
 
 PRELUDE = importlib.resources.files(__package__).joinpath("prelude.cuh").read_text("ascii")
 _ROWS = {Reach.DIRECT: "step", Reach.BLOCK: "block", Reach.FIRST: "0"}
@@ -34,6 +34,7 @@ class _Driver:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.layout, self.body = kernel, TaskLayout(kernel), Body(kernel)
         self.real = COMPUTED[kernel.real]
+        self.first_column = "0"
 
     def render(self, tasks: int) -> list[str]:
         kernel, body = self.kernel, self.body
@@ -67,24 +68,35 @@ class _Driver:
         self.body.do(f"const Index packed = wide ? length - length % {self.layout.lanes} : 0;")
 
     def _at_level(self, level: Level) -> list[int]:
-        return [at for at, operand in enumerate(self.kernel.operands) if operand.level is level]
+        return [
+            at
+            for at, operand in enumerate(self.kernel.operands)
+            if operand.level is level and not operand.per_tile
+        ]
 
     def _stores(self, level: Level) -> list[tuple[int, str]]:
         """The operands of one level that are written, and their new values as stored."""
         kernel = self.kernel
         return [
-            (at, converted(self.body.get(node), kernel.real, kernel.operands[at].dtype))
+            (at, self.body.get(node))
+            if node.kind is Kind.SHORT
+            else (at, converted(self.body.get(node), kernel.real, kernel.operands[at].dtype))
             for at, node in kernel.stores
-            if kernel.operands[at].level is level
+            if at in self._at_level(level)
         ]
 
     def _place(self, number: int) -> str:
         """The address of an operand's element at the present column."""
+        if self.kernel.operands[number].per_tile:
+            row = f"row{number} * ((task.width + {TILE - 1}) / {TILE}) + " * self.kernel.by_rows
+            return f"task.operand{number} + {row}column / {TILE}"
         row = f"row{number} * task.width + " if self.kernel.by_rows else ""
         return f"task.operand{number} + {row}column"
 
     def _read(self, number: int, element: str) -> str:
         operand = self.kernel.operands[number]
+        if operand.kind is Kind.SHORT:
+            return f"(unsigned {'char' if operand.dtype.itemsize == 1 else 'short'}){element}"
         return converted(element, operand.dtype, self.body.real(operand.level))
 
     def _uniform_leaf(self, node: Expression) -> str:
@@ -95,6 +107,38 @@ class _Driver:
         return self._read(node.value, f"*task.operand{node.value}")
 
     def _elements(self) -> None:
+        if self.kernel.tile_maxima:
+            self._tiles()
+        else:
+            self._store_elements()
+
+    def _tiles(self) -> None:
+        """A thread takes whole tiles. One pass finds a tile's maxima, and another stores."""
+        body, maxima, lanes = self.body, self.kernel.tile_maxima, self.layout.lanes
+        first, stride = f"team.member * {TILE}", f"team.size * {TILE}"
+        with body.block(f"for (Index begin = {first}; begin < length; begin += {stride})"):
+            body.do(f"const Index end = begin + {TILE} < length ? begin + {TILE} : length;")
+            with body.block(""):
+                body.do("const Team team = {0, 1};")
+                body.do(f"const Index length = end, packed = wide ? end - end % {lanes} : begin;")
+                for node in maxima:
+                    body.do(f"unsigned short {body.get(node)}_most = 0;")
+                self.first_column, terms = "begin", [node.arguments[0] for node in maxima]
+                with self._sweep(terms) as nodes, self._each_lane():
+                    body.compute(nodes, Level.ELEMENT, self._element_leaf)
+                    for node, term in zip(maxima, map(body.get, terms), strict=True):
+                        most = f"{body.get(node)}_most"
+                        body.do(f"{most} = {most} < {term} ? {term} : {most};")
+                self._store_elements()
+                self.first_column = "0"
+                body.do("const Index column = begin;")
+                scales = [s for s in self.kernel.stores if self.kernel.operands[s[0]].per_tile]
+                nodes = ordered([node for _, node in scales], known=maxima)
+                body.compute(nodes, Level.ELEMENT, self._element_leaf)
+                for number, node in scales:
+                    body.do(f"*({self._place(number)}) = {body.get(node)};")
+
+    def _store_elements(self) -> None:
         """Computes and stores. The tail and unaligned arrays run the same arithmetic."""
         body, operands, stores = self.body, self.kernel.operands, self._stores(Level.ELEMENT)
         roots = [node for at, node in self.kernel.stores if operands[at].level is Level.ELEMENT]
@@ -115,7 +159,7 @@ class _Driver:
         The body is written out again for the tail: up to CUDA 13.0, NVRTC has no generic lambdas.
         """
         body, nodes = self.body, ordered(roots, within=Level.ELEMENT)
-        with self._columns("0", "packed", self.layout.lanes):
+        with self._columns(self.first_column, "packed", self.layout.lanes):
             start = len(body.lines)
             for node in nodes:
                 if node.name == "load" and node.level is Level.ELEMENT:
@@ -140,6 +184,9 @@ class _Driver:
 
     def _load(self, number: int) -> None:
         body, load = self.body, f"load<N>({self._place(number)})"
+        if self.kernel.operands[number].per_tile:  # The lanes are all in one tile.
+            body.do(f"const auto in{number} = *({self._place(number)});")
+            return
         if self.kernel.operands[number].reach is not Reach.SUMMED:
             body.do(f"const auto in{number} = {load};")
             return
@@ -176,6 +223,10 @@ class _Driver:
     def _element_leaf(self, node: Expression) -> str:
         if node.name == "position":
             return f"(unsigned)({'row0 * task.width + ' * self.kernel.by_rows}column + lane)"
+        if node.name == "tile_max":
+            return f"{self.body.get(node)}_most"
+        if self.kernel.operands[node.value].per_tile:
+            return self._read(node.value, f"in{node.value}")
         if self.kernel.operands[node.value].reach is Reach.SUMMED:
             return f"sum{node.value}[lane]"
         return self._read(node.value, f"in{node.value}.at[lane]")

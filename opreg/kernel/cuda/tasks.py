@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from opreg.kernel.cuda.body import STORED
 from opreg.kernel.expression import ROW_REDUCTIONS, Level
-from opreg.kernel.program import Kernel, Launch, Reach
+from opreg.kernel.program import Kernel, Launch, Reach, tiles_in
 
 if typing.TYPE_CHECKING:
     from opreg.storage import Dense, RowGroups
@@ -108,4 +108,5 @@ class TaskLayout:
         spec = launch.operands[number].spec
         if self.kernel.operands[number].level is not Level.ELEMENT:
             return spec.size
-        return spec.size // launch.width if launch.width else spec.shape[0]
+        width = tiles_in(launch.width) if self.kernel.operands[number].per_tile else launch.width
+        return spec.size // width if width else spec.shape[0]

@@ -26,7 +26,12 @@ class Scope:
         self.builder, self.lanes, self.real = builder, lanes, real
         self.converts_halves = converts_halves
         self.values: dict[Expression, str] = {}
-        self._elements = {Kind.REAL: element_type(real), Kind.TRUTH: "i1", Kind.BITS: "i32"}
+        self._elements = {
+            Kind.REAL: element_type(real),
+            Kind.TRUTH: "i1",
+            Kind.BITS: "i32",
+            Kind.SHORT: "i16",
+        }
 
     def vector(self, element: str) -> str:
         return f"<{self.lanes} x {element}>"
@@ -71,7 +76,12 @@ class Scope:
         spelling = PRIMITIVES[node.name].llvm
         if spelling.startswith("libm "):
             return self._call_per_lane(spelling.removeprefix("libm "), arguments)
-        types = {"R": self.type(), "B": self.type(Kind.TRUTH), "I": self.type(Kind.BITS)}
+        types = {
+            "R": self.type(),
+            "B": self.type(Kind.TRUTH),
+            "I": self.type(Kind.BITS),
+            "H": self.type(Kind.SHORT),
+        }
         types.update(
             T=self.type(node.arguments[-1].kind), S=f"v{self.lanes}f{8 * self.real.itemsize}"
         )
@@ -117,13 +127,30 @@ class Scope:
             value = let(f"fpext {self.vector('float')} {value} to {self.type()}")
         return value
 
+    def load_shorts(self, pointer: str, dtype: DType, lanes: int) -> str:
+        """Reads so many elements as they are."""
+        stored = f"<{lanes} x {element_type(dtype)}>"
+        value = self.builder.let(f"load {stored}, ptr {pointer}, align {dtype.itemsize}")
+        narrow = dtype.itemsize == 1
+        return self.builder.let(f"zext {stored} {value} to <{lanes} x i16>") if narrow else value
+
+    def largest(self, shorts: str) -> str:
+        """The largest of the lanes, as one lane."""
+        name, vector = f"i16 @llvm.vector.reduce.umax.v{self.lanes}i16", self.type(Kind.SHORT)
+        self.builder.declare(f"{name}({vector})")
+        found = self.builder.let(f"call {name}({vector} {shorts})")
+        return self.builder.let(f"bitcast i16 {found} to <1 x i16>")
+
     def store(self, pointer: str, dtype: DType, node: Expression) -> None:
         """Rounds a value to dtype, to nearest with ties to even, and writes it."""
         let, stored, value = self.builder.let, self.vector(element_type(dtype)), self.get(node)
         single = self.vector("float")
         if self.real == FLOAT64 and dtype != FLOAT64:
             value = let(f"fptrunc {self.type()} {value} to {single}")
-        if dtype == FLOAT16 and self.converts_halves:
+        if node.kind is Kind.SHORT:
+            if dtype.itemsize == 1:
+                value = let(f"trunc {self.type(Kind.SHORT)} {value} to {stored}")
+        elif dtype == FLOAT16 and self.converts_halves:
             value = let(f"fptrunc {single} {value} to {self.vector('half')}")
             stored = self.vector("half")
         elif dtype.itemsize == 2:

@@ -14,7 +14,7 @@ from opreg.kernel.expression import Expression, Kind, Level, ordered
 from opreg.kernel.llvm.body import Scope, element_type
 from opreg.kernel.llvm.builder import Builder, Carried
 from opreg.kernel.llvm.groups import GroupSums
-from opreg.kernel.program import Kernel, Reach
+from opreg.kernel.program import TILE, Kernel, Reach
 
 Word = enum.IntEnum(
     "Word", "LENGTH FUNCTION COUNT GRAIN CHUNKS WIDTH DEPTH SIZE SCALARS ORDER STARTS", start=0
@@ -58,9 +58,11 @@ class _Driver:
         """An update is done with its rows, which would only push other things out of the cache."""
         self.caches_elements = True
 
-        self.element_stores = [
-            s for s in kernel.stores if kernel.operands[s[0]].level is Level.ELEMENT
-        ]
+        stores = [s for s in kernel.stores if kernel.operands[s[0]].level is Level.ELEMENT]
+        self.element_stores = [s for s in stores if not kernel.operands[s[0]].per_tile]
+        self.tile_stores = [s for s in stores if kernel.operands[s[0]].per_tile]
+        self.maxima: dict[Expression, str] = {}
+        """Those of a tile that takes several turns of a loop."""
         self.uniform = Scope(self.builder, 1, FLOAT64, converts_halves)
         self.uniform.compute(
             (n for n in kernel.nodes if n.level is Level.UNIFORM), self._uniform_leaf
@@ -71,10 +73,14 @@ class _Driver:
             self.stop = self.builder.let(f"select i1 {go}, i64 %stop, i64 %start")
         widest = LINE // kernel.real.itemsize
         self.lanes = (widest, 4, 1) if kernel.by_rows else (widest, 1)
+        if kernel.tile_maxima:
+            self.lanes = (TILE, 8, 1)
         self.hoisted = {lanes: self._hoist(lanes) for lanes in self.lanes}
         self.row = self._scope(1)
         self.sums = {
-            number: GroupSums(self.row, kernel, number, self.bases, self.order, self.width, widest)
+            number: GroupSums(
+                self.row, kernel, number, self.bases, self.order, self.width, self.lanes[0]
+            )
             for number, operand in enumerate(kernel.operands)
             if operand.reach is Reach.SUMMED
         }
@@ -109,9 +115,15 @@ class _Driver:
     def _at(self, pointer: str, number: int, index: str) -> str:
         return self.builder.offset(pointer, element_type(self.kernel.operands[number].dtype), index)
 
+    def _tile_of(self, column: str) -> str:
+        return self.builder.let(f"udiv i64 {column}, {TILE}")
+
     def _row_start(self, number: int, row: str) -> str:
-        if self.kernel.operands[number].level is Level.ELEMENT:
-            row = self.builder.let(f"mul i64 {row}, {self.width}")
+        let, operand = self.builder.let, self.kernel.operands[number]
+        if operand.per_tile:
+            row = let(f"mul i64 {row}, {self._tile_of(let(f'add i64 {self.width}, {TILE - 1}'))}")
+        elif operand.level is Level.ELEMENT:
+            row = let(f"mul i64 {row}, {self.width}")
         return self._at(self.bases[number], number, row)
 
     def consecutive_elements(self) -> None:
@@ -126,14 +138,57 @@ class _Driver:
 
     def _elements(self, start: str, stop: str, widths: Sequence[int]) -> str:
         """Computes and stores with each number of lanes in turn. Gives the column reached."""
-        stores = self.element_stores
+        if not self.tile_stores:
+            return self._store_elements(start, stop, widths)
+        roots = [node for _, node in self.element_stores + self.tile_stores]
+        with self._sweep(TILE, start, stop, roots) as (scope, column):
+            self._store(scope, column.value)
+            nodes = self.kernel.tile_maxima
+            maxima = {node: scope.largest(scope.get(node.arguments[0])) for node in nodes}
+            self._store_scales(column.value, maxima)
+        if len(widths) > 1:
+            once = self.builder.smaller(stop, self.builder.let(f"add i64 {column.value}, 1"))
+            with self.builder.loop(column.value, once, 1):
+                self._short_tile(column.value, stop, widths[1:])
+        return column.value
+
+    def _store_elements(self, start: str, stop: str, widths: Sequence[int]) -> str:
+        roots = [node for _, node in self.element_stores]
         for lanes in widths:
-            with self._sweep(lanes, start, stop, [node for _, node in stores]) as (scope, column):
-                for number, node in stores:
-                    pointer = self._at(self.rows[number], number, column.value)
-                    scope.store(pointer, self.kernel.operands[number].dtype, node)
+            with self._sweep(lanes, start, stop, roots) as (scope, column):
+                self._store(scope, column.value)
             start = column.value
         return start
+
+    def _store(self, scope: Scope, column: str) -> None:
+        for number, node in self.element_stores:
+            pointer = self._at(self.rows[number], number, column)
+            scope.store(pointer, self.kernel.operands[number].dtype, node)
+
+    def _short_tile(self, first: str, stop: str, widths: Sequence[int]) -> None:
+        """It fills no vector, so one pass finds its maxima, and another stores."""
+        nodes, start = self.kernel.tile_maxima, first
+        maxima = [Carried("<1 x i16>", "zeroinitializer") for _ in nodes]
+        terms = [node.arguments[0] for node in nodes]
+        self.builder.declare("<1 x i16> @llvm.umax.v1i16(<1 x i16>, <1 x i16>)")
+        for lanes in widths:
+            with self._sweep(lanes, start, stop, terms, *maxima) as (scope, column):
+                for term, most in zip(terms, maxima, strict=True):
+                    pair = f"<1 x i16> {most.value}, <1 x i16> {scope.largest(scope.get(term))}"
+                    most.value = self.builder.let(f"call <1 x i16> @llvm.umax.v1i16({pair})")
+            start = column.value
+        self.maxima = {node: most.value for node, most in zip(nodes, maxima, strict=True)}
+        self._store_elements(first, stop, widths)
+        self._store_scales(first, self.maxima)
+        self.maxima = {}
+
+    def _store_scales(self, column: str, maxima: dict[Expression, str]) -> None:
+        scope = self._scope(1)
+        scope.values.update(maxima)
+        scope.compute(ordered([node for _, node in self.tile_stores], known=maxima), scope.get)
+        for number, node in self.tile_stores:
+            pointer = self._at(self.rows[number], number, self._tile_of(column))
+            scope.store(pointer, self.kernel.operands[number].dtype, node)
 
     @contextlib.contextmanager
     def _sweep(
@@ -158,15 +213,26 @@ class _Driver:
             first = scope.splat(builder.let(f"bitcast i32 {first} to <1 x i32>"), "i32")
             lanes = ", ".join(f"i32 {lane}" for lane in range(scope.lanes))
             return builder.let(f"add {scope.type(Kind.BITS)} {first}, <{lanes}>")
+        if node.name == "tile_max":
+            most = self.maxima.get(node) or scope.largest(scope.get(node.arguments[0]))
+            return scope.splat(most, "i16")
         number, operand = node.value, self.kernel.operands[node.value]
+        if operand.per_tile:
+            pointer = self._at(self.rows[number], number, self._tile_of(column))
+            return scope.splat(scope.load_shorts(pointer, operand.dtype, 1), "i16")
         if operand.reach is Reach.SUMMED:
             return self.sums[number].read(scope, column)
-        if number in self.ahead:
-            builder.prefetch(self._at(self.ahead[number], number, column), keep=self.caches_rows)
-        elif scope.lanes == self.lanes[0]:
-            here = self._at(self.rows[number], number, column)
-            builder.prefetch(builder.offset(here, "i8", BYTES_AHEAD), keep=self.caches_elements)
-        return scope.load(self._at(self.rows[number], number, column), operand.dtype)
+        here = self._at(self.rows[number], number, column)
+        for line in range(0, scope.lanes * operand.dtype.itemsize, LINE):
+            if number in self.ahead:
+                coming = builder.offset(self._at(self.ahead[number], number, column), "i8", line)
+                builder.prefetch(coming, keep=self.caches_rows)
+            elif scope.lanes == self.lanes[0]:
+                coming = builder.offset(here, "i8", BYTES_AHEAD + line)
+                builder.prefetch(coming, keep=self.caches_elements)
+        if operand.kind is Kind.SHORT:
+            return scope.load_shorts(here, operand.dtype, scope.lanes)
+        return scope.load(here, operand.dtype)
 
     def listed_rows(self) -> None:
         builder, operands = self.builder, self.kernel.operands
