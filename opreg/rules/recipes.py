@@ -88,12 +88,7 @@ class Recipe:
     def outline(self) -> object:
         """Is equal for two recipes of one optimizer that give each parameter the same states."""
         conditional = any(i.when and not isinstance(i.when, WhenGiven) for i in self.op.inputs)
-        return (
-            self.op,
-            self._names,
-            self._initial,
-            self.states(()) if conditional else self._optional,
-        )
+        return self.op, self._names, self.states(()) if conditional else self._optional
 
 
 @functools.cache

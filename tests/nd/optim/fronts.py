@@ -22,7 +22,16 @@ EVERY = {
     "SignSGD": {},
     "Signum": {},
     "Lion": {},
+    "NAdam": {},
+    "RAdam": {"betas": (0.9, 0.8)},
+    "Adamax": {},
+    "Rprop": {},
+    "ASGD": {"t0": 1},
+    "LAMB": {},
+    "Prodigy": {"d0": 0.1},
 }
+# Those that give a sparse gradient the numbers of a dense one.
+EVERY_ROW = ["ASGD", "LAMB", "Prodigy"]
 
 
 class Arrays:

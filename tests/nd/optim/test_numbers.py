@@ -9,6 +9,7 @@ from opreg.kernel.backends import cpu_backend
 from tests.nd.optim.fronts import (
     ARRAYS,
     EVERY,
+    EVERY_ROW,
     TORCH,
     assert_close,
     normal,
@@ -82,10 +83,10 @@ def test_those_that_pytorch_lacks_follow_their_papers(front, name, formula):
     assert_close(train(front, optimizer, range(6)), expected.ravel())
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", [name for name in EVERY if name not in EVERY_ROW])
 def test_a_sparse_gradient_updates_its_rows_as_a_dense_one_would(front, name):
     """With weight decay too. Repeats are summed first, and the other rows are not touched."""
-    options = {"lr": 0.05, "weight_decay": 0.1, **EVERY[name]}
+    options = {"lr": 0.05, **({} if name == "Rprop" else {"weight_decay": 0.1}), **EVERY[name]}
     lazy = {"lazy_update": True} if name == "SGD" else {}
     oracle = TORCH if hasattr(torch.optim, name) and name != "SparseAdam" else ARRAYS
     table, rows = front.param(normal(0, 6, 3)), oracle.param(normal(0, 6, 3)[[1, 4]])

@@ -66,7 +66,7 @@ def test_the_master_weight_takes_the_float32_steps(front, name, dtype):
         ours.step()
         theirs.step()
     states = {name: value for name, value in ours.state[short].items() if name != "step"}
-    assert {front.dtype(value) for value in states.values()} == {"float32"}
+    assert {front.dtype(value) for value in states.values() if value.ndim} == {"float32"}
     master = front.read(states["master_weight"])
     assert_close(master, oracle.read(wide))
     assert (front.read(short) == master.astype(dtype).astype(float)).all()

@@ -1,0 +1,146 @@
+"""The optimizers beside their oracles, over random options and shapes."""
+
+import random
+import types
+
+import numpy as np
+import prodigyopt
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+from opreg import OpregError, OpregWarning
+from tests.nd.optim.fronts import (
+    ARRAYS,
+    DROP_IN,
+    EVERY,
+    EVERY_ROW,
+    TORCH,
+    Tensors,
+    assert_close,
+    normal,
+    params_of,
+    start,
+    train,
+    weights,
+)
+
+PACKAGES = Tensors(types.SimpleNamespace(Prodigy=prodigyopt.Prodigy))
+SHAPES = [(), (1,), (67,), (5, 3), (1, 9), (40, 33), (3, 4, 5), (2, 3, 2, 17)]
+EITHER = [False, True]
+ADAM = {"betas": [(0.9, 0.999), (0.5, 0.7)], "eps": [1e-8, 1e-2], "weight_decay": [0, 0.1]}
+COMMON = {"lr": [0.003, 0.05], "maximize": EITHER}
+CHOICES = {
+    "NAdam": {**COMMON, **ADAM, "momentum_decay": [0.004, 2], "decoupled_weight_decay": EITHER},
+    "RAdam": {**COMMON, **ADAM, "decoupled_weight_decay": EITHER},
+    "Adamax": {**COMMON, **ADAM},
+    "Rprop": {**COMMON, "etas": [(0.5, 1.2), (0.1, 3)], "step_sizes": [(1e-6, 50), (0.01, 0.06)]},
+    "ASGD": {
+        **COMMON,
+        "lambd": [1e-4, 0.5],
+        "alpha": [0.75, 2],
+        "t0": [1e6, 2],
+        "weight_decay": [0, 0.1],
+    },
+    "Prodigy": {
+        **ADAM,
+        "lr": [1, 0.5],
+        "betas": [(0.9, 0.999), (0, 0.7)],
+        "beta3": [None, 0.5],
+        "decouple": EITHER,
+        "use_bias_correction": EITHER,
+        "safeguard_warmup": EITHER,
+        "d0": [1e-3, 0.01],
+        "d_coef": [1, 2],
+        "growth_rate": [np.inf, 1.1],
+    },
+}
+SEEDS = [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 24))]
+
+
+def descend(side, optimizer, steps=10):
+    """Noisy gradients of a bowl, under a rate that starts at 0 for those that can take it."""
+    rate = optimizer.param_groups[0]["lr"]
+    for step in range(steps):
+        for at, param in enumerate(params_of(optimizer)):
+            side.give(param, side.read(param) + 0.5 * normal([step, at], *param.shape))
+        optimizer.param_groups[0]["lr"] = rate * (1, 0, 0.5, 1)[step % 4]
+        optimizer.step()
+    return weights(side, optimizer)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("name", CHOICES)
+def test_weights_and_states_are_the_oracles(name, seed):
+    draw = random.Random(f"{name}{seed}")
+    options = {key: draw.choice(values) for key, values in CHOICES[name].items()}
+    shapes, dtype = draw.sample(SHAPES, 3), "float64" if seed % 4 == 1 else "float32"
+    front, oracle = (
+        (ARRAYS, DROP_IN)[seed % 3 > 0],
+        TORCH if hasattr(torch.optim, name) else PACKAGES,
+    )
+    ours, theirs = (start(side, name, shapes, dtype, **options) for side in (front, oracle))
+    assert_allclose(descend(front, ours), descend(oracle, theirs), rtol=1e-4, atol=1e-5)
+    for mine, other in zip(params_of(ours), params_of(theirs), strict=True):
+        assert oracle is PACKAGES or ours.state[mine].keys() == theirs.state[other].keys()
+        for key in theirs.state[other].keys() - {"step"}:
+            found, expected = (
+                front.read(ours.state[mine][key]),
+                oracle.read(theirs.state[other][key]),
+            )
+            assert oracle is PACKAGES or found.shape == expected.shape
+            assert_allclose(found.ravel(), expected.ravel(), 1e-3, 1e-4 * abs(expected).max())
+
+
+def test_lamb_follows_its_paper(front):
+    optimizer = start(front, "LAMB", [(5, 3)], lr=0.05, weight_decay=0.1)
+    w, m, v = normal(0, 5, 3), 0, 0
+    for t in range(1, 6):
+        g = normal([t, 0, 1], 5, 3)
+        m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
+        u = m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.999**t)) + 1e-6) + 0.1 * w
+        w = w - 0.05 * u * np.linalg.norm(w) / np.linalg.norm(u)
+    assert_close(train(front, optimizer, range(1, 6)), w.ravel())
+
+
+def test_prodigy_shares_its_estimate_and_leaves_a_frozen_group_alone(front):
+    results = []
+    for side in (front, PACKAGES):
+        frozen, *others = (side.param(normal(at, 6)) for at in range(3))
+        groups = [{"params": others}, {"params": [frozen], "lr": 0}]
+        optimizer = side.optim.Prodigy(groups, d0=1e-3)
+        results.append(descend(side, optimizer, 12))
+        if side is front:
+            (d,) = {side.read(state["d"]).item() for state in optimizer.state.values()}
+    assert_allclose(*results, rtol=1e-4, atol=1e-5)
+    assert d == pytest.approx(optimizer.param_groups[0]["d"], rel=1e-3)
+    assert d > 2e-3
+
+
+def test_prodigy_says_that_it_takes_no_slices():
+    with pytest.warns(OpregWarning, match="ignores slice_p"):
+        start(ARRAYS, "Prodigy", slice_p=11)
+
+
+@pytest.mark.parametrize("name", EVERY_ROW)
+def test_a_sparse_gradient_gives_the_dense_numbers(name):
+    sparse, dense = (start(ARRAYS, name, [(6, 3)], **EVERY[name]) for _ in range(2))
+    for step, rows in enumerate([[0, 2], [5], [], [2, 3]]):
+        ARRAYS.give(param := params_of(sparse)[0], normal(step, len(rows), 3), rows)
+        ARRAYS.give(params_of(dense)[0], param.grad.asnumpy())
+        sparse.step()
+        dense.step()
+    assert_close(weights(ARRAYS, sparse), weights(ARRAYS, dense))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("Rprop", {"etas": (1.0, 1.5)}, r"etas: expected two floats with 0 < etas\[0\] < 1"),
+        ("NAdam", {"betas": (0.9,)}, "betas: expected two floats"),
+        ("Prodigy", {"fsdp_in_use": True}, "fsdp_in_use"),
+    ],
+)
+def test_bad_options_are_refused(name, options, message):
+    with pytest.raises(OpregError, match=message):
+        start(ARRAYS, name, **options)
