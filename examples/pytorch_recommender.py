@@ -9,7 +9,6 @@ reads Python's documentation, and learns to rank the next word above a random on
 
 import argparse
 import importlib.util
-import re
 import sys
 import time
 from pathlib import Path
@@ -19,6 +18,7 @@ import numpy as np
 import torch
 from ratings import read_ratings
 from tqdm import trange
+from word_vectors import words_in
 
 from opreg import OpregError, torch_nn, torch_optim
 
@@ -50,7 +50,7 @@ class Recommender(torch.nn.Module):
 
 def documentation() -> np.ndarray:
     """For each word, the last one, two and three before it as three ids, and then the word."""
-    words, phrases, following = re.findall(r"\w+", " ".join(topics.values()).lower()), {}, {}
+    words, phrases, following = words_in(" ".join(topics.values())), {}, {}
     return np.array(
         [
             [phrases.setdefault(tuple(words[at - n : at]), len(phrases)) for n in (1, 2, 3)]

@@ -40,7 +40,7 @@ def _records(lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
     if mark == "::":
         lines, mark = (line.replace("::", "\t") for line in lines), "\t"
     reader = csv.reader(lines, delimiter=mark, skipinitialspace=True, strict=True)
-    for record in tqdm(reader, "reading", unit=" lines", delay=1, leave=False):
+    for record in tqdm(reader, "reading", unit=" lines", delay=1, leave=False, disable=None):
         if any(cells := [cell.strip() for cell in record]):
             yield reader.line_num, cells
 

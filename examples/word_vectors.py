@@ -44,6 +44,13 @@ def read_text(path: Path) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def words_in(text: str) -> list[str]:
+    """In lower case. Combining marks and joiners belong to their word, though not to re's \\w."""
+    text = text.lower()
+    marks = "".join(each for each in set(text) if unicodedata.category(each).startswith("M"))
+    return re.findall(rf"\w[\w{marks}\N{{ZWNJ}}\N{{ZWJ}}]*", text)
+
+
 def draw_examples(rng, ids, positions, noise, count):
     """Pairs of words: label 1 if they were seen near each other, 0 if the second is from noise."""
     at = rng.choice(positions, count)
@@ -157,7 +164,7 @@ def main() -> None:
     kv = mx.kv.create("auto")  # MPI under mpiexec, and otherwise this process alone
     args = parse_arguments()
     text = "\n".join(map(read_text, args.files) if args.files else topics.values())
-    tokens = re.findall(r"\w+", text.lower())
+    tokens = words_in(text)
     words = [word for word, count in Counter(tokens).most_common() if count >= 3]
     if len(words) < 2:
         sys.exit("too little text: at least two words must occur three times each")
@@ -183,7 +190,8 @@ def main() -> None:
     if kv.rank == 0:
         print(f"{len(ids):,} words of text, {len(words):,} distinct; training by {args.optimizer}")
     before, start = held_out_loss(evaluator, held_out["label"]), time.perf_counter()
-    for _ in trange(args.steps, unit="step", leave=False, disable=kv.rank > 0):
+    # With disable=None, the bar is drawn only on a terminal.
+    for _ in trange(args.steps, unit="step", leave=False, disable=kv.rank > 0 or None):
         step(draw_examples(rng, ids, training, noise, BATCH))
     if kv.rank > 0:
         return

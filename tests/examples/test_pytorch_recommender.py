@@ -20,7 +20,9 @@ def example(monkeypatch, capsys, tmp_path):
     def run(*arguments):
         monkeypatch.setattr("sys.argv", [str(SCRIPT), *arguments])
         runpy.run_path(str(SCRIPT), run_name="__main__")
-        return [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[-3:]]
+        output, errors = capsys.readouterr()
+        assert not errors  # Nor is a progress bar drawn, as this is no terminal.
+        return [float(line.split()[-1]) for line in output.splitlines()[-3:]]
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(SCRIPT.parent)
@@ -42,7 +44,8 @@ def test_on_a_file_with_a_plot(example, tmp_path):
     users, items = np.random.default_rng(0).integers(40, size=(2, 2000))
     lines = [f"{u}\t{i}\t5\t0\n" for u, i in zip(users, items, strict=True) if u % 4 == i % 4]
     (tmp_path / "u.data").write_text("".join(lines))
-    assert max(example("u.data", "--steps", "40", "--width", "8", "--plot", "loss.png")) < 0.5
+    options = "--steps", "40", "--width", "8", "--lr", "0.1", "--plot", "loss.png"
+    assert max(example("u.data", *options)) < 0.5
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 

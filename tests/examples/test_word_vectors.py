@@ -4,6 +4,7 @@ import codecs
 import re
 import runpy
 import sys
+import unicodedata
 
 import numpy as np
 import pytest
@@ -19,7 +20,9 @@ def demo(monkeypatch, capsys, tmp_path):
     def run(*arguments):
         monkeypatch.setattr("sys.argv", [str(SCRIPT), *arguments])
         runpy.run_path(str(SCRIPT), run_name="__main__")
-        return capsys.readouterr().out
+        output, errors = capsys.readouterr()
+        assert not errors  # Nor is a progress bar drawn, as this is no terminal.
+        return output
 
     monkeypatch.chdir(tmp_path)
     return run
@@ -51,6 +54,13 @@ def test_output_is_in_word2vecs_text_format(demo, tmp_path):
     assert list(vectors) == ["the", "on", "cat", "sat", "mat", "a", "café", "dog", "lay", "rug"]
     assert len(vectors["the"]) == 5
     assert sorted(path.name for path in tmp_path.iterdir()) == ["text", "vectors"]
+
+
+def test_words_keep_their_combining_marks(demo, tmp_path):
+    words = ["हिन्दी", "भाषा", "தமிழ்", "שָׁלוֹם", "می\N{ZWNJ}روم"]
+    (tmp_path / "text").write_text((" ".join(words) + "। ") * 20, "utf-8")
+    demo("text", "--steps", "2", "--size", "4", "--output", "vectors")
+    assert [*saved_vectors(tmp_path / "vectors")] == [unicodedata.normalize("NFC", w) for w in words]
 
 
 def test_a_bom_or_crlf_changes_nothing(demo, tmp_path):
