@@ -60,7 +60,8 @@ def test_words_keep_their_combining_marks(demo, tmp_path):
     words = ["हिन्दी", "भाषा", "தமிழ்", "שָׁלוֹם", "می\N{ZWNJ}روم"]
     (tmp_path / "text").write_text((" ".join(words) + "। ") * 20, "utf-8")
     demo("text", "--steps", "2", "--size", "4", "--output", "vectors")
-    assert [*saved_vectors(tmp_path / "vectors")] == [unicodedata.normalize("NFC", w) for w in words]
+    found = list(saved_vectors(tmp_path / "vectors"))
+    assert found == [unicodedata.normalize("NFC", word) for word in words]
 
 
 def test_a_bom_or_crlf_changes_nothing(demo, tmp_path):

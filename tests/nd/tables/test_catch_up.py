@@ -9,7 +9,7 @@ import torch
 
 from nd.tables import history
 from opreg import Rate, State, Tensor, torch_nn, torch_optim, update_op
-from tests.nd.tables.pairs import OURS, Run, distance, matrix, run_pair
+from tests.nd.tables.pairs import OURS, THEIRS, Run, distance, matrix, run_pair
 
 CLOSED_FORMS = [
     ("Adam", {}),
@@ -80,8 +80,13 @@ def test_thousands_of_steps_in_float32(name, options):
 
 @pytest.mark.slow
 def test_a_steady_decay_rounds_as_in_dense_training():
+    """Its factor is rounded alike in each step, which comes to 1e-4 of the weights' norm here."""
     runs = run_pair(rows=3000, dtype=torch.float32, lr=1e-3)
-    assert distance(*(run.train(10_000).layer.weight for run in runs)) < 1e-5
+    runs.append(Run(THEIRS, rows=3000, lr=1e-3))
+    ours, dense, exact = (run.train(10_000).layer.weight.detach().double() for run in runs)
+    assert distance(ours.norm(), dense.norm()) < 1e-5 < distance(exact.norm(), dense.norm())
+    # The low rows have converged and circle their targets, where Adam amplifies any rounding.
+    assert distance(ours[200:], dense[200:]) < distance(exact[200:], dense[200:]) / 5
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -119,6 +120,47 @@ def test_writes_ties_accumulation_and_resuming(tmp_path):
         run.train(4)
     assert runs[0].weight.update_path == "catch-up"
     assert_alike(lambda run: run.weight, runs)
+
+
+def stepper(table, **options):
+    """A function that takes steps on the gradient of row 0."""
+    optimizer = nd.optim.AdamW([table], **options)
+    with autograd.record():
+        loss = table.lookup([0]).sum()
+    loss.backward()
+
+    def steps(count):
+        for _ in range(count):
+            optimizer.step()
+
+    return steps
+
+
+def peak_bytes(steps, count):
+    tracemalloc.start()
+    try:
+        steps(count)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_catching_up_adds_under_eight_bytes_a_row():
+    rows = 1_000_000
+    stepper(nd.Table(9, 1))(2)  # What is made only once does not count.
+    lazy, dense = (peak_bytes(stepper(nd.Table(rows, 1, sparse=s)), 2) for s in (True, False))
+    assert 4 * rows < dense - lazy < 8 * rows
+
+
+@pytest.mark.slow
+def test_the_history_stays_bounded_over_a_million_steps():
+    table = nd.Table.from_array(VALUES)
+    steps = stepper(table, lr=1e-4)
+    early = peak_bytes(steps, 5000)
+    steps(990_000)
+    assert peak_bytes(steps, 5000) < 1.5 * early < 2_000_000
+    assert table.update_path == "catch-up"
+    np.testing.assert_allclose(table[1:].asnumpy(), VALUES[1:] * (1 - 1e-6) ** 1e6, rtol=1e-8)
 
 
 def test_a_new_table_and_ids_of_any_kind():
