@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 
 import numpy as np
 
+from opreg.core.dtypes import DType
 from opreg.core.errors import OpregTypeError
 from opreg.core.inference import Shape
 from opreg.kernel.expression import INTEGERS, Axes, Expression, Kind, expression
@@ -23,6 +24,7 @@ class Tracing:
 
     shape: Shape
     """The parameter's."""
+    real: DType
     global_sums: int = 0
     condition: Expression | None = None
 
@@ -91,6 +93,11 @@ class Tensor:
 
     def __init__(self, node: Expression) -> None:
         self.expression = node
+
+    @property
+    def dtype(self) -> DType:
+        """What the rule computes in: float64 for such a weight, and otherwise float32."""
+        return current_tracing("dtype").real
 
     @property
     def ndim(self) -> int:

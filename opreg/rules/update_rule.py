@@ -115,7 +115,8 @@ class UpdateRule:
             for each, array in zip(own, arrays, strict=False)
         }
         values = self._values(params, arrays[len(own) : count])
-        token = tracing.set(noted := Tracing(shape))
+        real = FLOAT64 if dtypes[WEIGHT] == FLOAT64 else FLOAT32
+        token = tracing.set(noted := Tracing(shape, real))
         try:
             arguments = [tensors.get(each.name) for each in self.inputs]
             returned = self.function(*arguments, **{key: values[key] for key in self.keywords})
@@ -127,7 +128,7 @@ class UpdateRule:
                 f"the rule must return {len(self.outputs)} value(s), the new weight first"
             )
 
-        real, stores = FLOAT64 if dtypes[WEIGHT] == FLOAT64 else FLOAT32, {}
+        stores = {}
         for at, (state, tensor) in enumerate(tensors.items()):
             if isinstance(tensor, State) and not tensor._assigned:
                 warn(f"{name} never writes its state {state}; assign it as {state}[...] = value")

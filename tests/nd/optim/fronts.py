@@ -27,11 +27,12 @@ EVERY = {
     "Adamax": {},
     "Rprop": {},
     "ASGD": {"t0": 1},
+    "Adafactor": {},
     "LAMB": {},
     "Prodigy": {"d0": 0.1},
 }
 # Those that give a sparse gradient the numbers of a dense one.
-EVERY_ROW = ["ASGD", "LAMB", "Prodigy"]
+EVERY_ROW = ["ASGD", "Adafactor", "LAMB", "Prodigy"]
 
 
 class Arrays:

@@ -42,6 +42,14 @@ CHOICES = {
         "t0": [1e6, 2],
         "weight_decay": [0, 0.1],
     },
+    "Adafactor": {
+        "lr": [0.01, 0.5],
+        "maximize": EITHER,
+        "beta2_decay": [-0.8, -0.1],
+        "eps": [(None, 1e-3), (0.9, 2.0)],
+        "d": [1, 1.1],
+        "weight_decay": [0, 0.1],
+    },
     "Prodigy": {
         **ADAM,
         "lr": [1, 0.5],
@@ -138,6 +146,8 @@ def test_a_sparse_gradient_gives_the_dense_numbers(name):
     [
         ("Rprop", {"etas": (1.0, 1.5)}, r"etas: expected two floats with 0 < etas\[0\] < 1"),
         ("NAdam", {"betas": (0.9,)}, "betas: expected two floats"),
+        ("Adafactor", {"eps": (1e-30, None)}, "eps: expected a float >= 0 or None, and"),
+        ("Adafactor", {"beta2_decay": 1}, "beta2_decay"),
         ("Prodigy", {"fsdp_in_use": True}, "fsdp_in_use"),
     ],
 )
