@@ -11,14 +11,15 @@ import math
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
+from nd.optim.capturing import Skips, has_array_rate, settled
 from nd.optim.front import Front
 from nd.optim.method import Method, Setup
 from nd.optim.roster import Roster
 from nd.optim.states import same_objects
 from nd.tables.core import Trainer
-from opreg.core.errors import placed
+from opreg.core.errors import OpregValueError, placed
 from opreg.device.context import CPU
-from opreg.device.gpus import cuda_device
+from opreg.device.gpus import is_capturing, refuse_capture
 from opreg.runtime.totals import number_in, zeroed
 from opreg.storage import Dense
 
@@ -30,16 +31,14 @@ class Engine:
         """For each group: its setup, and the options that it was read from."""
         self._roster: Roster | None = None
         self._squares: Dense | None = None
+        self._captured: list[object] = []
+        """What CUDA graphs point to."""
         self.sparse: set[Any] = set()
         """The parameters whose last gradient was sparse."""
 
     @property
     def grad_norm(self) -> float | None:
-        if self._squares is None:
-            return None
-        if (ctx := self._squares.spec.ctx) is not CPU:
-            cuda_device(ctx.device_id).synchronize()  # The step may have run on any stream.
-        return math.sqrt(number_in(self._squares))
+        return None if self._squares is None else math.sqrt(settled(self._squares))
 
     def enrol(self, groups: Sequence[Mapping[str, Any]], states: MutableMapping[Any, Any]) -> None:
         """Tells the tables where their states are, as some must grow before the next step."""
@@ -52,37 +51,48 @@ class Engine:
         self,
         groups: Sequence[Mapping[str, Any]],
         states: MutableMapping[Any, Any],
+        unseen: Skips,
         *,
         voted: bool = False,
     ) -> bool:
         """Checks every parameter, and then updates them. Returns False if it skipped the step.
 
+        Where all groups are capturable, the host never learns that, and `unseen` counts it.
         voted says that the gradients are the signs of a majority.
         """
-        setups = self._setups(groups, voted)
+        setups, captured = self._setups(groups, states, voted), is_capturing()
         outline = [
             (setup.outline(), len(g["params"])) for setup, g in zip(setups, groups, strict=True)
         ]
+        if captured and not all(setup.counted for setup in setups):
+            refuse_capture("its rate and count would stay as they are now; pass capturable=True")
         # Only a step that ends gives it back, so nothing of a refused or broken one lingers.
         roster, self._roster = self._roster, None
         if not (roster and roster.holds(outline, groups, states)):
             self.enrol(groups, states)
             roster = Roster(self._front, outline, groups, self.sparse)
-        update, step = roster.fed(setups, groups, states)
+        update, step = roster.fed(setups, groups, states, captured=captured)
+        if captured:
+            self._captured.append((roster, update, step))
         skips = any(setup.skips for setup in setups[:1])
-        if not skips:
+        asks = skips and not all(setup.counted for setup in setups)
+        if not asks:
             roster.commit(states)
         step()
         measured = any(setup.measured for setup in setups[:1])
         self._squares = (update.prepared.totals.first() or zeroed((1,), CPU)) if measured else None
-        if skips:
+        if asks:
             if self._squares and not math.isfinite(number_in(self._squares)):
                 return False
             roster.commit(states)
+        elif skips and self._squares:
+            unseen.note(self._squares)
         self._roster = roster
         return True
 
-    def _setups(self, groups: Sequence[Mapping[str, Any]], voted: bool) -> list[Setup]:
+    def _setups(
+        self, groups: Sequence[Mapping[str, Any]], states: Mapping[Any, Any], voted: bool
+    ) -> list[Setup]:
         read, self._read = self._read, []
         for number, group in enumerate(groups):
             options = list(map(group.get, self._method.params))
@@ -91,17 +101,31 @@ class Engine:
                 continue
             with placed(f"group {number}"):
                 setup = self._method.read(group)
-            self._read.append((setup, options if all(map(_is_constant, options)) else []))
+            unread = group["lr"] if has_array_rate(group) else None
+            lasting = all(each is unread or _is_constant(each) for each in options)
+            self._read.append((setup, options if lasting else []))
         setups = [_after_vote(setup) if voted else setup for setup, _ in self._read]
+        for number, setup in enumerate(setups):
+            if (counted := setup.counted) and counted.formulas.takes_rate:
+                with placed(f"group {number}: lr"):
+                    rate = self._front.storage(groups[number]["lr"])
+                    if rate.spec.size != 1:
+                        raise OpregValueError(f"expected one number, not shape {rate.spec.shape}")
+                recipe, params = setup.recipe, groups[number]["params"]
+                if counted.recipe_at and not (is_capturing() or all(map(states.get, params))):
+                    recipe = counted.recipe_at(number_in(rate))
+                setups[number] = setup._replace(recipe=recipe, counted=counted._replace(rate=rate))
         skips = any(setup.handling.skip_nonfinite for setup in setups)
         if skips or any(setup.handling.max_grad_norm is not None for setup in setups):
-            return [Setup(recipe, handling, True, skips) for recipe, handling, *_ in setups]
+            return [setup._replace(measured=True, skips=skips) for setup in setups]
         return setups
 
 
 def _after_vote(setup: Setup) -> Setup:
     """The ballots have had the gradient's sign, and whatever else comes before the vote."""
     vote = setup.recipe.vote
+    if vote and setup.counted:
+        raise OpregValueError("a step that follows a vote cannot be capturable")
     return Setup(vote.step, setup.handling._replace(maximize=False)) if vote else setup
 
 

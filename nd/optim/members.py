@@ -1,5 +1,6 @@
 """One parameter with its states, as kernels see them."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +9,7 @@ from nd.optim.front import Front
 from nd.optim.method import Setup
 from nd.optim.precision import MASTER, other_forms, recoded, state_specs
 from nd.tables.catch_up import Trained
-from opreg.core.dtypes import is_float
+from opreg.core.dtypes import FLOAT64, is_float
 from opreg.core.errors import OpregTypeError, OpregValueError, placed
 from opreg.core.inference import Shape
 from opreg.core.params import Params
@@ -16,6 +17,7 @@ from opreg.core.parsers import Int, parsed
 from opreg.device.context import activated
 from opreg.kernel.expression import Axes
 from opreg.rules import variants
+from opreg.rules.counting import counting
 from opreg.rules.layouts import Layout
 from opreg.rules.update_runners import DenseUpdate
 from opreg.runtime.dispatch import Plan, plan_for
@@ -37,6 +39,7 @@ def check_state(name: str, shape: Shape, wanted: Shape) -> None:
 
 def count_of(value: Any) -> int:
     """A step count, from a number or from an array of one element."""
+    value = value.asnumpy() if hasattr(value, "asnumpy") else value
     single = hasattr(value, "item") and all(size == 1 for size in value.shape)
     count: int = parsed(STEP, Int(0, 2**53), value.item() if single else value)
     return count
@@ -88,7 +91,8 @@ class Member:
         }
         """The names of its states at other precisions."""
         begun = bool(converted) or any(state.get(name) is not None for name in own)
-        cell[...] = count_of(state.get(STEP, int(begun))) if begun or not own else 0
+        count = state.get(STEP, int(begun)) if begun or not own else 0
+        cell[...] = 0 if setup.counted else count_of(count)
         self.entries = {STEP: front.counter(cell)}
         for layout, spec in specs:
             common = shared if layout.axes is Axes.GLOBAL else {}
@@ -98,6 +102,24 @@ class Member:
         self.states = list(self.entries.values())[1:]
         self._operands = list(map(front.storage, self.states))
         self._axes: list[int] | None = None
+        self._clock: list[Dense] = []
+        """If it is capturable: its count, and any rate that is an array."""
+        if setup.counted:
+            self.op = counting(self.op, setup.counted.formulas)
+            self.entries[STEP] = count = self._count_beside(count)
+            self.states.append(count)
+            self._clock = [front.storage(count), *filter(None, [setup.counted.rate])]
+
+    def _count_beside(self, old: Any) -> Any:
+        """The count as an array beside the weight. A captured step may point to the old one."""
+        wanted = self.weight.spec.but(shape=(), dtype=FLOAT64)
+        if isinstance(old, type(new := self._front.zeros(self._param, (), FLOAT64))):
+            with contextlib.suppress(OpregTypeError):
+                if self._front.storage(old).spec is wanted:
+                    return old
+        with activated(wanted.ctx):
+            self._front.storage(new).array.fill(count_of(old))
+        return new
 
     @functools.cached_property
     def trained(self) -> Trained:
@@ -138,7 +160,7 @@ class Member:
             given, wanted = getattr(gradient.spec, field), getattr(self.weight.spec, field)
             if given != wanted:
                 raise OpregValueError(f"it has {noun} {wanted}, but its gradient has {given}")
-        inputs, self._axes = [self.weight, gradient, *self._operands], None
+        inputs, self._axes = [self.weight, gradient, *self._operands, *self._clock], None
         plan = plan_for(self.op, params, [self.arranged(each).spec for each in inputs])
         runner, strides = plan.runner, self.weight.array.strides
         if type(runner) is DenseUpdate and not self.weight.plain:

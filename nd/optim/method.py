@@ -1,10 +1,12 @@
 """An optimizer's options: how they are declared, bound and checked."""
 
+import functools
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple
 
+from nd.optim.capturing import Counted, Skips, has_array_rate
 from opreg.core.dtypes import as_dtype
 from opreg.core.errors import OpregTypeError, OpregValueError, did_you_mean
 from opreg.core.params import REQUIRED, Param
@@ -33,6 +35,7 @@ class Handling(NamedTuple):
     stochastic_rounding: bool = False
     state_dtype: Annotated[str | None, _state_dtype] = None
     seed: Annotated[int, Int(0)] = 0
+    capturable: bool = False
 
 
 _HANDLING = params_of(Handling)
@@ -46,6 +49,8 @@ class Setup(NamedTuple):
     measured: bool = False
     """Some group needs the norm of all gradients."""
     skips: bool = False
+    counted: Counted | None = None
+    """If it is capturable."""
 
     @property
     def handled(self) -> bool:
@@ -59,10 +64,15 @@ class Setup(NamedTuple):
             handling.stochastic_rounding,
             handling.state_dtype,
             self.handled,
+            self.counted and self.counted.outline(),
         )
 
     def keywords(self, step: int, *, seeded: bool) -> dict[str, object]:
-        keywords, handling = self.recipe.keywords(step), self.handling
+        handling = self.handling
+        if self.counted:  # The kernels add the step to the seed.
+            keywords, step = dict(self.counted.keywords), 0
+        else:
+            keywords = self.recipe.keywords(step)
         if seeded:
             keywords[SEED] = (handling.seed * 0x9E3779B1 + step) % 2**32
         if self.handled:
@@ -122,9 +132,11 @@ class Method:
 
     def read(self, group: Mapping[str, Any]) -> Setup:
         """What a group's options ask for now."""
-        return Setup(
-            self._recipe(**_parsed(self._own, group)), Handling(**_parsed(_HANDLING, group))
-        )
+        fed = has_array_rate(group)  # Reading it would wait, and the states do not depend on it.
+        options = _parsed(self._own, {**group, "lr": 1.0} if fed else group)
+        recipe, handling = self._recipe(**options), Handling(**_parsed(_HANDLING, group))
+        counted = Counted.of(self._recipe, options, fed) if handling.capturable else None
+        return Setup(recipe, handling, counted=counted)
 
 
 def _parsed(params: Iterable[Param], group: Mapping[str, Any]) -> dict[str, Any]:
@@ -159,6 +171,20 @@ class HasMethod:
                 cls.__signature__ = None
             return
         cls._method, cls.__signature__ = method, method.signature(cls._extras)
+
+    @functools.cached_property
+    def _skips(self) -> Skips:
+        return Skips()
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps skip_nonfinite has left out."""
+        known: int = vars(self).get("skipped_steps", 0)
+        return known + self._skips.read()
+
+    @skipped_steps.setter
+    def skipped_steps(self, count: int) -> None:
+        vars(self)["skipped_steps"] = count - self._skips.read()
 
     def _bound(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
         if not hasattr(self, "_method"):

@@ -57,7 +57,8 @@ class Optimizer(HasMethod):
         return f"<{type(self).__name__}: {count} parameters in {len(self.param_groups)} groups>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_engine"}
+        own = {k: v for k, v in vars(self).items() if k not in ("_engine", "_skips")}
+        return own | {"skipped_steps": self.skipped_steps}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields, _engine=Engine(self._method, _ARRAYS))
@@ -102,8 +103,9 @@ class Optimizer(HasMethod):
             rates = [scheduled(group) for group in self.param_groups]
             for group, rate in zip(self.param_groups, rates, strict=True):
                 group.update(rate)
-            taken = self._engine.step(self.param_groups, self.state, voted=self._voted)
-        self.skipped_steps += not taken
+            taken = self._engine.step(self.param_groups, self.state, self._skips, voted=self._voted)
+        if not taken:
+            self.skipped_steps += 1
         for group, rate in zip(self.param_groups, rates, strict=True):
             if rate and taken:
                 group["schedule_step"] += 1
@@ -180,6 +182,11 @@ def scheduled(group: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     if not isinstance(schedule, Schedule) or "initial_lr" not in group:
         raise OpregTypeError(f"schedule needs an lr and an nd.optim.Schedule, not {schedule!r:.80}")
+    if group.get("capturable"):
+        raise OpregValueError(
+            "a schedule runs on the host, so it cannot go with capturable=True; "
+            "make lr an array, and write each rate to that"
+        )
     step = parsed("schedule_step", Int(0), group["schedule_step"])
     return {"lr": schedule(step, parsed("initial_lr", Float(), group["initial_lr"]))}
 

@@ -14,6 +14,7 @@ from nd.optim.method import Setup
 from nd.optim.states import NO_STATE, Snapshot, State, same_objects
 from nd.tables.core import Visit
 from opreg.core.errors import OpregError, placed
+from opreg.device.gpus import refuse_capture
 from opreg.kernel.expression import Axes
 from opreg.rules.update_rule import GRADIENT, LAZY, REACHES, SEED
 from opreg.runtime.compute import Step
@@ -72,10 +73,17 @@ class Roster:
         )
 
     def fed(
-        self, setups: Sequence[Setup], groups: Groups, states: MutableMapping[Any, Any]
+        self,
+        setups: Sequence[Setup],
+        groups: Groups,
+        states: MutableMapping[Any, Any],
+        *,
+        captured: bool,
     ) -> tuple[Update, Step]:
         """The step on the present gradients. It makes every check, and changes nothing visible."""
         survey = self._survey()
+        if captured:
+            self._check_replayable(setups, survey)
         if self._tables:
             self._plan_visits(setups, groups, states, survey)
 
@@ -96,6 +104,14 @@ class Roster:
         for visit in self._visits.values():
             step = visit.table.guarded(step)
         return update, step
+
+    def _check_replayable(self, setups: Sequence[Setup], survey: Survey) -> None:
+        """A replay would make new states anew, and would use temporaries that have been freed."""
+        update = self._update
+        if update and (self._tables or not update.prepared.only_launches):
+            refuse_capture("it needs dense gradients, weights without gaps, and a fused rule")
+        if not update or self._renewed(update, setups, survey) is None:
+            refuse_capture("first take a step outside the capture, on gradients like these")
 
     def _plan_visits(
         self,
@@ -118,10 +134,11 @@ class Roster:
                     table.make_states(setup)
                 member = self._members.get(at) or self._admit(setup, at, states)
             able = LAZY in member.op.params_by_name
+            closed = able and not setup.counted  # The host cannot know a capturable step's numbers.
             visit = self._visits[at] = Visit(
                 table,
                 member.trained,
-                setup.recipe.idle(int(self._counts.item(at)) + 1) if able else None,
+                setup.recipe.idle(int(self._counts.item(at)) + 1) if closed else None,
                 lazy=able and bool(setup.recipe.keywords(1).get(LAZY, True)),
                 watched=sharing[table] == 1 and table.watch(member.states),
             )

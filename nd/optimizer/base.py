@@ -15,6 +15,7 @@ from opreg.core.errors import (
     warn,
 )
 from opreg.core.parsers import Float, Int, Optional, parsed
+from opreg.device.gpus import refuse_capture
 
 Index = Hashable
 C = TypeVar("C", bound="type[Optimizer]")
@@ -172,6 +173,7 @@ class Optimizer:
                 warn(f"{kind} names {name!r}, which matches no parameter{hint}")
 
     def _update_count(self, index: Any) -> None:
+        refuse_capture("its count is on the host; use nd.optim, with capturable=True")
         counts = self._index_update_count
         for each in index if isinstance(index, list | tuple) else [index]:
             if self._unmatched and each in counts:  # A second round begins: all names are known.

@@ -13,6 +13,7 @@ from operators.dialects.mxnet import Row
 from opreg.core.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean, placed
 from opreg.core.parsers import Float, parsed
 from opreg.core.record import Op
+from opreg.device.gpus import is_capturing
 from opreg.kernel.expression import Axes
 from opreg.rules.multi import multi_of
 from opreg.rules.recipes import Recipe
@@ -143,6 +144,7 @@ class Fused(Optimizer):
         counts: list[int] = [count_of(index, first) + 1 for index in indices]
         if (
             self._row.singly
+            or is_capturing()
             or {*map(type, weights), *map(type, grads)} != {NDArray}
             or self._unmatched
             or len(set(indices)) < len(indices)

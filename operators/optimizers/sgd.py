@@ -68,7 +68,7 @@ def sgd(
         return {
             "lr": lr,
             "momentum": momentum,
-            "dampening": dampening if step > 1 else 0.0,  # The buffer starts as the gradient.
+            "dampening": dampening * (step > 1),  # The buffer starts as the gradient.
             "nesterov": nesterov,
             "wd": weight_decay or None,
             "lazy_update": lazy_update,

@@ -14,6 +14,7 @@ from opreg.core.errors import OpregError, OpregValueError
 from opreg.core.inference import Shapes, common_shape
 from opreg.core.params import REQUIRED, Params
 from opreg.device.context import activated
+from opreg.device.gpus import refuse_capture
 from opreg.runtime.compute import Call, Runner, Step
 
 _LARGEST = float(np.finfo(FLOAT32).max)
@@ -83,6 +84,7 @@ class _Rate(Runner):
 
         def step() -> None:
             try:
+                refuse_capture("the rate is computed on the host, and would stay as it is now")
                 rate = self.schedule(counter.item(), base_lr)
                 if abs(rate) > _LARGEST:
                     raise OpregValueError(f"the rate {rate:g} is too large for float32")

@@ -61,6 +61,20 @@ def cuda_device(number: int) -> Any:
     return cupy.cuda.Device(number)
 
 
+def is_capturing() -> bool:
+    """Whether work on the current stream goes into a CUDA graph. This never loads CuPy."""
+    if not _found.cache_info().currsize or not _found()[1]:
+        return False
+    stream = load_cupy().cuda.get_current_stream()
+    return bool(stream.ptr and stream.is_capturing())
+
+
+def refuse_capture(reason: str) -> None:
+    """Raises if a CUDA graph is capturing, for work that its replays would get wrong."""
+    if is_capturing():
+        raise OpregRuntimeError(f"a CUDA graph cannot capture this step: {reason}")
+
+
 def num_gpus() -> int:
     """How many GPUs can be used: 0 without CuPy, a driver or a device."""
     try:

@@ -109,3 +109,7 @@ class Layout:
         ):
             return given
         return weight if weight is None or self.dtype is Width.SAME else widened(weight)
+
+
+COUNT = Layout(Input("step", "How many steps it has taken.", mutated=True), Axes.TENSOR, FLOAT64)
+"""The state of a rule that keeps its own count. Its seed then moves on with that."""

@@ -15,7 +15,7 @@ from opreg.kernel.functions import where
 from opreg.kernel.program import Kernel, Reach, scalar
 from opreg.kernel.rounding import noise, round_stochastically
 from opreg.kernel.tracer import State, Tensor, Tracing, Value, as_expression, tracing
-from opreg.rules.layouts import Encoding, Layout, Width
+from opreg.rules.layouts import COUNT, Encoding, Layout, Width
 from opreg.rules.stages import GRADIENT, Stage, Trace, stages_of
 from opreg.storage import ORDERED_SLICES, SUMMED_SLICES
 
@@ -115,6 +115,8 @@ class UpdateRule:
             for each, array in zip(own, arrays, strict=False)
         }
         values = self._values(params, arrays[len(own) : count])
+        if SEED in values and COUNT in own:
+            values[SEED] = (values[SEED] + tensors[COUNT.name] + 1) % 2**32
         real = FLOAT64 if dtypes[WEIGHT] == FLOAT64 else FLOAT32
         token = tracing.set(noted := Tracing(shape, real))
         try:

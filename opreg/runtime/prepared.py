@@ -73,6 +73,13 @@ class Prepared:
         self.run = self._step(())
         """Takes the step. Where there are slots, use what `feed` returns instead."""
 
+    @property
+    def only_launches(self) -> bool:
+        """Whether a run does nothing but launch compiled kernels on the arrays that it keeps."""
+        steps = itertools.chain(*self._rounds, *self._sums)
+        kernels = all(isinstance(each, Launch | Batch) for each in steps)
+        return kernels and not self._waiting and Batch not in map(type, self._batches)
+
     def _jointly(self, works: Sequence[Work]) -> list[Steps]:
         calls, count = [], 0
         for number, work in enumerate(works):

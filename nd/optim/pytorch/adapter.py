@@ -22,7 +22,6 @@ from opreg.core.inference import Shape
 _TENSORS = tensors.Tensors()
 _BUFFER = "momentum_buffer"
 _REFUSED = {
-    "capturable": "step counts live on the host, so a CUDA graph cannot capture a step",
     "differentiable": "autograd cannot see into the kernels",
 }
 # PyTorch and its schedulers put these in groups.
@@ -39,7 +38,6 @@ class Optimizer(HasMethod, torch.optim.Optimizer):
     _extras: ClassVar[Mapping[str, Any]] = {
         "foreach": None,
         "fused": None,
-        "capturable": False,
         "differentiable": False,
     }
 
@@ -115,7 +113,8 @@ class Optimizer(HasMethod, torch.optim.Optimizer):
             stack.enter_context(on_pytorchs_threads())
             for device in tensors.cuda_devices(self.param_groups):
                 stack.enter_context(tensors.on_current_stream(device))
-            self.skipped_steps += not self._engine.step(self.param_groups, self.state)
+            if not self._engine.step(self.param_groups, self.state, self._skips):
+                self.skipped_steps += 1
         return loss
 
     def state_dict(self) -> dict[str, Any]:

@@ -47,6 +47,9 @@ class TaskLayout:
             operands[number].level is Level.ROW for number, _ in kernel.stores
         )
         """Whether the threads of a row exchange values, and so must share a warp or a block."""
+        slow = any(not n.level and n.name in ("power", "fmod") for n in kernel.nodes)
+        self.turns = 8 if slow else 1
+        """Every thread computes the uniform values, so it takes more elements if they cost much."""
         self.grouped = [
             at for at, each in enumerate(operands) if each.reach in (Reach.SUMMED, Reach.IN_TURN)
         ]
@@ -100,7 +103,7 @@ class TaskLayout:
                 words += [span_of(groups), *(each.address for each in spans)]
                 words += [0] * (len(self.spanned) - len(spans))
         else:
-            threads = -(-launch.count // self.lanes)
+            threads = -(-launch.count // (self.lanes * self.turns))
         blocks = min(-(-threads // THREADS), MAX_BLOCKS)
         return self._pack(first_block, blocks, launch.count, *words), blocks
 

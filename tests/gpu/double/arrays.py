@@ -198,6 +198,8 @@ def imitation(name, original, function, *, creates=False):
 
     def call(*arguments, **keywords):
         check_keywords(name, original, keywords)
+        if name not in VIEWING:
+            devices.refuse_in_capture(f"the double cannot record {name}")
         first = arguments[0] if arguments else None
         if not creates:
             _check_arguments(name, arguments, keywords)

@@ -13,7 +13,26 @@ class Launched(NamedTuple):
     blocks: int
 
 
-waits: list[str] = []
+class _Waits(list):
+    def append(self, why):
+        refuse_in_capture(why)
+        super().append(why)
+
+
+def refuse_in_capture(what):
+    if get_current_stream().is_capturing():
+        raise RuntimeError(f"{what} while the stream is capturing")
+
+
+class Graph(list):
+    """Launches with their arguments as they were, and no reference to what those point to."""
+
+    def launch(self, stream=None):
+        for launch in self:
+            launch()
+
+
+waits: list[str] = _Waits()
 launches: list[Launched] = []
 
 
@@ -42,6 +61,7 @@ class Device:
 
 class Stream:
     null: "Stream"
+    captured = None
 
     def __init__(self, null=False, non_blocking=False):
         self.device_id = -1 if null else Device().id
@@ -59,6 +79,16 @@ class Stream:
         stream = cls(null=True)
         _, stream.ptr = obj.__cuda_stream__()
         return stream
+
+    def begin_capture(self):
+        self.captured = Graph()
+
+    def is_capturing(self):
+        return self.captured is not None
+
+    def end_capture(self):
+        graph, self.captured = self.captured, None
+        return graph
 
     def use(self):
         current.streams[Device().id][-1] = self

@@ -79,10 +79,17 @@ class RawKernel:
             raise TypeError("only a NumPy array of one record, up to 4 KB, passes by value")
         place = devices.Device().id, devices.get_current_stream()
         devices.launches.append(devices.Launched(self.name, *place, blocks))
+        run = functools.partial(self._run, batch.tobytes(), blocks, threads)
+        if place[1].is_capturing():
+            place[1].captured.append(run)
+        else:
+            run()
+
+    def _run(self, argument, blocks, threads):
         with _one_at_a_time:
             if self._source not in _launchers:
                 compile_ahead([self._source])
             launcher = _launchers[self._source]
-            fault = launcher(batch.tobytes(), batch.nbytes, blocks, threads, self._cooperative)
+            fault = launcher(argument, len(argument), blocks, threads, self._cooperative)
         if fault:
             raise RuntimeError(f"{self.name}: {fault.decode()}")

@@ -152,8 +152,8 @@ def test_foreach_and_fused_change_nothing(options):
     assert (found == expected).all()
 
 
-@pytest.mark.parametrize("name", ["capturable", "differentiable"])
-def test_what_cannot_be_honoured_is_refused_by_name(name):
+def test_what_cannot_be_honoured_is_refused_by_name():
+    name = "differentiable"
     with pytest.raises(OpregError, match=f"{name}=True is not supported"):
         start(DROP_IN, "Adam", **{name: True})
     optimizer = start(DROP_IN, "Adam")

@@ -1,0 +1,122 @@
+"""A step that a CUDA graph replays is the next step, and one that would not be is refused."""
+
+import contextlib
+import gc
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import nd
+import opreg
+from opreg.device.context import CPU, activated, array_module
+
+
+@contextlib.contextmanager
+def capturing(gpu):
+    """Yields a list, which afterwards holds the graph."""
+    graphs = []
+    with activated(gpu):
+        array_module(gpu).cuda.Device().synchronize()
+        with array_module(gpu).cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            try:
+                yield graphs
+            finally:
+                graphs.append(stream.end_capture())
+
+
+def model(ctx, dtype="float32"):
+    params = [nd.array(np.linspace(-1, 2, size), ctx, dtype) for size in (5, 1031)]
+    for param in params:
+        param.grad = nd.ones_like(param)
+    return params
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("AdamW", {"max_grad_norm": 30, "skip_nonfinite": True}),
+        ("NAdam", {"state_dtype": "int8", "skip_nonfinite": True}),
+        ("Prodigy", {"d0": 0.01, "skip_nonfinite": True}),
+        ("Adagrad", {"lr_decay": 0.5, "skip_nonfinite": True}),
+        ("Adam", {"state_dtype": "bfloat16", "skip_nonfinite": True}),
+    ],
+)
+def test_replays_follow_the_rate_the_count_and_the_gradient(name, options, gpu):
+    ours, theirs, rate = model(gpu), model(CPU), nd.array([0.125], gpu)
+    optimizer = getattr(nd.optim, name)(ours, lr=rate, capturable=True, **options)
+    reference = getattr(nd.optim, name)(theirs, lr=0.125, **options)
+    optimizer.step()
+    reference.step()
+    with capturing(gpu) as graphs:
+        optimizer.step()
+    for step, value in enumerate([0.5, -2, np.inf, 3, 0.25]):
+        rate[:] = reference.param_groups[0]["lr"] = 2.0**-step
+        for param in ours + theirs:
+            param.grad[:] = value
+        with activated(gpu):
+            graphs[0].launch()
+        reference.step()
+        if step == 3:  # The optimizer prepares another call, and the graph's must outlive that.
+            kept = [param.grad for param in ours]
+            ours[0].grad = theirs[0].grad = None
+            for each in (optimizer, reference):
+                each.step()
+            ours[0].grad, theirs[0].grad = kept[0], nd.ones_like(theirs[0])
+            gc.collect()
+    for found, expected in zip(ours, theirs, strict=True):
+        assert_allclose(found.asnumpy(), expected.asnumpy(), rtol=1e-5, atol=1e-6)
+    assert [int(optimizer.state[param]["step"]) for param in ours] == [5, 6]
+    assert optimizer.skipped_steps == reference.skipped_steps == 1
+
+
+def test_skipping_waits_once_and_never_if_capturable(gpu, record):
+    for capturable in (False, True):
+        optimizer = nd.optim.Adam(model(gpu), skip_nonfinite=True, capturable=capturable)
+        for _ in range(2):
+            record.waits.clear()
+            record.launches.clear()
+            optimizer.step()
+            assert len(record.waits) == 1 - capturable
+            assert len(record.launches) <= 5 + 2 * capturable
+
+
+@pytest.mark.parametrize(
+    ("capturable", "warm", "stype", "problem"),
+    [
+        (False, True, "default", "pass capturable=True"),
+        (True, False, "default", "first take a step outside the capture"),
+        (True, True, "row_sparse", "needs dense gradients"),
+    ],
+)
+def test_a_capture_that_would_replay_wrongly_is_refused(capturable, warm, stype, problem, gpu):
+    params = model(gpu)
+    params[0].grad = params[0].grad.tostype(stype)
+    optimizer = nd.optim.Adam(params, capturable=capturable)
+    if warm:
+        optimizer.step()
+    with capturing(gpu), pytest.raises(opreg.OpregError, match=problem):
+        optimizer.step()
+    optimizer.step()
+    assert int(optimizer.state[params[1]]["step"]) == 1 + warm
+
+
+def test_so_is_one_of_numbers_that_the_host_works_out(gpu):
+    (weight, _), counter = model(gpu), nd.array([3], dtype="int64")
+    updater = opreg.optimizer.get_updater(opreg.optimizer.create("adam"))
+    rate = nd.learning_rate(counter, base_lr=1, policy="exp", gamma=0.5, ctx=gpu)
+    updater(0, weight.grad, weight)
+    with capturing(gpu):
+        for arguments in [(0, weight.grad, weight), ([0], [weight.grad], [weight])]:
+            with pytest.raises(opreg.OpregError, match="cannot capture .* use nd.optim"):
+                updater(*arguments)
+        with pytest.raises(opreg.OpregError, match="learning_rate: .* cannot capture"):
+            nd.learning_rate(counter, base_lr=1, policy="exp", gamma=0.5, ctx=gpu, out=rate)
+    assert updater.optimizer.num_update == 1
+
+
+def test_a_rate_on_another_device_is_refused(gpu):
+    optimizer = nd.optim.Adam(model(gpu), lr=nd.array([0.1]), capturable=True)
+    with pytest.raises(opreg.OpregError, match=r"cpu\(0\)"):
+        optimizer.step()
