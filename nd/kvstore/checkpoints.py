@@ -1,11 +1,11 @@
 """Checkpoints that all ranks write together, which are complete or absent.
 
 Each save fills a new folder of shards. Only then does rank 0 replace the manifest that names it,
-and only after that does it remove the old shards.
+and only after that does it remove the old shards, and keyed tables' outdated rows.
 """
 
+import contextlib
 import json
-import os
 import re
 import secrets
 import shutil
@@ -14,14 +14,27 @@ from pathlib import Path
 from typing import Any
 
 from nd.kvstore.parallel import DataParallel
-from nd.kvstore.shards import Part, prepare_load, write_shard
+from nd.kvstore.shards import (
+    ROWS,
+    Part,
+    keyed_shard,
+    keyed_table,
+    prepare_keyed_load,
+    prepare_load,
+    write_shard,
+)
 from nd.kvstore.tables import ShardedTable
 from nd.kvstore.world import World
+from nd.tables.keyed.core import KeyedTable
+from nd.tables.keyed.saves import files_of, remove_other_rows
+from nd.tables.keyed.stored import check_metadata, note_saved
 from opreg.core.errors import OpregOSError, OpregTypeError, OpregValueError, placed
 from opreg.core.files import PathLike, naming, reading, replacing, sync
 from opreg.core.text import parse_json
+from opreg.storage.changes import Save
 
-FORMAT, VERSION, MANIFEST = "opreg.sharded", 1, "checkpoint.json"
+FORMAT, MANIFEST = "opreg.sharded", "checkpoint.json"
+VERSIONS = 1, 2  # The second is written only for keyed tables, so older readers open all else.
 _SHARDS = re.compile(r"shards-[0-9a-f]{12}")
 
 
@@ -34,48 +47,60 @@ def save_checkpoint(folder: PathLike, parts: Mapping[str, Part], metadata: Any =
     world = _world_of(parts)
     with world.agreed("save_checkpoint") as facts, naming(folder):
         facts += [f"the part {name!r}" for name in parts]
-        try:
-            json.dumps(metadata)
-        except (TypeError, ValueError) as error:
-            raise OpregTypeError(f"metadata must suit JSON: {error}") from None
+        check_metadata(metadata)
     shards = Path(folder, world.share(f"shards-{secrets.token_hex(6)}")[0])
-    names = _write(world, shards, parts)
-    fields = {
-        "ranks": world.size,
-        "shards": shards.name,
-        "parts": list(parts),
-        "metadata": metadata,
-    }
+    names, saves = _write(world, shards, parts)
+    keyed = [name for name, part in parts.items() if keyed_table(part)]
+    fields = {"ranks": world.size, "shards": shards.name, "parts": list(parts)}
+    fields |= {"keyed": keyed} if keyed else {}
     with world.agreed("save_checkpoint"):
         if world.rank == 0:
-            _commit(shards, names, {"format": FORMAT, "version": VERSION, **fields})
+            heading = {"format": FORMAT, "version": VERSIONS[bool(keyed)]}
+            _commit(shards, names, {**heading, **fields, "metadata": metadata})
+    for table, own in saves:
+        note_saved(table, own)
 
 
-def _write(world: World, shards: Path, parts: Mapping[str, Part]) -> list[str]:
-    """Returns the names of all ranks' files. If any rank fails, none of them stays."""
+def _write(
+    world: World, shards: Path, parts: Mapping[str, Part]
+) -> tuple[list[Path], list[tuple[KeyedTable, list[Save]]]]:
+    """Returns all ranks' files, and this rank's saves of rows. If any rank fails, none stays."""
+    names, saves = [], []
     try:
-        with world.agreed("save_checkpoint"):
+        with contextlib.ExitStack() as stack, world.agreed("save_checkpoint"):
             with naming(shards):
                 shards.mkdir(parents=True, exist_ok=True)
-            written = [write_shard(shards, at, part) for at, part in enumerate(parts.values())]
+            for at, part in enumerate(parts.values()):
+                if table := keyed_table(part):
+                    own, head = stack.enter_context(keyed_shard(shards, at, part, table))
+                    saves.append((table, head.saves))
+                    names += [str(p) for each in head.saves for p in files_of(Path(ROWS), each)]
+                else:
+                    own = write_shard(shards, at, part)
+                names += [f"{shards.name}/{name}" for name in own]
     except Exception:
         shutil.rmtree(shards, ignore_errors=True)
         raise
-    return [name for rank in world.share(written) for part in rank for name in part]
+    return [shards.parent / name for rank in world.share(names) for name in rank], saves
 
 
-def _commit(shards: Path, names: list[str], manifest: dict[str, Any]) -> None:
+def _commit(shards: Path, files: list[Path], manifest: dict[str, Any]) -> None:
+    folder = shards.parent
     with naming(shards):
-        if missing := set(names) - set(os.listdir(shards)):
-            raise OpregOSError(f"rank 0 cannot see {min(missing)}; the ranks must share the folder")
+        seen = {path for parent in {each.parent for each in files} for path in parent.iterdir()}
+        if missing := set(files) - seen:
+            raise OpregOSError(
+                f"rank 0 cannot see {min(missing).name}; the ranks must share the folder"
+            )
         sync(shards)
-    with replacing(shards.parent / MANIFEST) as file:
+    with replacing(folder / MANIFEST) as file:
         file.write(json.dumps(manifest, indent=1).encode())
-    with naming(shards.parent):
-        sync(shards.parent)
-        for old in shards.parent.iterdir():
+    with naming(folder):
+        sync(folder)
+        for old in folder.iterdir():
             if old != shards and _SHARDS.fullmatch(old.name):
                 shutil.rmtree(old, ignore_errors=True)
+    remove_other_rows(folder / ROWS, {path.name.partition(".")[0] for path in files})
 
 
 def load_checkpoint(folder: PathLike, parts: Mapping[str, Part]) -> Any:
@@ -91,8 +116,9 @@ def load_checkpoint(folder: PathLike, parts: Mapping[str, Part]) -> Any:
         for name, part in parts.items():
             if name not in saved:
                 raise OpregValueError(f"{name!r} is not among the saved parts, {saved!r:.200}")
+            prepare = prepare_keyed_load if name in manifest["keyed"] else prepare_load
             with placed(f"part {name!r}"):
-                loads.append(prepare_load(shards, saved.index(name), manifest["ranks"], part))
+                loads.append(prepare(shards, saved.index(name), manifest["ranks"], part))
     with world.agreed("load_checkpoint"):
         for load in loads:
             load()
@@ -106,10 +132,11 @@ def _manifest(folder: PathLike) -> dict[str, Any]:
         manifest = parse_json(file.read())
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise OpregValueError("this file was not written by save_checkpoint")
-        if (version := manifest.get("version")) != VERSION:
-            raise OpregValueError(f"it has version {version!r:.20}, and this opreg reads {VERSION}")
+        if (version := manifest.get("version")) not in VERSIONS:
+            raise OpregValueError(f"it has version {version!r:.20}, and this opreg reads 1 and 2")
+        manifest.setdefault("keyed", [])
         match manifest:
-            case {"ranks": int(ranks), "shards": str(name), "parts": list()}:
+            case {"ranks": int(ranks), "shards": str(name), "parts": list(), "keyed": list()}:
                 if ranks > 0 and _SHARDS.fullmatch(name):
                     return manifest
         raise OpregValueError("it lacks its ranks, shards or parts")

@@ -1,12 +1,15 @@
 """The files of one part of a checkpoint, and how other ranks than their writers read them.
 
 "3.weights.5" and "3.optimizer.5", both safetensors, are rank 5's share of the fourth part. What all
-ranks hold alike counts as a single share, rank 0's.
+ranks hold alike counts as a single share, rank 0's. A table that is keyed or in files has the head
+"3.table.5" in place of its weights, and only options in "3.optimizer.5". Its rows and states
+outlast one save, so they are in a folder beside the shards.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,19 +17,25 @@ import numpy as np
 
 from nd.files import safetensors
 from nd.files.binary import Block
+from nd.kvstore.owners import BLOCK, Share
 from nd.kvstore.parallel import DataParallel
-from nd.kvstore.tables import BLOCK, ShardedTable
+from nd.kvstore.tables import ShardedTable
 from nd.ndarray import NDArray, storage_of
 from nd.optim import checkpoint, saved
 from nd.optim.members import STEP
+from nd.tables.keyed import stored
+from nd.tables.keyed.core import KeyedTable
+from nd.tables.keyed.head import CHECKPOINT, STATE, Head, read_head
 from opreg.core.dtypes import DType
 from opreg.core.errors import OpregValueError
 from opreg.core.inference import Shape
 from opreg.device.context import CPU, activated, moved
 from opreg.device.memory import allocate, note_writes
+from opreg.storage.id_map import spans
 
 Part: TypeAlias = ShardedTable | DataParallel
 Layout: TypeAlias = dict[str, tuple[Shape, DType]]
+ROWS = "sharded-rows"
 
 
 def _path(folder: Path, number: int, kind: str, rank: int) -> Path:
@@ -63,9 +72,63 @@ def write_shard(folder: Path, number: int, part: Part) -> list[str]:
     return [path.name for path in written]
 
 
+def keyed_table(part: Part) -> KeyedTable | None:
+    return part._keyed if isinstance(part, ShardedTable) else None
+
+
+@contextlib.contextmanager
+def keyed_shard(
+    folder: Path, number: int, part: Part, table: KeyedTable
+) -> Iterator[tuple[list[str], Head]]:
+    """Writes this rank's files, and gives their names. If the block fails, its new rows go."""
+    paths = [_path(folder, number, kind, part._world.rank) for kind in ("optimizer", "table")]
+    groups = [
+        {**group, "params": group.get("param_names") or [0] * len(group["params"])}
+        for group in part.optimizer.param_groups
+    ]
+    checkpoint.write(paths[0], part.optimizer._method, {"state": {}, "param_groups": groups})
+    with stored.written(table, folder.parent / ROWS, paths[1]) as head:
+        yield [path.name for path in paths], head
+
+
+def prepare_keyed_load(folder: Path, number: int, writers: int, part: Part) -> Callable[[], None]:
+    """As prepare_load, for what keyed_shard wrote."""
+    if not (isinstance(part, ShardedTable) and (table := part._keyed)):
+        raise OpregValueError("it was saved from a table that is keyed, or has a path")
+    own, optimizer, sources = part._share, part.optimizer, []
+    for rank in _writers_of(own, writers):
+        writer = Share(rank, writers, own.total)
+        head = read_head(_path(folder, number, "table", rank), CHECKPOINT)
+        claim = None if writer == own else functools.partial(own.claim, writer)
+        if claim and (states := [name for name in head.arrays if name.startswith(STATE)]):
+            raise OpregValueError(
+                f"{states[0]} has no row for each id, so it needs {writers} ranks"
+            )
+        sources.append(stored.Source(head, writer.length, claim))
+    load_rows = stored.prepare_load(table, folder.parent / ROWS, sources)
+    path = _path(folder, number, "optimizer", _writers_of(own, writers)[0])
+    with checkpoint.opened(path, optimizer._method) as contents:
+        contents["state"] = {}
+    saved.match(optimizer._method, optimizer.param_groups, contents, checkpoint.shape_of)
+
+    def load() -> None:
+        optimizer._restore(contents, checkpoint.shape_of, checkpoint.read_for)
+        load_rows()
+
+    return load
+
+
+def _writers_of(share: Share, writers: int) -> range:
+    """Only these had any of its rows."""
+    common = math.gcd(share.size, writers)
+    return range(share.rank % common, writers, common)
+
+
 def prepare_load(folder: Path, number: int, writers: int, part: Part) -> Callable[[], None]:
     """Checks every file that this rank needs, and returns the step that reads them."""
     world, optimizer = part._world, part.optimizer
+    if isinstance(part, ShardedTable) and part._share.total is None:
+        raise OpregValueError("the table is keyed, but what was saved is not")
 
     def source(kind: str) -> _Whole:
         if isinstance(part, ShardedTable):
@@ -131,21 +194,17 @@ class _Reshared(_Whole):
     def __init__(
         self, folder: Path, number: int, writers: int, table: ShardedTable, kind: str
     ) -> None:
-        rank, size, self.total = table._world.rank, table._world.size, table.shape[0]
-        self.rank, self.size, self.writers, self.paths = rank, size, writers, {}
-        # Only these writers had any of this rank's rows.
-        common = math.gcd(size, writers)
-        super().__init__(folder, number, rank % common, kind)
-        for writer in range(rank % common, writers, common):
-            self.paths[writer] = _path(folder, number, kind, writer)
-            found, count = _layout(self.paths[writer]), len(range(writer, self.total, writers))
-            if found != self._with_rows(count):
-                raise OpregValueError(
-                    f"{self.paths[writer].name} is no share of a table of {self.total} rows"
-                )
-        self.layout = self._with_rows(len(range(rank, self.total, size)))
+        self.share, self.paths = table._share, dict[Share, Path]()
+        ranks, total = _writers_of(self.share, writers), self.share.total
+        super().__init__(folder, number, ranks[0], kind)
+        for writer in (Share(rank, writers, total) for rank in ranks):
+            path = self.paths[writer] = _path(folder, number, kind, writer.rank)
+            if _layout(path) != self._with_rows(writer):
+                raise OpregValueError(f"{path.name} is no share of a table of {total} rows")
+        self.layout = self._with_rows(self.share)
 
-    def _with_rows(self, count: int) -> Layout:
+    def _with_rows(self, share: Share) -> Layout:
+        count = share.length or 0
         return {name: ((count, *shape[1:]), dtype) for name, (shape, dtype) in self.layout.items()}
 
     def block(self, name: str) -> Block:
@@ -156,15 +215,11 @@ class _Reshared(_Whole):
         rows = allocate(*self.layout[name], CPU)
         step = max(1, BLOCK // max(1, math.prod(rows.shape[1:])))
         for writer, path in self.paths.items() if rows.size else ():
-            count = len(range(writer, self.total, self.writers))
             with safetensors.opened(path) as table:
-                for start in range(0, count, step):
-                    stop = min(start + step, count)
-                    values = table.blocks[name].read(range(start, stop))
-                    places, owners = np.divmod(
-                        np.arange(start, stop) * self.writers + writer, self.size
-                    )
-                    rows[places[owners == self.rank]] = values[owners == self.rank]
+                for span in spans(writer.length or 0, step):
+                    values = table.blocks[name].read(range(span.start, span.stop))
+                    own, places = self.share.claim(writer, np.arange(span.start, span.stop))
+                    rows[places[own]] = values[own]
         return rows
 
 

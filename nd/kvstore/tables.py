@@ -1,88 +1,134 @@
 """A table whose rows, and their optimizer's states, are spread over the ranks."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from nd.arrays.creation import array
+from nd.kvstore.owners import Share, new_shard
 from nd.kvstore.parallel import check_optimizer, options_of, refuse_norms
 from nd.kvstore.rows import Route
 from nd.kvstore.store import KVStore, world_of
 from nd.kvstore.sums import check_alike, shares_for_owners
 from nd.ndarray import NDArray, storage_of, wrap
 from nd.optim import Optimizer
+from nd.tables.keyed.core import KeyedTable
+from nd.tables.keyed.files import Options, close
+from nd.tables.table import Table
+from opreg import Array
 from opreg.core.dtypes import as_dtype
 from opreg.core.errors import OpregValueError
-from opreg.core.parsers import Int, Tuple, parsed
-from opreg.device.context import Context, activated, array_module, as_context, moved
-from opreg.storage import Dense, RowSparse, checked_indices, spec_of, zeros
-
-BLOCK = 1 << 20  # elements that init is asked for at a time
+from opreg.core.files import PathLike
+from opreg.core.parsers import Bool, Int, Tuple, parsed
+from opreg.device.context import CPU, Context, activated, array_module, as_context, moved
+from opreg.storage import Dense, RowSparse, checked_indices, spec_of
+from opreg.storage.indices import checked_keys
 
 
 class ShardedTable:
     """Row r lives on rank r % num_workers, as row r // num_workers of `shard`.
 
     optimizer([shard]) makes the nd.optim optimizer. init(ids) gives the first values of the rows
-    in a NumPy array of ids; by default they are zero. Every rank must make the same calls to lookup
-    and update, each with ids of its own, which may repeat or be none.
+    in a NumPy array of ids. With a `seed` instead they are standard normal, and by default zero.
+    Every rank must make the same calls to lookup and update, each with ids of its own, which may
+    repeat or be none.
+
+    The other options make `shard` an nd.Table, and mean what they do there. With None for the
+    number of rows it is keyed, by the ids themselves; each rank has an equal part of the
+    `capacity`. With a `path` each rank has a folder inside that one. With sparse=False, rows train
+    as under a dense gradient.
+
+        table = ShardedTable(kv, (None, 16), nd.optim.AdamW, seed=0, sparse=False)
+        rows = table.lookup(ids)
+        with nd.autograd.record():
+            loss = nd.square(rows).mean()
+        loss.backward()
+        table.update(ids, rows.grad)
     """
 
     def __init__(
         self,
         kvstore: KVStore,
-        shape: Sequence[int],
+        shape: Sequence[int | None],
         optimizer: Callable[[list[NDArray]], Optimizer],
         *,
         init: Callable[[Any], Any] | None = None,
         dtype: Any = "float32",
         ctx: Context | None = None,
+        sparse: bool = True,
+        path: PathLike | None = None,
+        capacity: int | None = None,
+        seed: int | None = None,
     ) -> None:
         self._world = world = world_of(kvstore)
-        with world.agreed("ShardedTable") as facts:
-            self.shape: tuple[int, ...] = parsed("shape", Tuple(Int(0)), shape)
-            self._spec = spec_of(self.shape, as_dtype(dtype), "row_sparse", as_context(ctx))
-            owned = range(world.rank, self.shape[0], world.size)
-            spec = self._spec.but(shape=(len(owned), *self.shape[1:]), stype="default")
-            self.shard = wrap(zeros(spec))
-            self.optimizer = optimizer([self.shard])
-            self._fact = f"a table of {spec.dtype}{list(self.shape)}"
-            facts += [self._fact, check_optimizer(self.optimizer)]
-            held = [param for group in self.optimizer.param_groups for param in group["params"]]
-            if len(held) != 1 or held[0] is not self.shard:
-                raise OpregValueError("the optimizer must hold the array it is given, and no other")
-            if init is not None:
-                self._fill(owned, init)
+        with contextlib.ExitStack() as on_failure:
+            with world.agreed("ShardedTable") as facts:
+                keyed = isinstance(shape, tuple | list) and len(shape) > 0 and shape[0] is None
+                sizes = parsed("shape", Tuple(Int(0)), (0, *shape[1:]) if keyed else shape)
+                self._spec = spec_of(sizes, as_dtype(dtype), "row_sparse", as_context(ctx))
+                self._share = Share(world.rank, world.size, None if keyed else sizes[0])
+                self.shape: tuple[Any, ...] = (self._share.total, *sizes[1:])
+                options = Options(path, capacity, seed, init)
+                self.shard = new_shard(self._share, self._spec, options, sparse)
+                if self._keyed:
+                    on_failure.callback(close, self._keyed)
+                self.optimizer = optimizer([self.shard])
+                self._fact = f"a table of {self._spec.dtype}{list(self.shape)}"
+                facts += [self._fact, check_optimizer(self.optimizer), self._progress()]
+                facts += [f"sparse={bool(sparse)}", f"capacity={capacity}", f"seed={seed}"]
+                held = [each for group in self.optimizer.param_groups for each in group["params"]]
+                if len(held) != 1 or held[0] is not self.shard:
+                    raise OpregValueError(
+                        "the optimizer must hold the array it is given, and no other"
+                    )
+            on_failure.pop_all()
         # Tables that are alike must not be taken for each other.
         world.tables += 1
         self._fact += f" (number {world.tables})"
 
-    def _fill(self, owned: range, init: Callable[[Any], Any]) -> None:
-        size = max(1, BLOCK // max(1, self._spec.width))
-        for start in range(0, len(owned), size):
-            ids = owned[start : start + size]
-            rows = array(
-                init(np.arange(ids.start, ids.stop, ids.step)), self._spec.ctx, self._spec.dtype
-            )
-            if rows.shape != (len(ids), *self.shape[1:]):
-                raise OpregValueError(
-                    f"init gave the shape {rows.shape} for {len(ids)} rows of {self.shape}"
-                )
-            self.shard[start : start + size] = rows
+    @property
+    def _keyed(self) -> KeyedTable | None:
+        """What is behind the shard, if that is keyed or in files."""
+        table = self.shard._table if isinstance(self.shard, Table) else None
+        return table if isinstance(table, KeyedTable) else None
 
-    def lookup(self, ids: NDArray) -> NDArray:
-        """The row for each id, ready to receive a gradient. Each distinct row travels once."""
+    def _progress(self) -> str:
+        """Ranks that stopped at different steps must not go on from their files."""
+        if not self._keyed:
+            return "rows in memory"
+        progress, _ = self._keyed.states.described()
+        return f"rows that have taken {progress.step if progress else 0} steps"
+
+    def _owners_agree(self, action: str) -> contextlib.AbstractContextManager[object]:
+        """Surrounds work on an owner's rows, which can lack capacity or disk on one rank alone."""
+        return self._world.agreed(action) if self._keyed else contextlib.nullcontext()
+
+    def lookup(self, ids: NDArray, training: bool = True) -> NDArray:
+        """The row for each id, ready to receive a gradient. Each distinct row travels once.
+
+        With training=False, an id that a keyed table lacks reads as zeros, and gets no row.
+        """
         ctx, world = self._spec.ctx, self._world
         with activated(ctx):
             with world.agreed("ShardedTable.lookup") as facts:
-                facts.append(self._fact)
+                training = parsed("training", Bool(), training)
+                facts += [self._fact, f"training={training}"]
                 distinct, places = array_module(ctx).unique(self._checked(ids), return_inverse=True)
             route = Route(world, distinct)
-            rows = route.from_owners(storage_of(self.shard).buffer()[route.ids // world.size])
+            with self._owners_agree("ShardedTable.lookup"):
+                own = self._rows_of(self._share.own_ids(route.ids), training)
+            rows = route.from_owners(own)
             found = wrap(Dense.adopt(rows[places].reshape((*ids.shape, *self.shape[1:]))))
         found.attach_grad()
         return found
+
+    def _rows_of(self, ids: Array, training: bool) -> Array:
+        if not isinstance(self.shard, Table):
+            return storage_of(self.shard).buffer()[ids]
+        table = self.shard._table
+        places = table.locate(ids, training)
+        rows = table.weight.array[places.clip(0)]
+        rows[places < 0] = 0
+        return rows
 
     def update(self, ids: NDArray, grad: NDArray) -> None:
         """Steps by the mean of the ranks' gradients. grad is that of lookup(ids)."""
@@ -96,16 +142,32 @@ class ShardedTable:
                 wanted = spec.but(shape=(*ids.shape, *self.shape[1:]), stype="default")
                 check_alike("the result of lookup(ids)", wanted, given.spec)
                 values = moved(given.to_dense(), spec.ctx).reshape(len(flat), *self.shape[1:])
-                own = RowSparse.from_parts(values, flat, self.shape)
-            route = Route(world, own.rows.array)
-            shares = shares_for_owners(route, own.values.array, world.size)
-            self.shard.grad = wrap(
-                RowSparse.from_parts(shares, route.ids // world.size, self.shard.shape)
-            )
-        self.optimizer.step()
-        self.shard.grad = None
+                distinct, sums = self._summed(flat, values)
+            route = Route(world, distinct)
+            shares = shares_for_owners(route, sums, world.size)
+            rows = self._share.own_ids(route.ids)
+            with self._owners_agree("ShardedTable.update"):
+                if table := self._keyed:
+                    places = table.locate(rows)
+                    rows = table.gradient_rows(places)(places)
+            self.shard.grad = wrap(RowSparse.from_parts(shares, rows, self.shard.shape))
+        try:
+            with self._owners_agree("ShardedTable.update"):
+                self.optimizer.step()
+        finally:
+            self.shard.grad = None
 
-    def _checked(self, ids: NDArray) -> Any:
-        return checked_indices(
-            moved(storage_of(ids).to_dense(), self._spec.ctx), self.shape[0], "row"
-        )
+    def _summed(self, ids: Array, values: Array) -> tuple[Array, Array]:
+        """The distinct ids, and the sum of each one's rows."""
+        if self._share.total is not None:
+            sums = RowSparse.from_parts(values, ids, self.shape)
+            return sums.rows.array, sums.values.array
+        distinct, places = array_module(self._spec.ctx).unique(ids, return_inverse=True)
+        shape = (len(distinct), *self.shape[1:])
+        return distinct, RowSparse.from_parts(values, places, shape).values.array
+
+    def _checked(self, ids: NDArray) -> Array:
+        given, ctx = storage_of(ids).to_dense(), self._spec.ctx
+        if self._share.total is None:
+            return moved(checked_keys(moved(given, CPU)), ctx)
+        return checked_indices(moved(given, ctx), self._share.total, "row")

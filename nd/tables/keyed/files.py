@@ -12,7 +12,14 @@ from nd.tables.keyed.head import FILES, MARKS, WEIGHT, ColumnLayout, Head, read_
 from nd.tables.keyed.stored import head_of, history_of, load, save
 from opreg import Array
 from opreg.core.dtypes import INT64, DType, is_float
-from opreg.core.errors import OpregError, OpregOSError, OpregTypeError, OpregValueError, warn
+from opreg.core.errors import (
+    OpregAttributeError,
+    OpregError,
+    OpregOSError,
+    OpregTypeError,
+    OpregValueError,
+    warn,
+)
 from opreg.core.files import PathLike, naming
 from opreg.core.parsers import Int, parsed
 from opreg.device.context import CPU, Context
@@ -172,7 +179,7 @@ class Storable:
     def _copy_of_ids(self) -> Ids:
         # Tools that walk an object's attributes, as TorchScript does, pass over an AttributeError.
         if not isinstance(table := getattr(self, "_table", None), KeyedTable):
-            raise AttributeError("only a table that is keyed, or has a path, has ids")
+            raise OpregAttributeError("only a table that is keyed, or has a path, has ids")
         return table.rows.ids.copy()
 
     def save(self, path: PathLike, metadata: Any = None) -> None:

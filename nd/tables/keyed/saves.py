@@ -7,7 +7,7 @@ import os
 import secrets
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +26,7 @@ from opreg.storage.keyed import IDS, LAST_USED
 EVICTED = "evicted"
 
 
-def _files(folder: Path, save: Save) -> Iterator[Path]:
+def files_of(folder: Path, save: Save) -> Iterator[Path]:
     return (folder / f"{save.name}.{number}.safetensors" for number in range(save.files))
 
 
@@ -38,7 +38,7 @@ def write_rows(folder: Path, rows: KeyedRows) -> list[Save]:
         written = changes.written.sorted()
         # Once the saves hold the table twice over, one of every row replaces them.
         total = len(written) + sum(save.rows for save in changes.saves)
-        files = (path for save in changes.saves for path in _files(folder, save))
+        files = (path for save in changes.saves for path in files_of(folder, save))
         if total <= 2 * rows.count and all(map(os.path.exists, files)):
             earlier, places, evicted = changes.saves, written, changes.evicted.sorted()
             if not len(written):
@@ -49,17 +49,21 @@ def write_rows(folder: Path, rows: KeyedRows) -> list[Save]:
     try:
         with naming(folder):
             folder.mkdir(parents=True, exist_ok=True)
-        for span, path in zip(spans, _files(folder, save), strict=True):
+        for span, path in zip(spans, files_of(folder, save), strict=True):
             at = span if places is None else places[span]
             arrays = {name: each.read(at) for name, each in (rows.books | rows.columns).items()}
             safetensors.write(path, arrays | {EVICTED: evicted[: 0 if span.start else None]}, {})
         with naming(folder):
             sync(folder)
     except BaseException:
-        for path in filter(os.path.exists, _files(folder, save)):
-            path.unlink()
+        remove_rows(folder, save)
         raise
     return [*earlier, save]
+
+
+def remove_rows(folder: Path, save: Save) -> None:
+    for path in filter(os.path.exists, files_of(folder, save)):
+        path.unlink()
 
 
 def remove_other_rows(folder: Path, kept: Collection[str]) -> None:
@@ -71,31 +75,41 @@ def remove_other_rows(folder: Path, kept: Collection[str]) -> None:
                 path.unlink(missing_ok=True)
 
 
+Claim: TypeAlias = Callable[[Ids], tuple[NDArray[np.bool_], Ids]]
+"""Tells which of some saved ids a table is to load, and what it calls each of them."""
+
+
 class Piece(NamedTuple):
     """The rows of one file that are to be loaded."""
 
     path: Path
     head: Head
     wanted: NDArray[np.bool_]
+    claim: Claim | None
+    now: int = 0
+    """The saved time that is to count as 0."""
 
     def read(self, name: str) -> Array:
         with safetensors.opened(self.path) as file:
             values = file.read(name)
+        if name == IDS and self.claim:
+            values = self.claim(values)[1]
+        elif name == LAST_USED:
+            values = values - self.now
         return values if self.wanted.all() else values[self.wanted]
 
 
-def pieces_of(
-    folder: Path, head: Head, owns: Callable[[Ids], NDArray[np.bool_]] | None = None
-) -> list[Piece]:
+def pieces_of(folder: Path, head: Head, claim: Claim | None = None) -> list[Piece]:
     """Checks every file, and finds each id's last row. The oldest come first."""
-    later, pieces, count = KeyedRows(), [], 0
+    later, pieces, count, now = KeyedRows(), [], 0, 0
     for save in reversed(head.saves):
         gone = []
-        for path in _files(folder, save):
-            ids, evicted = _checked_file(path, head)
+        for path in files_of(folder, save):
+            ids, evicted, latest = _checked_file(path, head)
             wanted = later.locate(ids, add=False) < 0
-            count += int(wanted.sum())
-            pieces.append((save, Piece(path, head, wanted & owns(ids) if owns else wanted)))
+            count, now = count + int(wanted.sum()), max(now, latest)
+            claimed = wanted & claim(ids)[0] if claim else wanted
+            pieces.append((save, Piece(path, head, claimed, claim)))
             gone += [] if save is head.saves[0] else [ids, evicted]
         for ids in gone:
             later.locate(ids)
@@ -104,10 +118,13 @@ def pieces_of(
             f"{folder}: the files have {count} rows, but should have {head.count}"
         )
     order = {save: at for at, save in enumerate(head.saves)}
-    return [piece for _, piece in sorted(pieces, key=lambda pair: order[pair[0]])]
+    pieces.sort(key=lambda pair: order[pair[0]])
+    # Each table has a clock of its own, so only the ages of their rows can be compared.
+    return [piece._replace(now=now if claim else 0) for _, piece in pieces]
 
 
-def _checked_file(path: Path, head: Head) -> tuple[Ids, Ids]:
+def _checked_file(path: Path, head: Head) -> tuple[Ids, Ids, int]:
+    """Its ids, the evicted ones, and the time of its latest use."""
     with safetensors.opened(path) as file:
         ids, evicted = file.read(IDS), file.read(EVICTED)
         books = [IDS] if head.capacity is None else [IDS, LAST_USED]
@@ -119,7 +136,7 @@ def _checked_file(path: Path, head: Head) -> tuple[Ids, Ids]:
             checked_indices(ids, head.limit, "id")
         if head.behind:
             checked_indices(file.read(MARKS), head.arrays[HISTORY].shape[2], "mark")
-    return ids, evicted
+        return ids, evicted, int(file.read(LAST_USED).max(initial=0)) if head.capacity else 0
 
 
 def most_recent(pieces: Sequence[Piece], capacity: int) -> None:

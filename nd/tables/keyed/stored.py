@@ -1,13 +1,13 @@
 """Saves a keyed table as a checkpoint, and loads one."""
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nd.tables.core import writing
 from nd.tables.history import History
@@ -23,14 +23,21 @@ from nd.tables.keyed.head import (
     Head,
     read_head,
 )
-from nd.tables.keyed.saves import Piece, most_recent, pieces_of, remove_other_rows, write_rows
+from nd.tables.keyed.saves import (
+    Claim,
+    Piece,
+    most_recent,
+    pieces_of,
+    remove_other_rows,
+    remove_rows,
+    write_rows,
+)
 from opreg.core.dtypes import widened
 from opreg.core.errors import OpregTypeError, OpregValueError
 from opreg.core.files import PathLike, naming, sync
 from opreg.rules.idle import Idle
 from opreg.storage.changes import Changes, Save
 from opreg.storage.folder import LOCK
-from opreg.storage.id_map import Ids
 from opreg.storage.keyed import LAST_USED
 
 HEAD = "checkpoint.safetensors"
@@ -82,13 +89,23 @@ def check_metadata(metadata: Any) -> None:
         raise OpregTypeError(f"metadata must suit JSON: {error}") from None
 
 
-def write_table(table: KeyedTable, folder: Path, path: Path, metadata: Any = None) -> list[Save]:
-    """Writes rows into folder, and then the head that lists them to path."""
-    table.check()
-    head = head_of(table)
-    head.saves, head.metadata = write_rows(folder, table.rows), metadata
-    head.write(path, CHECKPOINT)
-    return head.saves
+@contextlib.contextmanager
+def written(table: KeyedTable, folder: Path, path: Path, metadata: Any = None) -> Iterator[Head]:
+    """Writes rows into folder, and the head that lists them to path.
+
+    If that or the block fails, the new rows are removed.
+    """
+    with writing:
+        table.check()
+        head, earlier = head_of(table), table.rows.changes.saves if table.rows.changes else []
+        head.saves, head.metadata = write_rows(folder, table.rows), metadata
+        try:
+            head.write(path, CHECKPOINT)
+            yield head
+        except Exception:
+            for each in set(head.saves) - set(earlier):
+                remove_rows(folder, each)
+            raise
 
 
 def note_saved(table: KeyedTable, saves: list[Save]) -> None:
@@ -104,42 +121,48 @@ def save(table: KeyedTable, path: PathLike, metadata: Any) -> None:
         if (folder / LOCK).exists():
             raise OpregValueError("a checkpoint needs a folder apart from a table's working files")
     with writing:
-        saves = write_table(table, folder, folder / HEAD, metadata)
+        with written(table, folder, folder / HEAD, metadata) as head:
+            pass
         with naming(folder):
             sync(folder)
-        note_saved(table, saves)
-        remove_other_rows(folder, {each.name for each in saves})
+        note_saved(table, head.saves)
+        remove_other_rows(folder, {each.name for each in head.saves})
 
 
 def load(table: KeyedTable, path: PathLike) -> Any:
     with naming(path):
         folder = Path(path)
     head = read_head(folder / HEAD, CHECKPOINT)
-    prepare_load(table, folder, [head])()
+    prepare_load(table, folder, [Source(head, table.limit)])()
     return head.metadata
 
 
-def prepare_load(
-    table: KeyedTable,
-    folder: Path,
-    heads: Sequence[Head],
-    owns: Callable[[Ids], NDArray[np.bool_]] | None = None,
-) -> Callable[[], None]:
-    """Checks every file, and returns the step that loads the rows of some tables, or some rows."""
-    first, own = heads[0], head_of(table)
+class Source(NamedTuple):
+    """A saved table to take rows from."""
+
+    head: Head
+    limit: int | None
+    """The number of rows that it should have."""
+    claim: Claim | None = None
+    """None to take all of its rows, as they are."""
+
+
+def prepare_load(table: KeyedTable, folder: Path, sources: Sequence[Source]) -> Callable[[], None]:
+    """Checks every file, and returns the step that gives the table the sources' rows."""
+    first, own = sources[0].head, head_of(table)
     with naming(folder):
-        for head in heads:
-            if head.kind != own.kind:
-                raise OpregValueError(f"it holds {head.kind}, but the table has {own.kind}")
+        for head, limit, _ in sources:
+            if head.kind != (kind := dataclasses.replace(own, limit=limit).kind):
+                raise OpregValueError(f"it holds {head.kind}, but the table has {kind}")
             if _without_lag(head).columns != _without_lag(first).columns:
                 raise OpregValueError("its shares have different states")
-        histories = list(map(history_of, heads))
-    shares = [pieces_of(folder, head, owns) for head in heads]
+        histories = [history_of(source.head) for source in sources]
+    shares = [pieces_of(folder, head, claim) for head, _, claim in sources]
     pieces = [piece for share in shares for piece in share]
     if table.capacity is not None:
         most_recent(pieces, table.capacity)
     count = sum(int(piece.wanted.sum()) for piece in pieces)
-    whole = len(heads) == 1 and (count, table.capacity) == (first.count, first.capacity)
+    whole = not sources[0].claim and (count, table.capacity) == (first.count, first.capacity)
 
     def step() -> None:
         with writing, table.replacing(_without_lag(first), count):

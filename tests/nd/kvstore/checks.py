@@ -11,6 +11,7 @@ import pytest
 
 import opreg as mx
 from nd.kvstore import sums
+from tests.nd.kvstore import keyed
 
 nd, optim = mx.nd, mx.nd.optim
 TABLE = (11, 5)
@@ -356,6 +357,7 @@ if __name__ == "__main__":
         check(mx.kv.create("dist_sync"))
     store = mx.kv.create("auto")
     checkpoints_resume(store, *sys.argv[1:])
+    keyed.run_all(store, *sys.argv[1:])
     store.barrier()
     if store.rank == 0:
         print(f"{store.num_workers} ranks passed")

@@ -28,12 +28,17 @@ def early_exit(folder):
 
 
 def killed_while_saving(folder):
-    table = mx.kv.ShardedTable(kv, (5, 2), lambda params: mx.nd.optim.SGD(params, lr=1))
+    keyed, table = (
+        mx.kv.ShardedTable(kv, (rows, 2), lambda params: mx.nd.optim.SGD(params, lr=1))
+        for rows in (None, 5)
+    )
+    parts = {"keyed": keyed, "table": table}
     for step in (1, 2):
-        table.update(mx.nd.arange(5), mx.nd.ones((5, 2)))
+        for each in parts.values():
+            each.update(mx.nd.arange(5, dtype="int64"), mx.nd.ones((5, 2)))
         if (step, kv.rank) == (2, 1):  # between this rank's two files
             table.optimizer.save = lambda path: os.kill(os.getpid(), signal.SIGKILL)
-        mx.kv.save_checkpoint(folder, {"table": table}, step)
+        mx.kv.save_checkpoint(folder, parts, step)
 
 
 def over_2_gib(folder):

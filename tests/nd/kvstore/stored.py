@@ -1,5 +1,7 @@
-"""The model of the checkpoint in tests/stored, which this script writes after one step."""
+"""The models of the checkpoints in tests/stored, which this script writes."""
 
+import functools
+import itertools
 import sys
 
 import opreg as mx
@@ -24,7 +26,27 @@ def step(parts):
     parts["dense"].step()
 
 
+BATCHES = [[0, 1, 2, 3, 4], [0, 1, 2], [3, 5]]
+
+
+def keyed_parts(kv, folder):
+    make = functools.partial(mx.kv.ShardedTable, kv, optimizer=optim.AdamW, seed=1, sparse=False)
+    return {"keyed": make((None, 2), capacity=9), "files": make((6, 2), path=folder)}
+
+
+def keyed_steps(parts, batches):
+    for table, batch in itertools.product(parts.values(), batches):
+        ids = nd.array(batch, dtype="int64")
+        table.update(ids, table.lookup(ids))
+
+
 if __name__ == "__main__":
-    model = parts(mx.kv.create("dist_sync"))
-    step(model)
-    mx.kv.save_checkpoint(sys.argv[1], model, {"step": 1})
+    store = mx.kv.create("dist_sync")
+    if len(sys.argv) == 2:
+        step(model := parts(store))
+        mx.kv.save_checkpoint(sys.argv[1], model, {"step": 1})
+    else:
+        model = keyed_parts(store, sys.argv[2])
+        for done in (1, 2):
+            keyed_steps(model, BATCHES[done - 1 : done])
+            mx.kv.save_checkpoint(sys.argv[1], model, {"step": done})

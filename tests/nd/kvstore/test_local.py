@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import opreg as mx
-from tests.nd.kvstore import checks, stored
+from tests.nd.kvstore import checks, keyed, stored
 from tests.paths import ROOT
 
 nd = mx.nd
@@ -16,6 +16,11 @@ STORED = ROOT / "tests" / "stored" / "sharded"
 @pytest.mark.parametrize("check", checks.CHECKS)
 def test_what_holds_on_many_ranks_holds_locally(check):
     check(mx.kv.create("local"))
+
+
+@pytest.mark.parametrize("check", keyed.CHECKS)
+def test_so_does_what_holds_of_keyed_tables(check, tmp_path):
+    check(mx.kv.create("local"), tmp_path, None)
 
 
 def test_without_a_launcher_auto_is_local():
@@ -104,6 +109,10 @@ def clipped(params):
         ("shape|dimension", lambda kv: mx.kv.ShardedTable(kv, (), sgd)),
         ("no other", lambda kv: table_of(kv, lambda params: sgd([nd.ones(1)]))),
         ("init gave", lambda kv: table_of(kv, init=lambda ids: ids * 1.0)),
+        ("either init or seed", lambda kv: table_of(kv, init=abs, seed=1)),
+        ("capacity is for a keyed", lambda kv: table_of(kv, capacity=1)),
+        ("must be a matrix", lambda kv: mx.kv.ShardedTable(kv, (None, 2, 2), sgd)),
+        ("integers", lambda kv: mx.kv.ShardedTable(kv, (None, 2), sgd).lookup(nd.ones(1))),
         ("lookup", lambda kv: table_of(kv).update(nd.ones(1), nd.ones((2, 2)))),
         ("ShardedTables", lambda kv: mx.kv.save_checkpoint("unwritten", {"a": nd.ones(1)})),
         ("JSON", lambda kv: mx.kv.save_checkpoint("unwritten", {"a": table_of(kv)}, object())),
@@ -128,6 +137,23 @@ def test_a_stored_checkpoint_of_three_ranks_still_loads():
     checks.close(parts["dense"].param_groups[0]["params"][0], -2)
 
 
+def test_a_stored_checkpoint_of_keyed_tables_still_loads(tmp_path):
+    """`mpiexec -n 3 python stored.py FOLDER WORKING_FOLDER` wrote it."""
+    loaded, trained = (stored.keyed_parts(mx.kv.create(), tmp_path / name) for name in "ab")
+    assert mx.kv.load_checkpoint(STORED.with_name("sharded_keyed"), loaded) == {"step": 2}
+    stored.keyed_steps(loaded, stored.BATCHES[2:])
+    stored.keyed_steps(trained, stored.BATCHES)
+    for name, table in loaded.items():
+        ids = nd.array(range(6), dtype="int64")
+        checks.close(table.lookup(ids), trained[name].lookup(ids).asnumpy())
+
+
+def test_fewer_ranks_with_less_capacity_keep_the_latest_ids():
+    table = mx.kv.ShardedTable(mx.kv.create(), (None, 2), nd.optim.AdamW, capacity=3)
+    mx.kv.load_checkpoint(STORED.with_name("sharded_keyed"), {"keyed": table})
+    assert sorted(table.shard.ids.asnumpy()) == stored.BATCHES[1]
+
+
 def edit_manifest(folder, **fields):
     path = folder / "checkpoint.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
@@ -141,7 +167,7 @@ def cut(path):
     ("message", "damage"),
     [
         ("checkpoint.json", lambda folder: (folder / "checkpoint.json").unlink()),
-        ("version", lambda folder: edit_manifest(folder, version=2)),
+        ("version", lambda folder: edit_manifest(folder, version=3)),
         ("lacks", lambda folder: edit_manifest(folder, shards="..")),
         ("not among", lambda folder: edit_manifest(folder, parts=["other"])),
         ("no share", lambda folder: edit_manifest(folder, ranks=2)),

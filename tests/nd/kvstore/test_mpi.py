@@ -42,10 +42,15 @@ def test_a_killed_rank_leaves_the_last_checkpoint(tmp_path):
     status, output = launch(2, JOBS, "killed_while_saving", tmp_path)
     assert (status != 0, "signal 9" in output) == (True, True), output
     assert len(list(tmp_path.glob("shards-*"))) == 2, output
-    table = mx.kv.ShardedTable(mx.kv.create(), (5, 2), lambda params: mx.nd.optim.SGD(params))
-    assert mx.kv.load_checkpoint(tmp_path, {"table": table}) == 1
-    assert (table.shard.asnumpy() == -1).all()
-    mx.kv.save_checkpoint(tmp_path, {"table": table})
+    parts = {
+        name: mx.kv.ShardedTable(mx.kv.create(), (rows, 2), mx.nd.optim.SGD)
+        for name, rows in (("keyed", None), ("table", 5))
+    }
+    assert mx.kv.load_checkpoint(tmp_path, parts) == 1
+    for table in parts.values():
+        assert (table.lookup(mx.nd.arange(5, dtype="int64")).asnumpy() == -1).all()
+    mx.kv.save_checkpoint(tmp_path, parts)
+    assert len(os.listdir(tmp_path / "sharded-rows")) == 1
     assert len(list(tmp_path.glob("shards-*"))) == 1
 
 
