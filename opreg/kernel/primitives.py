@@ -111,11 +111,13 @@ PRIMITIVES: dict[str, Primitive] = {
     "from_bits": Primitive(
         REAL, lambda xp, a: a.view("float32"), "bitcast {T} {0} to {R}", "__uint_as_float({0})"
     ),
-    # The lower 16 bits, and back.
+    # The upper 16 bits, and back. LLVM makes faster code of a shuffle than of a shift and a cast.
     "to_short": Primitive(
-        SHORT, lambda xp, a: a.astype("uint16"), "trunc {T} {0} to {H}", "(unsigned short){0}"
+        SHORT, lambda xp, a: (a >> 16).astype("uint16"), "shuffle", "(unsigned short)({0} >> 16)"
     ),
-    "from_short": Primitive(BITS, lambda xp, a: a.astype("uint32"), "zext {T} {0} to {I}", "{0}"),
+    "from_short": Primitive(
+        BITS, lambda xp, a: a.astype("uint32") << 16, "shuffle", "(unsigned){0} << 16"
+    ),
     # The value of a whole number in [0, 2**32).
     "to_unsigned": Primitive(
         BITS, lambda xp, a: a.astype("uint32"), "fptoui {T} {0} to {I}", "(unsigned){0}"

@@ -60,7 +60,7 @@ def decoded(codes: Tensor, scale: Tensor) -> Tensor:
     # This is the distance plus `far`, which keeps every term from falling below zero.
     near = _most((companded >> 3) + tile.far, (companded >> 2) + (tile.far - (tile.middle >> 2)))
     shorts = (tile.top + tile.far - _most(near, companded)) | (codes ^ size) << 8
-    return from_bits(apply("from_short", where(size < 1, 0, shorts)) << 16)
+    return from_bits(apply("from_short", where(size < 1, 0, shorts)))
 
 
 def encoded(x: Tensor, seed: Value, stream: int) -> tuple[Tensor, Tensor]:
@@ -68,7 +68,7 @@ def encoded(x: Tensor, seed: Value, stream: int) -> tuple[Tensor, Tensor]:
     word = random_word(seed, stream // 2)
     if x.expression.axes is not Axes.ELEMENT:  # It must be a float32 in each lane.
         x = where(word < 1, x, x)
-    shorts = apply("to_short", to_bits(x) + (word & 0xFFFF) >> 16)
+    shorts = apply("to_short", to_bits(x) + (word & 0xFFFF))
     size = shorts & 0x7FFF
     top = _tile_max(size) + (_STEP - 1) & 0x8000 - _STEP
     # Beside an infinity or a NaN the least code is vast. With signs, its neighbours become zero.
@@ -76,7 +76,7 @@ def encoded(x: Tensor, seed: Value, stream: int) -> tuple[Tensor, Tensor]:
     tile = _Tile(scale)
     distance = _least(tile.top - size, tile.zero - tile.far - (1 - tile.signed) * _STEP)
     companded = _least(_least(distance << 3, (distance << 2) + tile.middle), distance + tile.far)
-    random = apply("to_short", word >> 16)
+    random = apply("to_short", word)
     codes = tile.zero - companded + (random & 31 if stream % 2 else random >> 11) >> 5
     return where(size < _OCTAVE, 0, codes | shorts >> 15 << 7), scale  # Subnormals are slow.
 

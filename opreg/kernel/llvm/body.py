@@ -1,7 +1,7 @@
 """Renders traced nodes as vector instructions."""
 
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -76,18 +76,30 @@ class Scope:
         spelling = PRIMITIVES[node.name].llvm
         if spelling.startswith("libm "):
             return self._call_per_lane(spelling.removeprefix("libm "), arguments)
-        types = {
-            "R": self.type(),
-            "B": self.type(Kind.TRUTH),
-            "I": self.type(Kind.BITS),
-            "H": self.type(Kind.SHORT),
-        }
+        if spelling == "shuffle":
+            return (self._upper_halves if node.kind is Kind.SHORT else self._words)(*arguments)
+        types = {"R": self.type(), "B": self.type(Kind.TRUTH), "I": self.type(Kind.BITS)}
         types.update(
             T=self.type(node.arguments[-1].kind), S=f"v{self.lanes}f{8 * self.real.itemsize}"
         )
         if spelling.startswith("call "):
             self.builder.declare(spelling.removeprefix("call ").format("", **types))
         return self.builder.let(spelling.format(*arguments, **types))
+
+    def _shuffle(self, kind: str, value: str, picks: Sequence[int]) -> str:
+        """Picks from a vector's lanes, which are followed by as many zeros."""
+        mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
+        return self.builder.let(f"shufflevector {kind} {value}, {kind} zeroinitializer, {mask}")
+
+    def _upper_halves(self, words: str) -> str:
+        halves = f"<{2 * self.lanes} x i16>"
+        value = self.builder.let(f"bitcast {self.type(Kind.BITS)} {words} to {halves}")
+        return self._shuffle(halves, value, range(1, 2 * self.lanes, 2))
+
+    def _words(self, upper_halves: str) -> str:
+        picks = [pick for lane in range(self.lanes) for pick in (self.lanes, lane)]
+        value = self._shuffle(self.type(Kind.SHORT), upper_halves, picks)
+        return self.builder.let(f"bitcast <{len(picks)} x i16> {value} to {self.type(Kind.BITS)}")
 
     def _call_per_lane(self, name: str, arguments: list[str]) -> str:
         let, real, vector = self.builder.let, element_type(self.real), self.type()

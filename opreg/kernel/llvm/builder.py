@@ -17,7 +17,7 @@ class Carried:
 
 class Builder:
     def __init__(self) -> None:
-        self.lines = ["entry:"]
+        self.stack, self.lines = ["entry:"], list[str]()
         self.declarations: dict[str, None] = {}
         self.block = "entry"
         self._numbers = itertools.count()
@@ -33,6 +33,12 @@ class Builder:
 
     def declare(self, prototype: str) -> None:
         self.declarations["declare " + prototype] = None
+
+    def on_stack(self, element: str, count: int) -> str:
+        """Room that is taken once, on entry, even if it is asked for in a loop."""
+        name = f"%v{next(self._numbers)}"
+        self.stack.append(f"  {name} = alloca {element}, i32 {count}")
+        return name
 
     def offset(self, pointer: str, element: str, index: str | int) -> str:
         return self.let(f"getelementptr {element}, ptr {pointer}, i64 {index}")
@@ -96,5 +102,5 @@ class Builder:
         self.block = label
 
     def function(self, header: str, result: str = "void") -> str:
-        lines = [f"define {header} nounwind {{", *self.lines, f"  ret {result}", "}"]
+        lines = [f"define {header} nounwind {{", *self.stack, *self.lines, f"  ret {result}", "}"]
         return "\n".join([*lines, *self.declarations, ""])

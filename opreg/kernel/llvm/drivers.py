@@ -6,6 +6,7 @@ fields of `Word`, then each operand's address, then each index array's.
 
 import contextlib
 import enum
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -14,6 +15,7 @@ from opreg.kernel.expression import Expression, Kind, Level, ordered
 from opreg.kernel.llvm.body import Scope, element_type
 from opreg.kernel.llvm.builder import Builder, Carried
 from opreg.kernel.llvm.groups import GroupSums
+from opreg.kernel.llvm.tiles import STRIP, Stores, passes_of
 from opreg.kernel.program import TILE, Kernel, Reach
 
 Word = enum.IntEnum(
@@ -58,9 +60,8 @@ class _Driver:
         """An update is done with its rows, which would only push other things out of the cache."""
         self.caches_elements = True
 
-        stores = [s for s in kernel.stores if kernel.operands[s[0]].level is Level.ELEMENT]
-        self.element_stores = [s for s in stores if not kernel.operands[s[0]].per_tile]
-        self.tile_stores = [s for s in stores if kernel.operands[s[0]].per_tile]
+        self.stores = [s for s in kernel.stores if kernel.operands[s[0]].level is Level.ELEMENT]
+        self.tile_stores = [s for s in self.stores if kernel.operands[s[0]].per_tile]
         self.maxima: dict[Expression, str] = {}
         """Those of a tile that takes several turns of a loop."""
         self.uniform = Scope(self.builder, 1, FLOAT64, converts_halves)
@@ -140,30 +141,52 @@ class _Driver:
         """Computes and stores with each number of lanes in turn. Gives the column reached."""
         if not self.tile_stores:
             return self._store_elements(start, stop, widths)
-        roots = [node for _, node in self.element_stores + self.tile_stores]
-        with self._sweep(TILE, start, stop, roots) as (scope, column):
-            self._store(scope, column.value)
-            nodes = self.kernel.tile_maxima
-            maxima = {node: scope.largest(scope.get(node.arguments[0])) for node in nodes}
-            self._store_scales(column.value, maxima)
+        start = self._whole_tiles(start, stop)
         if len(widths) > 1:
-            once = self.builder.smaller(stop, self.builder.let(f"add i64 {column.value}, 1"))
-            with self.builder.loop(column.value, once, 1):
-                self._short_tile(column.value, stop, widths[1:])
-        return column.value
+            once = self.builder.smaller(stop, self.builder.let(f"add i64 {start}, 1"))
+            with self.builder.loop(start, once, 1):
+                self._short_tile(start, stop, widths[1:])
+        return start
+
+    def _whole_tiles(self, start: str, stop: str) -> str:
+        builder, let = self.builder, self.builder.let
+        passes, kind = passes_of(self.kernel, self.stores), self._scope(TILE).type
+        taken = dict.fromkeys(node for each in passes for node in each.takes)
+        kept = {node: builder.on_stack(kind(node.kind), STRIP // TILE) for node in taken}
+        whole = let(f"and i64 {let(f'sub i64 {stop}, {start}')}, {-TILE}")
+        end = let(f"add i64 {start}, {whole}")
+        with builder.loop(start, let(f"add i64 {end}, {STRIP - TILE}"), STRIP) as strip:
+            last = builder.smaller(end, let(f"add i64 {strip.value}, {STRIP}"))
+            for takes, nodes, stores in passes:
+                scope, tile = self._scope_for(TILE, nodes), Carried("i64", "0")
+                with builder.loop(strip.value, last, TILE, tile) as column:
+                    for node in takes:
+                        scope.values[node] = builder.read(kept[node], kind(node.kind), tile.value)
+                    scope.compute(nodes, functools.partial(self._element_leaf, scope, column.value))
+                    for node in nodes:
+                        if node in kept and node not in takes:
+                            builder.write(kept[node], kind(node.kind), tile.value, scope.get(node))
+                    self._store(scope, column.value, stores)
+                    tile.value = let(f"add i64 {tile.value}, 1")
+        return end
 
     def _store_elements(self, start: str, stop: str, widths: Sequence[int]) -> str:
-        roots = [node for _, node in self.element_stores]
+        stores = [store for store in self.stores if store not in self.tile_stores]
         for lanes in widths:
-            with self._sweep(lanes, start, stop, roots) as (scope, column):
-                self._store(scope, column.value)
+            with self._sweep(lanes, start, stop, [node for _, node in stores]) as (scope, column):
+                self._store(scope, column.value, stores)
             start = column.value
         return start
 
-    def _store(self, scope: Scope, column: str) -> None:
-        for number, node in self.element_stores:
-            pointer = self._at(self.rows[number], number, column)
-            scope.store(pointer, self.kernel.operands[number].dtype, node)
+    def _store(self, scope: Scope, column: str, stores: Stores) -> None:
+        for number, node in stores:
+            operand, row = self.kernel.operands[number], self.rows[number]
+            if operand.per_tile:
+                lanes = f"{scope.type(node.kind)} {scope.get(node)}"
+                scale = self.builder.let(f"extractelement {lanes}, i32 0")
+                self.builder.write(row, "i16", self._tile_of(column), scale)
+            else:
+                scope.store(self._at(row, number, column), operand.dtype, node)
 
     def _short_tile(self, first: str, stop: str, widths: Sequence[int]) -> None:
         """It fills no vector, so one pass finds its maxima, and another stores."""
@@ -179,32 +202,31 @@ class _Driver:
             start = column.value
         self.maxima = {node: most.value for node, most in zip(nodes, maxima, strict=True)}
         self._store_elements(first, stop, widths)
-        self._store_scales(first, self.maxima)
+        scope = self._scope(1)
+        scope.values.update(self.maxima)
+        scope.compute(ordered([node for _, node in self.tile_stores], known=self.maxima), scope.get)
+        self._store(scope, first, self.tile_stores)
         self.maxima = {}
 
-    def _store_scales(self, column: str, maxima: dict[Expression, str]) -> None:
-        scope = self._scope(1)
-        scope.values.update(maxima)
-        scope.compute(ordered([node for _, node in self.tile_stores], known=maxima), scope.get)
-        for number, node in self.tile_stores:
-            pointer = self._at(self.rows[number], number, self._tile_of(column))
-            scope.store(pointer, self.kernel.operands[number].dtype, node)
+    def _scope_for(self, lanes: int, nodes: list[Expression]) -> Scope:
+        scope = self._scope(lanes)
+        for node in nodes:
+            if node.level is Level.ROW:
+                scope.lift(node, self.row)
+        return scope
 
     @contextlib.contextmanager
     def _sweep(
         self, lanes: int, start: str, stop: str, roots: list[Expression], *carried: Carried
     ) -> Iterator[tuple[Scope, Carried]]:
         """A loop that has computed roots at each turn."""
-        scope = self._scope(lanes)
         nodes = ordered(roots, within=Level.ELEMENT)
-        for node in nodes:
-            if node.level is Level.ROW:
-                scope.lift(node, self.row)
+        scope = self._scope_for(lanes, nodes)
         with self.builder.loop(start, stop, lanes, *carried) as column:
-            scope.compute(nodes, lambda node: self._element_leaf(scope, node, column.value))
+            scope.compute(nodes, functools.partial(self._element_leaf, scope, column.value))
             yield scope, column
 
-    def _element_leaf(self, scope: Scope, node: Expression, column: str) -> str:
+    def _element_leaf(self, scope: Scope, column: str, node: Expression) -> str:
         builder = self.builder
         if node.name == "position":
             first = builder.let(
@@ -228,7 +250,8 @@ class _Driver:
                 coming = builder.offset(self._at(self.ahead[number], number, column), "i8", line)
                 builder.prefetch(coming, keep=self.caches_rows)
             elif scope.lanes == self.lanes[0]:
-                coming = builder.offset(here, "i8", BYTES_AHEAD + line)
+                ahead = BYTES_AHEAD * (STRIP // TILE if self.tile_stores else 1)
+                coming = builder.offset(here, "i8", ahead + line)
                 builder.prefetch(coming, keep=self.caches_elements)
         if operand.kind is Kind.SHORT:
             return scope.load_shorts(here, operand.dtype, scope.lanes)
@@ -280,7 +303,7 @@ class _Driver:
 
     def _one_row(self) -> None:
         self.row.compute((n for n in self.kernel.nodes if n.level is Level.ROW), self._row_leaf)
-        if self.element_stores:
+        if self.stores:
             self._elements("0", self.length, self.lanes)
         for number, node in self.kernel.stores:
             if self.kernel.operands[number].level is Level.ROW:
