@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from nd.tables.history import MOMENTS, History, Missed
 from opreg import Array, Tensor
 from opreg.core.dtypes import INT64, DType, widened
-from opreg.device.context import CPU, activated, moved
+from opreg.device.context import CPU, activated, array_module, moved
 from opreg.device.memory import allocate
 from opreg.kernel import sqrt, where
 from opreg.kernel.backends import executable_for
@@ -38,7 +38,7 @@ class Trained(NamedTuple):
 class Lag:
     """How far behind each row is. It holds all that it needs, and so outlives any optimizer."""
 
-    def __init__(self, trained: Trained, history: History, marks: NDArray[np.int32]) -> None:
+    def __init__(self, trained: Trained, history: History, marks: Array) -> None:
         self.trained, self.history, spec = trained, history, trained.weight.spec
         self.marks = marks
         """For each row, how many of the history's steps it has taken."""
@@ -85,16 +85,16 @@ class Lag:
         places[steps] = np.arange(len(steps))
         with np.errstate(all="ignore"):
             columns = self._hold(_numbers(self.history.since(steps)))
-        row_index, step_index = (Dense(moved(each, spec.ctx)) for each in (rows, places[marks]))
-        indexes = [row_index] * len(self._arrays) + [step_index] * len(columns)
-        operands = [*self._arrays, *columns]
-        launch = Launch(
-            self._executable, operands, array.array("d"), len(rows), spec.width, indexes
-        )
         try:
-            launch()
+            self._launch(moved(rows, spec.ctx), moved(places[marks], spec.ctx), columns)
         finally:  # Ctrl-C waits for the kernel, and must not make the rows take these steps twice.
             self.marks[rows] = self.history.steps
+
+    def _launch(self, rows: Array, runs: Array, columns: list[Dense]) -> None:
+        """Each row takes the run of steps whose numbers are at that place in the columns."""
+        indexes = [Dense(rows)] * len(self._arrays) + [Dense(runs)] * len(columns)
+        operands, width = [*self._arrays, *columns], self.trained.weight.spec.width
+        Launch(self._executable, operands, array.array("d"), len(rows), width, indexes)()
 
     def _hold(self, numbers: NDArray[np.float64]) -> list[Dense]:
         """Each row of numbers beside the weight, in storage that the next call uses again."""
@@ -106,6 +106,45 @@ class Lag:
                 self._columns = list(map(Dense, self._numbers))
             self._numbers[:, :count] = moved(numbers.astype(real), spec.ctx)
         return self._columns
+
+
+class DeviceLag(Lag):
+    """The marks are on the GPU, which is never waited for. So it gets the numbers of every run."""
+
+    _held = 0
+    """The step up to which the columns' runs go."""
+
+    def advance(self, idle: Idle, rows: Array) -> None:
+        self.history.append(idle)
+        with activated(self.trained.weight.spec.ctx):
+            self.marks[rows] = self.history.steps
+
+    def catch_up(self, rows: Array) -> None:
+        with activated(ctx := self.trained.weight.spec.ctx):
+            self._make_up(array_module(ctx).sort(rows))
+
+    def settle(self, count: int) -> None:
+        with activated(ctx := self.trained.weight.spec.ctx):
+            for span in spans(count):
+                self._make_up(array_module(ctx).arange(span.start, span.stop, dtype=INT64))
+
+    def _make_up(self, rows: Array) -> None:
+        """The rows ascend, and may repeat or be up to date."""
+        steps, xp = self.history.steps, array_module(self.trained.weight.spec.ctx)
+        if not (steps and len(rows)):
+            return
+        if self._held != steps:
+            with np.errstate(all="ignore"):
+                self._hold(_numbers(self.history.since(np.arange(steps))))
+            self._held = steps
+        marks = self.marks[rows].astype(INT64)
+        behind = marks != steps
+        behind[1:] &= rows[1:] != rows[:-1]
+        wanted = xp.where(behind, rows, -1)  # A CUDA kernel skips a row that is out of bounds.
+        try:
+            self._launch(wanted, marks, self._columns)
+        finally:
+            self.marks[rows] = steps
 
 
 def _places(trained: Trained) -> list[object]:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from nd.tables.catch_up import Lag, Trained
+from nd.tables.catch_up import DeviceLag, Lag, Trained
 from nd.tables.history import History, why_inexact
 from opreg import Array
 from opreg.core.dtypes import widened
 from opreg.core.forking import forkable_lock
-from opreg.device.context import activated
+from opreg.device.context import CPU, activated, array_module
 from opreg.rules.idle import Idle
 from opreg.storage import Dense, RowSlices, RowSparse, Storage, checked_indices
 
@@ -70,7 +70,9 @@ class TableCore:
         self.end_lag()
 
     def begin_lag(self, trained: Trained, history: History) -> None:
-        self.lag = Lag(trained, history, np.zeros(self.count, np.int32))
+        with activated(ctx := trained.weight.spec.ctx):
+            marks = array_module(ctx).zeros(self.count, np.int32)
+        self.lag = (Lag if ctx is CPU else DeviceLag)(trained, history, marks)
 
     def end_lag(self) -> None:
         """Brings every row up to date."""
@@ -90,7 +92,8 @@ class TableCore:
         self._catch_up(rows)
         if idle and not self.lag:
             spec = trained.weight.spec
-            capacity = History.capacity_for(spec.shape[0])
+            # A GPU's lookup pays for the whole history, and its rows settle quickly.
+            capacity = History.capacity_for(spec.shape[0] if spec.ctx is CPU else 0)
             self.begin_lag(trained, History(idle, widened(spec.dtype), capacity))
 
     # The rest matters to a table whose rows are not at the places of their ids.
@@ -164,8 +167,11 @@ class Visit:
         if not isinstance(gradient, RowSlices | RowSparse):
             self.path, self._idle = f"{EVERY_ROW}: the gradient is dense", None
         elif self.listed:
-            gradient = self.table.placed(gradient)
-            self._rows = gradient.rows.array
+            with activated(gradient.spec.ctx):
+                gradient = self.table.placed(gradient)
+            # Padding repeats a row, and spares a GPU the wait for their number.
+            listed = gradient.padded if isinstance(gradient, RowSlices) else gradient
+            self._rows = listed.rows.array
             self.table.follow(self._trained, self._idle, self._rows)
             return gradient
         self.table.settle()

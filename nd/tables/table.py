@@ -24,6 +24,7 @@ from opreg.core.parsers import Bool, Int, parsed
 from opreg.device.context import CPU, Context, activated, array_module, as_context, moved
 from opreg.device.randomness import generator
 from opreg.storage import Dense, converted
+from opreg.storage.checks import checked_at_once
 from opreg.storage.id_map import Ids
 from opreg.storage.keyed import IDS
 
@@ -159,14 +160,19 @@ class Table(Watched, Storable):
 
     def lookup(self, ids: NDArray | ArrayLike) -> NDArray:
         """The row of each id. An id out of range is an error."""
-        with placed("Table.lookup"):
+
+        def looked_up() -> NDArray:
             rows, known = self._located(ids)
             found = self._called("Embedding", rows, self._reached(rows, known))
             if known is None:
                 return found
-            mask = wrap(Dense.adopt(known[..., None].repeat(self.shape[1], -1)))
+            with activated(self.context):
+                mask = wrap(Dense.adopt(known[..., None].repeat(self.shape[1], -1)))
             masked: NDArray = call("where", mask, found, call("zeros_like", found))
             return masked
+
+        with placed("Table.lookup"):
+            return checked_at_once(looked_up)
 
     __call__ = lookup
 
@@ -181,7 +187,8 @@ class Table(Watched, Storable):
 
         `weights` has a factor for each id. An empty bag gives zeros.
         """
-        with placed("Table.pool"):
+
+        def pooled(weights: NDArray | None = weights) -> NDArray:
             (rows, known), starts = self._located(ids), self._beside(offsets)
             weight = self._reached(rows, known)
             if known is not None and known.ndim == 1:
@@ -195,6 +202,9 @@ class Table(Watched, Storable):
             inputs = [rows, starts, weight]
             inputs += [] if weights is None else [weights]
             return self._called("EmbeddingBag", *inputs, mode=mode)
+
+        with placed("Table.pool"):
+            return checked_at_once(pooled)
 
     def _called(self, op: str, *inputs: NDArray, **options: object) -> NDArray:
         rows, width = self.shape
@@ -212,7 +222,8 @@ class Table(Watched, Storable):
         given, training = self._beside(ids), autograd.is_training()
         with activated(self.context):
             rows = self._table.locate(given._storage.array, training).reshape(given.shape)
-            if training or (known := rows >= 0).all():
+            keyed = isinstance(self._table, KeyedArrayTable)
+            if training or not keyed or (known := rows >= 0).all():
                 return wrap(Dense(rows)), None
             return wrap(Dense.adopt(rows * known)), known
 

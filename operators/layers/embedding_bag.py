@@ -104,11 +104,13 @@ class Bags(NamedTuple):
         if self.factors is None:
             groups = group_rows(self.ids, shape[0], self.bounds, padded=True)
             return RowSlices(shares, groups, shape, SUMMED_SLICES)
-        groups = group_rows(self.ids, shape[0])
+        groups = group_rows(self.ids, shape[0], padded=True)
         by_bag = groups._replace(order=Dense.adopt(self.bag_of_each()[groups.order.array]))
         sums = Dense.empty(shares.spec.but(shape=(groups.rows.spec.size, *shape[1:])))
         sum_rows(shares, by_bag, sums, Dense.adopt(self.factors.array[groups.order.array]))
-        return RowSlices.from_parts(sums, groups.rows.array, shape)
+        each = self.xp.arange(groups.starts.spec.size, dtype=INT64)
+        singles = groups._replace(order=Dense(each[:-1]), starts=Dense(each))
+        return RowSlices(sums, singles, shape, SUMMED_SLICES)
 
     def factor_gradient(self, grad: Dense, weight: Dense, out: Dense) -> None:
         """Fills out with a number for each id."""

@@ -1,7 +1,6 @@
 """Optimizers step alike on the GPU and on the CPU."""
 
 import itertools
-import types
 
 import pytest
 
@@ -85,38 +84,3 @@ def test_a_store_sums_over_devices(gpu):
         yield pulled
 
     play(scene, gpu)
-
-
-def test_the_drop_in_queues_on_pytorchs_stream(gpu, record, monkeypatch):
-    torch = pytest.importorskip("torch")
-    from nd.optim.pytorch.tensors import on_current_stream
-
-    theirs = types.SimpleNamespace(__cuda_stream__=lambda: (0, 1234))
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: theirs)
-    weight, grad = nd.ones(3, gpu), nd.ones(3, gpu)
-    with on_current_stream(gpu.device_id):
-        nd.signsgd_update(weight, grad, lr=1, out=weight)
-    nd.signsgd_update(weight, grad, lr=1, out=weight)
-    assert [launch.stream.ptr for launch in record.launches] == [1234, 0]
-
-
-@pytest.mark.skipif(not opreg.num_gpus(), reason="CUDA tensors need a real GPU")
-@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "Adagrad", "RMSprop"])
-def test_the_drop_in_on_cuda_tensors(name):
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch cannot use the GPU")
-    from nd.optim import pytorch
-
-    ends = []
-    for library in (pytorch, torch.optim):
-        torch.manual_seed(0)
-        with torch.cuda.stream(torch.cuda.Stream()):
-            params = [torch.randn(size, device="cuda") for size in (5, 1031, 100_000)]
-            stepper = getattr(library, name)(params, lr=0.01)
-            for _ in range(3):
-                for param in params:
-                    param.grad = torch.randn_like(param)
-                stepper.step()
-            ends.append([param.cpu() for param in params])
-    torch.testing.assert_close(*ends)

@@ -1,7 +1,8 @@
-"""PyTorch's tensors on CUDA. They have no stand-in, so without a device these run on the CPU."""
+"""PyTorch's tensors on CUDA. Without a device, CPU tensors stand for them before the double."""
 
 import contextlib
 import copy
+import functools
 
 import pytest
 
@@ -11,14 +12,19 @@ import opreg
 torch = pytest.importorskip("torch")
 
 from opreg import torch_nn, torch_ops, torch_optim  # noqa: E402
+from tests.gpu.double.pytorch import STREAM, tensors_on  # noqa: E402
+
+REAL = opreg.num_gpus()
 
 
 @pytest.fixture
-def device():
-    if not opreg.num_gpus():
-        return torch.device("cpu")
+def device(gpu):
+    if not REAL:
+        with tensors_on(gpu):
+            yield torch.device("cpu")
+        return
     assert torch.cuda.is_available(), f"PyTorch {torch.__version__} cannot use the GPU"
-    return torch.device("cuda", opreg.num_gpus() - 1)
+    yield torch.device("cuda", gpu.device_id)
 
 
 def trained(model, make, batches):
@@ -63,18 +69,145 @@ def test_so_it_does_on_sparse_gradients(name, device):
     torch.testing.assert_close(found, expected)
 
 
-@pytest.mark.parametrize("layer", ["Embedding", "EmbeddingBag"])
-@pytest.mark.parametrize(("name", "sparse"), [("SparseAdam", True), ("RMSprop", False)])
-def test_a_table_trains_as_pytorchs_layer_does(layer, name, sparse, device):
+@pytest.mark.parametrize(
+    ("options", "waits"),
+    [
+        ({"max_grad_norm": 1}, 0),
+        ({"skip_nonfinite": True}, 1),
+        ({"skip_nonfinite": True, "capturable": True}, 0),
+    ],
+)
+def test_the_drop_in_queues_on_pytorchs_stream_and_gives_it_back(options, waits, device, record):
+    model = torch.nn.Linear(3, 2)
+    trained(model, functools.partial(torch_optim.Adam, **options), torch.ones(2, 3))
+    assert len(record.waits) == 2 * waits
+    assert {launch.stream.ptr for launch in record.launches} == {STREAM}
+    assert record.get_current_stream(record.COUNT - 1) is record.Stream.null
+
+
+def tables(layer, device, **options):
+    """PyTorch's layer and ours, with equal weights."""
     torch.manual_seed(0)
-    options = {"sparse": sparse, "device": device, "dtype": torch.float64}
+    options |= {"device": device, "dtype": torch.float64}
     theirs, ours = (getattr(each, layer)(200, 40, **options) for each in (torch.nn, torch_nn))
     ours.load_state_dict(theirs.state_dict())
-    batches = torch.randint(200, (6, 8, 5)).to(device)
+    return theirs, ours
+
+
+@pytest.mark.parametrize(
+    ("layer", "name", "options"),
+    [
+        ("Embedding", "SparseAdam", {"sparse": True}),
+        ("Embedding", "RMSprop", {"padding_idx": 3}),
+        ("Embedding", "AdamW", {"scale_grad_by_freq": True, "max_norm": 5}),
+        ("Embedding", "Adadelta", {}),
+        ("EmbeddingBag", "SparseAdam", {"sparse": True, "padding_idx": 3}),
+        ("EmbeddingBag", "AdamW", {}),
+        ("EmbeddingBag", "Adagrad", {"mode": "max"}),
+        ("EmbeddingBag", "Rprop", {"mode": "sum"}),
+    ],
+)
+def test_a_table_trains_as_pytorchs_layer_does(layer, name, options, device):
+    theirs, ours = tables(layer, device, **options)
+    batches = torch.randint(200, (5, 8, 5)).to(device)
+    batches[:, ::2, 0] = 3
     expected = trained(theirs, getattr(torch.optim, name), batches)
     with side_stream(device):
         found = trained(ours, getattr(torch_optim, name), batches)
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("layer", ["Embedding", "EmbeddingBag"])
+def test_and_so_does_a_keyed_table(layer, device):
+    torch.manual_seed(0)
+    options = {"device": device, "dtype": torch.float64}
+    theirs = getattr(torch.nn, layer)(200, 8, **options)
+    first, batches = theirs.weight.detach().cpu().numpy().copy(), torch.randint(150, (5, 8, 5))
+    ours = getattr(torch_nn, layer)(None, 8, init=lambda ids: first[ids], **options)
+    trained(theirs, torch.optim.AdamW, batches.to(device))
+    trained(ours, torch_optim.AdamW, batches.to(device))
+    seen = batches[0].to(device)
+    for layer in (ours, copy.deepcopy(ours)):
+        torch.testing.assert_close(layer.eval()(seen), theirs(seen))
+        assert not layer(seen + 1000).any()
+
+
+def test_so_it_does_with_weighted_bags_accumulation_and_clipping(device):
+    layers, ends = tables("EmbeddingBag", device, mode="sum"), []
+    ids, offsets = torch.randint(30, (3, 2, 40)).to(device), torch.tensor([0, 9, 9, 31]).to(device)
+    factors = torch.rand(40, dtype=torch.float64).to(device)
+    for layer, library in zip(layers, (torch.optim, torch_optim), strict=True):
+        optimizer = library.SGD(layer.parameters(), lr=0.1, momentum=0.9)
+        for step in ids:
+            optimizer.zero_grad()
+            for part in step:
+                layer(part, offsets, factors).square().sum().backward()
+            torch.nn.utils.clip_grad_norm_(layer.parameters(), 1)
+            optimizer.step()
+        ends.append(layer.weight.detach().cpu())
+    torch.testing.assert_close(*ends)
+
+
+@pytest.mark.parametrize(
+    ("layer", "name", "options", "weighted", "launches"),
+    [
+        ("Embedding", "SparseAdam", {"sparse": True}, False, 2),
+        ("EmbeddingBag", "SparseAdam", {"sparse": True}, False, 2),
+        ("EmbeddingBag", "SparseAdam", {"sparse": True, "mode": "sum"}, True, 3),
+        ("Embedding", "AdamW", {}, False, 4),
+        ("EmbeddingBag", "AdamW", {}, False, 4),
+        ("EmbeddingBag", "Rprop", {}, False, 3),
+    ],
+)
+def test_a_tables_step_waits_once(layer, name, options, weighted, launches, device, record):
+    _, table = tables(layer, device, **options)
+    optimizer = getattr(torch_optim, name)(list(table.parameters()))
+    factors = {"per_sample_weights": torch.ones(8, 5, dtype=torch.float64)} if weighted else {}
+    for batch in torch.randint(200, (3, 8, 5)):
+        record.waits.clear()
+        record.launches.clear()
+        optimizer.zero_grad()
+        table(batch, **factors).sum().backward()
+        optimizer.step()
+        assert record.waits == ["bool"]
+    assert [launch.stream.ptr for launch in record.launches] == [STREAM] * launches
+
+
+@pytest.mark.parametrize(
+    ("ids", "offsets", "problem"),
+    [([5, 200, 7], [0, 1], "id 200 is outside"), ([5, 6, 7], [0, 2, 1], "never fall")],
+)
+def test_a_bad_bag_is_named_and_renormalises_nothing(ids, offsets, problem, device):
+    theirs, ours = tables("EmbeddingBag", device, max_norm=1)
+    with pytest.raises(opreg.OpregError, match=problem):
+        ours(torch.tensor(ids, device=device), torch.tensor(offsets, device=device))
+    assert torch.equal(ours.weight, theirs.weight)
+
+
+@pytest.mark.skipif(not REAL, reason="PyTorch's graphs need a real GPU")
+def test_pytorchs_graph_replays_a_whole_step(device):
+    torch.manual_seed(0)
+    ours = torch.nn.Linear(33, 257).to(device, torch.float64)
+    batches = torch.randn(5, 8, 33).to(device).double()
+    expected = trained(copy.deepcopy(ours), torch.optim.AdamW, batches)
+    rate, batch = torch.tensor(0.01, dtype=torch.float64, device=device), batches[0].clone()
+    optimizer = torch_optim.AdamW(ours.parameters(), lr=rate, capturable=True)
+
+    def step():
+        optimizer.zero_grad()
+        ours(batch).square().mean().backward()
+        optimizer.step()
+
+    with torch.cuda.device(device):
+        with side_stream(device):
+            step()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
+            step()
+        for later in batches[1:]:
+            batch.copy_(later)
+            graph.replay()
+    torch.testing.assert_close([param.detach().cpu() for param in ours.parameters()], expected)
 
 
 def test_an_op_and_its_gradient(device):
@@ -84,10 +217,11 @@ def test_an_op_and_its_gradient(device):
         torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.skipif(not REAL, reason="only a real GPU's tensors say that they are on one")
 def test_memory_is_shared_both_ways(device):
     tensor = torch.zeros(3, device=device)
     array = nd.from_dlpack(tensor)
     array += 1
     nd.waitall()
-    shared = torch.as_tensor(array, device=device) if tensor.is_cuda else torch.from_dlpack(array)
+    shared = torch.as_tensor(array, device=device)
     assert (shared.data_ptr(), tensor.tolist()) == (tensor.data_ptr(), [1, 1, 1])

@@ -68,7 +68,7 @@ def _rows_of(gradient: torch.Tensor) -> Storage:
     # Ascending ids need no sorting. Anyone can set PyTorch's flag, so it is only a hint,
     # and on a GPU not worth the wait for its check.
     usable = rows.plain and values.plain and values.spec.shape == (len(ids), *shape[1:])
-    hinted = usable and len(ids) and gradient.is_cpu and gradient.is_coalesced()
+    hinted = usable and len(ids) and values.spec.ctx is CPU and gradient.is_coalesced()
     if hinted and ids[0] >= 0 and ids[-1] < shape[0] and (ids[:-1] < ids[1:]).all():
         return RowSparse(values, rows, shape)
     return RowSlices.from_parts(values, ids, shape)
@@ -154,10 +154,9 @@ def on_current_stream(device: int) -> Iterator[None]:
     with activated(gpu(device)):
         before = cuda.get_current_stream()
         cuda.Stream.from_external(torch.cuda.current_stream(device)).use()
-    try:
-        yield
-    finally:
-        with activated(gpu(device)):
+        try:
+            yield
+        finally:
             before.use()
 
 

@@ -24,8 +24,9 @@ Part = RowSlices | RowSparse
 
 def own_part(slices: RowSlices, borrowed: Dense) -> Part:
     """The slices in memory of their own, since whoever made `borrowed` may write to it later."""
-    if 2 * slices.rows.spec.size <= slices.values.spec.shape[0]:  # Their sums are much smaller.
-        return slices.summed()
+    groups = slices.padded
+    if not groups.listed and 2 * groups.rows.spec.size <= slices.values.spec.shape[0]:
+        return slices.summed()  # That is much smaller. A GPU would have to wait to learn so.
     if slices.values is borrowed:
         slices.values = Dense.copy_of(borrowed.array)
     return slices

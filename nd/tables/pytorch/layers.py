@@ -20,6 +20,7 @@ from opreg.core.errors import OpregTypeError, placed
 from opreg.core.files import PathLike
 from opreg.device.context import array_module
 from opreg.storage import Dense, group_rows
+from opreg.storage.checks import checked_at_once
 from opreg.storage.id_map import Ids
 
 _INTEGERS = (torch.int32, torch.int64)
@@ -279,9 +280,9 @@ class EmbeddingBag(_TableLayer, torch.nn.EmbeddingBag):
             return self._in_pytorch(input, offsets, factors)
         ctx = weight._table.weight.spec.ctx
         with placed("EmbeddingBag"), as_pytorch_runs(ctx):
-            rows, padding, unknown = self._located(weight, input)
             starts = self._starts(input, offsets)
             if starts is None or not self._is_common(input, factors):
+                rows, padding, unknown = self._located(weight, input)
                 self._renorm(weight, rows)
                 ids, small, padding = self._distinct(weight, input, rows, padding, unknown)
                 return functional.embedding_bag(
@@ -295,10 +296,19 @@ class EmbeddingBag(_TableLayer, torch.nn.EmbeddingBag):
                     padding_idx=padding,
                 )
             own = None if factors is None else Dense.copy_of(dense_of(factors).array.reshape(-1))
-            bags = Bags.checked(array_module(ctx), rows, dense_of(starts).array, own, self.mode)
-            self._renorm(weight, rows)
+
+            def checked() -> tuple[Bags, int | None, bool]:
+                (rows, padding, unknown), xp = self._located(weight, input), array_module(ctx)
+                return (
+                    Bags.checked(xp, rows, dense_of(starts).array, own, self.mode),
+                    padding,
+                    unknown,
+                )
+
+            bags, padding, unknown = checked_at_once(checked)
+            self._renorm(weight, bags.ids)
             if padding is not None:
-                bags = bags.only(rows != padding)
+                bags = bags.only(bags.ids != padding)
             if unknown:
                 bags = bags.only(bags.ids >= 0)
             return pooled(weight, bags, self.sparse)
