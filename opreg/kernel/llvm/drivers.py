@@ -24,13 +24,13 @@ Word = enum.IntEnum(
 
 LINE = 64  # bytes that one turn of the widest loop covers: a cache line
 HUGE = 1 << 23  # elements of arrays that no cache holds
-BYTES_AHEAD = 512  # The processor's own prefetcher stops at each page's end.
+BYTES_AHEAD = 1024  # The processor's own prefetcher stops at each page's end.
 ROWS_AHEAD = 4  # Listed rows wait on memory, so later ones are asked for early.
 
 
-def render(kernel: Kernel, symbol: str, converts_halves: bool) -> str:
-    """The kernel's complete LLVM source."""
-    driver = _Driver(kernel, converts_halves)
+def render(kernel: Kernel, symbol: str, converts_halves: bool, width: int = 0) -> str:
+    """The kernel's complete LLVM source. Given a width, it serves only rows of that width."""
+    driver = _Driver(kernel, converts_halves, width)
     if kernel.by_rows:
         driver.listed_rows()
     else:
@@ -39,10 +39,11 @@ def render(kernel: Kernel, symbol: str, converts_halves: bool) -> str:
 
 
 class _Driver:
-    def __init__(self, kernel: Kernel, converts_halves: bool) -> None:
+    def __init__(self, kernel: Kernel, converts_halves: bool, width: int) -> None:
         self.kernel, self.converts_halves = kernel, converts_halves
         self.builder = Builder()
-        self.width = self.length = self.builder.read("%task", "i64", Word.WIDTH.value)
+        self.width = str(width) if width else self.builder.read("%task", "i64", Word.WIDTH.value)
+        self.length, self.rows_ahead = self.width, ROWS_AHEAD * (2 if 0 < width <= 64 else 1)
         self.scalars, self.order, self.starts = map(
             self._pointer, (Word.SCALARS, Word.ORDER, Word.STARTS)
         )
@@ -260,8 +261,9 @@ class _Driver:
     def listed_rows(self) -> None:
         builder, operands = self.builder, self.kernel.operands
         last = builder.let("sub i64 %stop, 1")
+        self._ask_for_first_rows()
         with builder.loop("%start", self.stop, 1) as step:
-            later = builder.smaller(builder.let(f"add i64 {step.value}, {ROWS_AHEAD}"), last)
+            later = builder.smaller(builder.let(f"add i64 {step.value}, {self.rows_ahead}"), last)
             rows = dict.fromkeys(range(len(operands)), step.value)
             for number, index in self.indexes.items():
                 rows[number] = builder.read(index, "i64", step.value)
@@ -289,6 +291,19 @@ class _Driver:
                 for number in in_turn:
                     self.rows[number] = self._row_start(number, row)
                 self._one_row()
+
+    def _ask_for_first_rows(self) -> None:
+        """No earlier row of the chunk does. A row's first lines start the processor on the rest."""
+        builder, kernel = self.builder, self.kernel
+        read = [n.value for n in kernel.nodes if n.name == "load" and n.value in self.indexes]
+        stop = builder.smaller(builder.let(f"add i64 %start, {self.rows_ahead}"), self.stop)
+        for number in read:
+            with builder.loop("%start", stop, 1) as step:
+                row = builder.read(self.indexes[number], "i64", step.value)
+                start = self._row_start(number, row)
+                for line in range(4 if kernel.operands[number].level is Level.ELEMENT else 1):
+                    coming = builder.offset(start, "i8", line * LINE)
+                    builder.prefetch(coming, keep=self.caches_rows)
 
     def _shared_rows(self, step: str) -> dict[int, str]:
         """The rows of those operands that have one for many steps."""

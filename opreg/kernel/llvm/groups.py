@@ -8,7 +8,7 @@ from opreg.kernel.program import Kernel
 
 KEPT = 1024  # columns of the sum that are kept on the stack
 LINES = 4  # cache lines of a row that are added at a time: as many as AVX2 has registers for
-MEMBERS_AHEAD = 16
+ELEMENTS_AHEAD = 1 << 12  # Frequent rows are in the cache, so only some of these wait on memory.
 
 
 class GroupSums:
@@ -31,7 +31,9 @@ class GroupSums:
         self.row, self.builder, self.kernel, self.number = row, row.builder, kernel, number
         self.bases, self.order, self.width, self.line = bases, order, width, line
         self.real = element_type(kernel.real)
-        self.stack = self.builder.let(f"alloca {self.real}, i64 {KEPT}, align 64")
+        self.stack = self.builder.let(f"alloca [{KEPT} x {self.real}], align 64")
+        nonzero = self.builder.let(f"or i64 {width}, 1")
+        self.members_ahead = self.builder.let(f"udiv i64 {ELEMENTS_AHEAD}, {nonzero}")
         self.kept = self.builder.smaller(self.builder.let(f"and i64 {width}, {-line}"), str(KEPT))
 
     def begin(self, first: str, stop: str, starts: str) -> None:
@@ -66,7 +68,7 @@ class GroupSums:
         total = Carried(vector, zero)
         with builder.loop(self.first, self.stop, 1, total) as member:
             if last:
-                later = builder.smaller(let(f"add i64 {member.value}, {MEMBERS_AHEAD}"), last)
+                later = builder.smaller(let(f"add i64 {member.value}, {self.members_ahead}"), last)
                 coming = self._place(later, column)
                 for byte in range(0, scope.lanes * dtype.itemsize, 64):
                     builder.prefetch(builder.offset(coming, "i8", byte))

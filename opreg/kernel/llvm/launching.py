@@ -11,18 +11,21 @@ import typing
 from collections.abc import Container, Sequence
 
 from opreg.device.memory import address_of
+from opreg.device.threads import get_num_threads
 from opreg.kernel.llvm.drivers import Word, render
 from opreg.kernel.llvm.machine import CONVERTS_HALVES, compile_functions, fresh_symbol
 from opreg.kernel.llvm.sharing import PER_THREAD, run_tasks
-from opreg.kernel.program import Batch, Executable, Kernel, Launch
+from opreg.kernel.program import Batch, Executable, Kernel, Launch, Reach
 
 if typing.TYPE_CHECKING:
     from opreg.storage import Dense
 
-CHUNK = 1 << 14  # elements that a thread claims at a time
+CHUNK = 1 << 14  # the fewest elements that a thread claims at a time
+NARROW = 256  # Up to this width, the loops along a listed row cost as much as its arithmetic.
 
 _word = ctypes.c_int64
 _KernelFunction = ctypes.CFUNCTYPE(None, ctypes.c_char_p, _word, _word)  # ctypes drops the GIL.
+_function_at = functools.cache(_KernelFunction)
 
 
 def source_of(kernel: Kernel) -> str:
@@ -31,6 +34,12 @@ def source_of(kernel: Kernel) -> str:
 
 def _symbol(kernel: Kernel) -> str:
     return "opreg_" + re.sub(r"[^A-Za-z0-9_]", "_", kernel.name[:60])
+
+
+def _chunk_for(launch: Launch) -> int:
+    """Long runs suit the processor's prefetchers, but each thread needs many, to end together."""
+    chunks = launch.count * launch.width // (32 * CHUNK)
+    return CHUNK * (min(chunks // get_num_threads(), 16) or 1) if chunks else CHUNK
 
 
 class Tasks(Batch):
@@ -50,7 +59,7 @@ class Tasks(Batch):
         self.run = functools.partial(run_tasks, buffer, elements)
         if len(launches) == 1 and elements < 2 * PER_THREAD:
             # Arguments that have their C types already need no prototype, which saves time.
-            function = ctypes.CFUNCTYPE(None)(compiled[0].address)
+            function = ctypes.CFUNCTYPE(None)(compiled[0].address_for(launches[0]))
             self.run = functools.partial(function, buffer, _word(0), _word(launches[0].count))
 
 
@@ -59,20 +68,28 @@ class Compiled(Executable):
 
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
-        symbol = fresh_symbol(_symbol(kernel))
-        (self.address,) = compile_functions(render(kernel, symbol, CONVERTS_HALVES), symbol)
-        self._function = _KernelFunction(self.address)
+        self._listed = bool(kernel.indexed) or any(o.reach is Reach.SUMMED for o in kernel.operands)
+        self._addresses: dict[int, int] = {}
         self._length = len(Word) + len(kernel.operands) + len(kernel.indexed)
         self._pack = struct.Struct(f"{self._length}q").pack
+
+    def address_for(self, launch: Launch) -> int:
+        """Of its code, compiled at first use. Many narrow listed rows get code for their width."""
+        own = self._listed and launch.width <= NARROW and launch.count * launch.width >= CHUNK
+        if (width := launch.width * own) not in self._addresses:
+            symbol = fresh_symbol(_symbol(self.kernel))
+            source = render(self.kernel, symbol, CONVERTS_HALVES, width)
+            (self._addresses[width],) = compile_functions(source, symbol, unrolled=own)
+        return self._addresses[width]
 
     def task(self, launch: Launch) -> bytes:
         """The launch as native code reads it. It holds addresses: keep the launch alive."""
         groups, depth = launch.groups, launch.depth
-        grain = (CHUNK // (launch.width * depth or 1) or 1) * depth
+        grain = (_chunk_for(launch) // (launch.width * depth or 1) or 1) * depth
         scalars = launch.scalars
         return self._pack(
             self._length,
-            self.address,
+            self.address_for(launch),
             launch.count,
             grain,
             -(-launch.count // grain),
@@ -88,7 +105,7 @@ class Compiled(Executable):
     def run(self, launch: Launch) -> None:
         elements = launch.count * launch.width
         if elements < 2 * PER_THREAD:
-            self._function(self.task(launch), 0, launch.count)
+            _function_at(self.address_for(launch))(self.task(launch), 0, launch.count)
         else:
             run_tasks(self.task(launch), elements)
 

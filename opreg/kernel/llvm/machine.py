@@ -47,15 +47,32 @@ def fresh_symbol(name: str) -> str:
     return f"{name}_{next(_numbers)}"
 
 
-def compile_functions(source: str, *symbols: str) -> list[int]:
+def compile_functions(source: str, *symbols: str, unrolled: bool = False) -> list[int]:
     """The addresses of functions that source defines under fresh symbols.
 
-    No optimiser runs: the drivers already emit vector loops with their invariants hoisted.
+    The drivers already emit vector loops with their invariants hoisted, so no optimiser runs,
+    except to unroll the loops whose bounds are constant.
     """
     with _compiling:
         module = binding.parse_assembly(source)
         module.triple = _TRIPLE
         module.verify()
+        if unrolled:
+            _unroll(module)
         _engine.add_module(module)
         _engine.finalize_object()
         return [int(_engine.get_function_address(symbol)) for symbol in symbols]
+
+
+def _unroll(module: binding.ModuleRef) -> None:
+    """None of these passes rewrites arithmetic, so the results keep every bit."""
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sccp_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_loop_unroll_pass()
+    passes.add_sccp_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_sroa_pass()
+    options = binding.create_pipeline_tuning_options(speed_level=3)
+    passes.run(module, binding.create_pass_builder(_machine, options))

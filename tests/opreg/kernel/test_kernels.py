@@ -52,6 +52,25 @@ def test_every_listed_row_is_updated_once_at_any_width(dtype, threads):
         assert (result[::2] == 3).all() and (result[1::2] == 4).all()
 
 
+@pytest.mark.parametrize(("width", "dtype"), [(7, "float64"), (64, "float32"), (213, "float16")])
+def test_many_listed_rows_get_the_very_numbers_that_a_few_do(width, dtype):
+    """Only the many get code that is unrolled for their width."""
+    count, random = 20_000 // width, np.random.default_rng(0)
+    values, heads = (random.standard_normal((count, width)).astype(dtype) for _ in range(2))
+    results = []
+    for parts in (1, 4):
+        table = nd.Table.from_array(values, sparse=True)
+        optimizer, pooled = nd.optim.RowWiseAdagrad([table], weight_decay=0.1), []
+        for rows in np.array_split(np.arange(count), parts):
+            with nd.autograd.record():
+                pooled.append(table.pool(rows.repeat(3), np.arange(len(rows)) * 3, mode="mean"))
+            pooled[-1].backward(nd.array(heads[rows], dtype=dtype))
+            optimizer.step()
+        results.append(np.concatenate([each.asnumpy() for each in (table, *pooled)]))
+    assert_array_equal(*results)
+    assert (results[0][:count] != values).any(axis=1).all()
+
+
 def test_results_do_not_depend_on_the_thread_count(threads):
     values, results = np.random.default_rng(0).uniform(0.1, 2, (4, 300_001)), []
     for count in (1, 2, 7):
