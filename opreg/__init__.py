@@ -5,7 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 from opreg import base, kernel, parsers
 from opreg.core.aliases import Aliases
-from opreg.core.annotations import Array, Bound, Decay, Epsilon, Momentum, Rate, Rescale, StepCount
+from opreg.core.annotations import (
+    Array,
+    Bound,
+    Decay,
+    Epsilon,
+    Momentum,
+    Rate,
+    Rescale,
+    Static,
+    StepCount,
+)
 from opreg.core.errors import (
     OpregAttributeError,
     OpregError,
@@ -99,6 +109,7 @@ __all__ = [
     "Rescale",
     "RowState",
     "State",
+    "Static",
     "StepCount",
     "StorageFallbackWarning",
     "Tensor",

@@ -33,8 +33,7 @@ def bind(
         count += 1
     arrays, rest = list(args[:count]), args[count:]
     if rest and not variadic and count < len(op.inputs) and not op.inputs[count].when:
-        name, kind = op.inputs[count].name, type(rest[0]).__name__
-        raise OpregTypeError(f"{op.name}: {name} must be an array of this front, not {kind}")
+        raise _not_an_array(op, op.inputs[count].name, rest[0])
     if len(rest) > len(op.params):
         raise OpregTypeError(f"{op.name}: too many positional arguments")
 
@@ -104,10 +103,7 @@ def _split(
                 given[name] = FROM_INPUT
         elif any(item.name == name for item in op.inputs):
             if value is not None:
-                kind = type(value).__name__
-                raise OpregTypeError(
-                    f"{op.name}: {name} must be an array of this front, not {kind}"
-                )
+                raise _not_an_array(op, name, value)
         elif value is not None or not param or isinstance(param.parser, Optional):
             given[name] = value
     return given, arrays
@@ -116,3 +112,8 @@ def _split(
 def _is_host_data(value: Any) -> bool:
     """A NumPy array may spell a shape or a list of axes."""
     return type(value).__module__ == "numpy"
+
+
+def _not_an_array(op: Op, name: str, value: object) -> OpregTypeError:
+    kind = getattr(type(value), "_described", type(value).__name__)
+    return OpregTypeError(f"{op.name}: {name} must be an array of this front, not {kind}")

@@ -4,7 +4,7 @@ import math
 import numbers
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -73,6 +73,8 @@ def is_rounded(value: Any) -> bool:
 class _Bounded:
     low: float = -math.inf
     high: float = math.inf
+    static: bool = field(default=False, kw_only=True, repr=False)
+    """A traced rule gets the number itself, and is compiled anew for each value."""
 
     def _range(self) -> str:
         if self.high < math.inf:

@@ -2,6 +2,7 @@
 
 from opreg.kernel.functions import (
     abs,
+    addmm,
     arccos,
     arccosh,
     arcsin,
@@ -49,6 +50,7 @@ from opreg.kernel.reductions import (
 
 __all__ = [
     "abs",
+    "addmm",
     "arccos",
     "arccosh",
     "arcsin",

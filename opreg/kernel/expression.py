@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Container, Iterable
 from typing import Any
 
+from opreg.core.errors import OpregValueError
 from opreg.core.forking import forkable_lock
 
 ROW_REDUCTIONS = ("row_sum", "row_max")
@@ -41,6 +42,14 @@ class Axes(enum.IntEnum):
     ROW = 3
     COLUMN = 5
     ELEMENT = 7
+    # What .T and @ give. These combine only with themselves and with single numbers.
+    TRANSPOSED = 9
+    ROW_PAIRS = 17
+    COLUMN_PAIRS = 33
+
+    @property
+    def description(self) -> str:
+        return _DESCRIPTIONS.get(self, "a number")
 
     @property
     def level(self) -> Level:
@@ -49,6 +58,14 @@ class Axes(enum.IntEnum):
 
 
 _AXES = (Axes.GLOBAL, Axes.ROW, Axes.ELEMENT)
+_DESCRIPTIONS = {
+    Axes.ROW: "a value for each row",
+    Axes.COLUMN: "a value for each column",
+    Axes.ELEMENT: "a matrix of (rows, columns)",
+    Axes.TRANSPOSED: "a matrix of (columns, rows)",
+    Axes.ROW_PAIRS: "a matrix of (rows, rows)",
+    Axes.COLUMN_PAIRS: "a matrix of (columns, columns)",
+}
 
 
 class Expression:
@@ -62,7 +79,7 @@ class Expression:
     row_sum    its argument's sum along the row; row_max is alike
     tile_max   the largest of its argument's shorts in the tile, of a kernel that writes
 
-    A rule's trace may also have the nodes of `reductions.py`, which no kernel does.
+    A rule's trace may also have nodes of `reductions.py` and `matrices.py`, which no kernel does.
     """
 
     __slots__ = ("__weakref__", "arguments", "axes", "kind", "level", "name", "value")
@@ -90,10 +107,20 @@ def expression(
     if level is not None:
         axes = _AXES[level]
     elif axes is None:
-        axes = Axes(functools.reduce(operator.or_, (each.axes for each in arguments), 0))
+        axes = _joined([each.axes for each in arguments])
     key = (name, arguments, kind, axes, repr(value))  # repr tells 0.0 from -0.0, and equates NaNs
     with _interning:
         return _interned.setdefault(key, Expression(name, arguments, kind, axes, value))
+
+
+def _joined(axes: list[Axes]) -> Axes:
+    try:
+        return Axes(functools.reduce(operator.or_, axes, 0))
+    except ValueError:
+        found = " with ".join(each.description for each in dict.fromkeys(axes) if each.level)
+        raise OpregValueError(
+            f"a rule cannot combine {found}; use .T or @ to bring them to one shape"
+        ) from None
 
 
 def ordered(

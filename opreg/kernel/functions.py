@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable
 
-from opreg.kernel.expression import INTEGERS, Kind, Level, expression
-from opreg.kernel.tracer import Tensor, Value, apply, as_expression, primitive
+from opreg.core.errors import OpregValueError
+from opreg.kernel.expression import INTEGERS, Axes, Expression, Kind, Level, expression
+from opreg.kernel.matrices import product
+from opreg.kernel.tracer import Tensor, Value, apply, as_expression, primitive, tracing_matrices
 
 
 def _unary(name: str) -> Callable[[Value], Tensor]:
@@ -72,11 +74,26 @@ def clip(x: Value, bound: Value) -> Tensor:
     return where(x < -limit, -limit, x)
 
 
+def in_rows(function: str, x: Value) -> Expression:
+    """The argument of a reduction along one of the weight's sides."""
+    if (node := as_expression(x)).axes > Axes.ELEMENT:
+        raise OpregValueError(f"{function} needs the weight's shape, not {node.axes.description}")
+    return node
+
+
 def row_sum(x: Value) -> Tensor:
     """The sum of x over the row that each element is in. For update rules only."""
-    return Tensor(expression("row_sum", as_expression(x), level=Level.ROW))
+    return Tensor(expression("row_sum", in_rows("row_sum", x), level=Level.ROW))
 
 
 def row_mean(x: Value) -> Tensor:
     """The mean of x over the row that each element is in. For update rules only."""
     return row_sum(x) / maximum(Tensor(expression("row_width")), 1)
+
+
+def addmm(addend: Tensor, x: Tensor, y: Tensor, *, beta: Value = 1, alpha: Value = 1) -> Tensor:
+    """beta * addend + alpha * (x @ y). With plain numbers it is one product, rounded once."""
+    if isinstance(alpha, Tensor) or isinstance(beta, Tensor):
+        return beta * addend + alpha * (x @ y)
+    left, right, real = as_expression(x), as_expression(y), tracing_matrices("addmm").real.name
+    return Tensor(product(left, right, real, as_expression(addend), alpha, beta))

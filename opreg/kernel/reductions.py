@@ -5,7 +5,8 @@ As in NumPy, a sum counts each value once: that of a row's state is not taken fo
 
 from opreg.core.errors import OpregTypeError
 from opreg.kernel.expression import Axes, expression
-from opreg.kernel.functions import maximum, sqrt, square
+from opreg.kernel.functions import in_rows, maximum, sqrt, square
+from opreg.kernel.matrices import is_matrix, upright
 from opreg.kernel.tracer import Tensor, Value, as_expression, current_tracing, measure
 
 ACROSS_ROWS = ("column_sum", "tensor_sum", "tensor_max")
@@ -14,7 +15,7 @@ GLOBAL_SUM = "global_sum"
 
 def _reduced(name: str, x: Value, axes: Axes) -> Tensor:
     current_tracing(name)
-    return Tensor(expression(name, as_expression(x), axes=axes))
+    return Tensor(expression(name, upright(as_expression(x)), axes=axes))
 
 
 def _varies(x: Value, along: Axes) -> bool:
@@ -27,8 +28,9 @@ def _divided(total: Tensor, count: str) -> Tensor:
 
 def column_sum(x: Value) -> Tensor:
     """The sum of x down the column that each element is in."""
+    node = in_rows("column_sum", x)
     if not _varies(x, Axes.ROW):
-        return Tensor(as_expression(x))
+        return Tensor(node)
     return _reduced("column_sum", x, Axes.COLUMN)
 
 
@@ -42,16 +44,19 @@ def tensor_sum(x: Value) -> Tensor:
     if as_expression(x).axes <= Axes.TENSOR:
         return Tensor(as_expression(x))
     total = _reduced("tensor_sum", x, Axes.TENSOR)
-    if _varies(x, Axes.ELEMENT):
+    if is_matrix(as_expression(x)):
         return total
     return _divided(total, "columns" if _varies(x, Axes.ROW) else "height")
 
 
 def tensor_mean(x: Value) -> Tensor:
     """The mean of x over the whole parameter."""
-    if as_expression(x).axes <= Axes.TENSOR:
+    if (axes := as_expression(x).axes) <= Axes.TENSOR:
         return Tensor(as_expression(x))
-    return _divided(_reduced("tensor_sum", x, Axes.TENSOR), "elements")
+    mean = _divided(_reduced("tensor_sum", x, Axes.TENSOR), "elements")
+    if axes is Axes.ROW_PAIRS:
+        return _divided(mean * measure("columns"), "height")
+    return _divided(mean * measure("height"), "columns") if axes is Axes.COLUMN_PAIRS else mean
 
 
 def tensor_max(x: Value) -> Tensor:

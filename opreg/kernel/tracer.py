@@ -7,14 +7,16 @@ import dataclasses
 import numbers
 import operator
 from collections.abc import Callable
-from typing import Any, ClassVar, NoReturn, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
-from opreg.core.dtypes import DType
-from opreg.core.errors import OpregTypeError
+from opreg.core.dtypes import DType, as_dtype, is_float
+from opreg.core.errors import OpregTypeError, OpregValueError
 from opreg.core.inference import Shape
 from opreg.kernel.expression import INTEGERS, Axes, Expression, Kind, expression
+from opreg.kernel.matrices import product, stored, transposed
+from opreg.kernel.mistakes import Mistakes
 from opreg.kernel.primitives import PRIMITIVES
 
 
@@ -38,6 +40,15 @@ def current_tracing(what: str) -> Tracing:
     return found
 
 
+def tracing_matrices(what: str) -> Tracing:
+    if len((found := current_tracing(what)).shape) < 2:
+        raise OpregValueError(
+            f"{what} needs a weight of two or more axes, not of shape {found.shape}; "
+            "a rule can treat others apart, with `if weight.ndim < 2:`"
+        )
+    return found
+
+
 def constant(value: float, kind: Kind = Kind.REAL) -> Expression:
     convert = {
         Kind.REAL: float,
@@ -51,8 +62,10 @@ def as_expression(value: Any, kind: Kind = Kind.REAL) -> Expression:
     if isinstance(value, numbers.Real | np.bool_):
         return constant(float(value), kind)
     if not isinstance(value, Tensor):
+        found = type(value).__name__.replace("Tensor", "a torch.Tensor")
+        advice = "; make it an input" * hasattr(value, "shape")
         raise OpregTypeError(
-            f"a rule computes with its arguments and numbers, not with {type(value).__name__}"
+            f"a rule computes with its arguments and numbers, not with {found}{advice}"
         )
     node = value.expression
     if (node.kind, kind) == (Kind.TRUTH, Kind.REAL):
@@ -84,11 +97,10 @@ def _operator(
     return method
 
 
-class Tensor:
+class Tensor(Mistakes):
     """Inside a rule: one element of an input, a run-time parameter, or a result made of them."""
 
     __slots__ = ("expression",)
-    __array_priority__ = 1000  # so that a NumPy scalar on the left defers to us
     _axes: ClassVar[Axes] = Axes.ELEMENT
 
     def __init__(self, node: Expression) -> None:
@@ -114,6 +126,23 @@ class Tensor:
         """The parameter's number of elements, at run time."""
         current_tracing("size")
         return measure("elements")
+
+    @property
+    def T(self) -> Tensor:
+        """The transpose. It costs nothing."""
+        tracing_matrices(".T")
+        return Tensor(transposed(self.expression))
+
+    def astype(self, dtype: DType | type | str) -> Tensor:
+        """A copy in memory, rounded to a float type. A product of two such runs in that type."""
+        current_tracing("astype")
+        if not is_float(dtype := as_dtype(dtype)):
+            raise OpregTypeError(f"a rule computes with floats, not {dtype}; use trunc(x)")
+        return Tensor(stored(as_expression(self), dtype.name))
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        real = tracing_matrices("@").real.name
+        return Tensor(product(as_expression(self), as_expression(other), real))
 
     __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swapped=True)
@@ -165,18 +194,6 @@ class Tensor:
 
     def __setitem__(self, key: Any, value: Value) -> None:
         raise OpregTypeError("a rule may assign only to inputs that are annotated as State")
-
-    def __bool__(self) -> NoReturn:
-        raise OpregTypeError(
-            "a rule cannot branch on an array or a number, as it is traced once for all values; "
-            "use opreg.kernel.where(condition, a, b), or a bool parameter"
-        )
-
-    def __float__(self) -> NoReturn:
-        raise OpregTypeError("a traced value is no Python number; use opreg.kernel's functions")
-
-    def __array__(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise OpregTypeError("a traced value is no NumPy array; use opreg.kernel's functions")
 
 
 Value: TypeAlias = Tensor | float
@@ -235,6 +252,15 @@ class State(Tensor):
 
     def __itruediv__(self, other: Value) -> Self:
         return self._become(self / other)
+
+    def __ipow__(self, other: Value) -> Self:
+        return self._become(self**other)
+
+    def __imod__(self, other: Value) -> Self:
+        return self._become(self % other)
+
+    def __imatmul__(self, other: Tensor) -> Self:
+        return self._become(self @ other)
 
 
 class RowState(State):

@@ -40,6 +40,7 @@ class Recipe:
 
     `idle` takes the step's keywords, and gives the closed form of that step for a row whose
     gradient is zero, or None if it has none. It lets the rows of a table catch up later.
+    `check` refuses the shapes of parameters that the optimizer cannot take.
     """
 
     def __init__(
@@ -52,8 +53,9 @@ class Recipe:
         optional: Collection[str] | Callable[[Shape], Collection[str]] = (),
         vote: Vote | None = None,
         idle: Callable[..., Idle | None] | None = None,
+        check: Callable[[Shape], None] = lambda shape: None,
     ) -> None:
-        self._idle = idle
+        self._idle, self.check = idle, check
         self.op, self._numbers, self.vote = op_of(rule), numbers, vote
         self._names, self._initial, self._optional = names or {}, initial or {}, optional
 
@@ -67,6 +69,7 @@ class Recipe:
 
     def flags(self, shape: Shape) -> dict[str, bool]:
         """The keywords that say which optional states a parameter has."""
+        self.check(shape)
         present = self._optional(shape) if callable(self._optional) else self._optional
         inputs = self.op.inputs
         return {i.when.flag: i.name in present for i in inputs if isinstance(i.when, WhenGiven)}

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import numpy as np
 
 from opreg.core import parsers
+from opreg.core.annotations import STATIC
 from opreg.core.errors import OpregError, OpregTypeError
 from opreg.core.params import REQUIRED, Param
 from opreg.core.record import COUNT, Input
@@ -98,6 +99,9 @@ def _param(argument: inspect.Parameter, hint: Any) -> Param:
 
 def _parser(hint: Any) -> tuple[parsers.Parser, str]:
     base, doc, extras = _unwrap(hint)
+    if STATIC in extras:
+        others = [extra for extra in reversed(extras) if extra is not STATIC]
+        return _static(_parser(Annotated[base, doc, *others])[0]), doc
     origin, arguments = typing.get_origin(base), typing.get_args(base)
     if given := [extra for extra in extras if callable(extra)]:
         return given[0], doc
@@ -117,8 +121,15 @@ def _parser(hint: Any) -> tuple[parsers.Parser, str]:
     raise OpregTypeError("annotate it as float, int, bool, str, a Literal, a tuple or the like")
 
 
+def _static(parser: parsers.Parser) -> parsers.Parser:
+    if isinstance(parser, parsers.Optional):
+        return parsers.Optional(_static(parser.parser))
+    numeric = isinstance(parser, parsers.Float | parsers.Int)
+    return replace(parser, static=True) if numeric else parser  # type: ignore[type-var]
+
+
 def is_number(param: Param) -> bool:
     """Whether a traced rule gets the parameter at run time. Others specialise its kernel."""
     parser = param.parser
     inner = parser.parser if isinstance(parser, parsers.Optional) else parser
-    return isinstance(inner, parsers.Float | parsers.Int)
+    return isinstance(inner, parsers.Float | parsers.Int) and not inner.static

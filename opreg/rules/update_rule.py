@@ -142,7 +142,8 @@ class UpdateRule:
         for at, value in stores.items():
             layout = layouts[at]
             if value.expression.axes | layout.axes != layout.axes:
-                raise OpregTypeError(f"{layout.name} holds {_ADVICE[layout.axes]}")
+                whole = f"the weight's shape, not {value.expression.axes.description}"
+                raise OpregTypeError(f"{layout.name} holds {_ADVICE.get(layout.axes, whole)}")
             if layout.encoding is Encoding.STOCHASTIC and types[at].itemsize == 2:
                 stores[at] = round_stochastically(value, types[at], noise(values[SEED], streams))
                 streams += 1

@@ -12,7 +12,8 @@ from opreg.device.context import CPU
 from opreg.kernel.backends import executable_for
 from opreg.kernel.expression import Axes, Level
 from opreg.kernel.program import TILE, Launch, Reach, tiles_in
-from opreg.rules.launches import Launches, Matrix, Operands
+from opreg.rules.launches import Matrix, Operands
+from opreg.rules.products import Multiplying
 from opreg.rules.stages import Stage, stages_of
 from opreg.rules.update_rule import GRADIENT, LAZY, REACHES, WEIGHT, UpdateRule
 from opreg.runtime.compute import Call, Runner, Step
@@ -50,6 +51,7 @@ class DenseUpdate(Runner):
         """The rule would give the same with all but so many leading axes in another order."""
         if (
             rule.stacked
+            or any(stage.products for stage in self.stages)
             or (trace.scales and len(weight.shape) > 1)
             or any(
                 k.axes is Axes.COLUMN or (k.name == "size" and k.value != "elements") for k in keys
@@ -72,12 +74,8 @@ class DenseUpdate(Runner):
             extent = (shape[0], spec.width) if kernel.by_rows and shape else (spec.size, 1)
             own = [indexes[at] for at in kernel.indexed]
             return [Launch(executable, arrays, params.scalars, *extent, own, groups)]
-        return self._staged(Launches(params, operands, self.call.ctx, self.stacked, part))
-
-    def _staged(self, launches: Launches) -> Sequence[Step]:
-        for stage, executable in zip(self.stages, self.executables, strict=True):
-            launches.add(stage, executable)
-        return launches.rounds
+        launches = Multiplying(params, operands, self.call.ctx, self.stacked, part)
+        return launches.of(self.stages, self.executables)
 
 
 class _SparseUpdate(DenseUpdate):
@@ -141,10 +139,10 @@ class EveryRowUpdate(_SparseUpdate):
         operands = Operands(arrays, gradient.spec.shape)
         launches = _InBlocks(params, operands, self.call.ctx, self.stacked, part)
         launches.gradient = gradient
-        return self._staged(launches)
+        return launches.of(self.stages, self.executables)
 
 
-class _InBlocks(Launches):
+class _InBlocks(Multiplying):
     gradient: RowSparse | RowSlices
 
     def wrapped(self, stage: Stage, launch: Launch) -> Step:

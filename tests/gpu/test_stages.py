@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 import nd
 import opreg
 from nd.runtime.invoke import function_of
+from operators.optimizers.muon import muon
 from opreg.core.dtypes import FLOAT32
 from opreg.device.context import CPU, moved
 from opreg.kernel.cuda import source_of
@@ -17,7 +18,7 @@ from opreg.rules.update import op_of
 from opreg.storage import Dense
 from tests.gpu.programs import program_of
 from tests.gpu.test_nvrtc import compiled
-from tests.opreg.rules.whole import STATES, everything, stack
+from tests.opreg.rules.whole import STATES, everything, products, stack, stacked_products
 
 
 def results(rule, shapes, ctx, **keywords):
@@ -35,6 +36,8 @@ def results(rule, shapes, ctx, **keywords):
         (everything, [(530, 3), (530, 3), *STATES((530, 3))], {"lr": 0.1}),
         (everything, [(3, 700), (3, 700), *STATES((3, 700))], {"lr": 0.1}),
         (stack, [(3, 4, 8), (3, 4, 8), (3, 4, 1), (3, 1, 8)], {}),
+        *((products, [s] * 3, {"lr": 0.5}) for s in [(5, 3), (19, 37)]),
+        (stacked_products, [(2, 4, 5)] * 2, {}),
         *(
             ("lamb_update", [(n,)] * 2 + [(n,)] * 2, {"lr": 0.1, "t": 900, "wd": 0.1, "beta2": 0})
             for n in (5, 9001)
@@ -65,6 +68,18 @@ def test_many_parts_are_folded_as_a_tree(reduction, shape, oracle, levels, gpu):
     assert_allclose(moved(total.array, CPU), oracle(parts, axis=0), rtol=1e-12)
 
 
+def test_muon_multiplies_in_bfloat16_and_does_not_wait(gpu, record):
+    steps = []
+    for ctx in (opreg.cpu(), gpu):
+        weight = nd.zeros((12, 7), ctx)
+        weight.grad = nd.array(np.random.default_rng(0).normal(size=(12, 7)), ctx)
+        record.waits.clear()
+        nd.optim.Muon([weight], lr=1).step()
+        assert not record.waits
+        steps.append(weight.asnumpy())
+    assert np.linalg.norm(steps[1] - steps[0]) < 0.03 * np.linalg.norm(steps[0])
+
+
 def test_no_reduction_waits(gpu, record):
     step = results(everything, [(5, 3), (5, 3), *STATES((5, 3))], gpu, lr=0.1)
     record.waits.clear()
@@ -76,6 +91,10 @@ def test_no_reduction_waits(gpu, record):
 def test_nvrtc_compiles_every_kind_of_stage():
     op = everything.op
     kernels = [s.kernel for s in op.rule.stages(op.name, op.parse({"lr": 1}), [FLOAT32] * 6, None)]
+    for op, keywords in [(products.op, {"lr": 1}), (muon().op, muon().keywords(1))]:
+        kernels += [
+            s.kernel for s in op.rule.stages(op.name, op.parse(keywords), [FLOAT32] * 3, None)
+        ]
     kernels += [folding_kernel(name, FLOAT32) for name in ("row_sum", "row_max", "column_sum")]
     kernels.append(span_summer(FLOAT32, Operand(FLOAT32, reach=Reach.SUMMED)).kernel)
     ptx, _ = compiled(program_of(list(map(source_of, kernels))), "compute_80")

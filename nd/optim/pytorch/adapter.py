@@ -13,11 +13,13 @@ from nd.optim.engine import Engine
 from nd.optim.members import STEP
 from nd.optim.method import HasMethod
 from nd.optim.pytorch import tensors
+from nd.optim.pytorch.products import with_pytorch
 from nd.optim.pytorch.threads import on_pytorchs_threads
 from nd.optim.states import State, States
 from opreg.core.dtypes import DType
 from opreg.core.errors import OpregValueError, did_you_mean, placed, warn
 from opreg.core.inference import Shape
+from opreg.rules.products import multiplier
 
 _TENSORS = tensors.Tensors()
 _BUFFER = "momentum_buffer"
@@ -111,6 +113,7 @@ class Optimizer(HasMethod, torch.optim.Optimizer):
             for group in self.param_groups:
                 _check_honoured(group)
             stack.enter_context(on_pytorchs_threads())
+            stack.callback(multiplier.reset, multiplier.set(with_pytorch))
             for device in tensors.cuda_devices(self.param_groups):
                 stack.enter_context(tensors.on_current_stream(device))
             if not self._engine.step(self.param_groups, self.state, self._skips):

@@ -28,11 +28,12 @@ EVERY = {
     "Rprop": {},
     "ASGD": {"t0": 1},
     "Adafactor": {},
+    "Muon": {},
     "LAMB": {},
     "Prodigy": {"d0": 0.1},
 }
 # Those that give a sparse gradient the numbers of a dense one.
-EVERY_ROW = ["ASGD", "Adafactor", "LAMB", "Prodigy"]
+EVERY_ROW = ["ASGD", "Adafactor", "Muon", "LAMB", "Prodigy"]
 
 
 class Arrays:
@@ -87,6 +88,8 @@ def normal(seed, *shape):
 
 def start(front, name, shapes=((5, 3), (7,)), dtype="float32", **options):
     """An optimizer over parameters whose values depend only on their place and shape."""
+    if name == "Muon":
+        shapes = [(*shape, 1, 1)[:2] for shape in shapes]
     params = [front.param(normal(at, *shape), dtype) for at, shape in enumerate(shapes)]
     return getattr(front.optim, name)(params, **options)
 

@@ -48,7 +48,8 @@ def test_dense_steps_are_pytorchs(front, name, options):
 def test_defaults_are_pytorchs(front, name):
     ours, theirs = start(front, name).defaults, start(TORCH, name).defaults
     shared = ours.keys() & theirs.keys()
-    assert {"lr", "maximize"} <= shared
+    assert "lr" in shared
+    assert "maximize" in shared or name == "Muon"
     assert {key: ours[key] for key in shared} == {key: theirs[key] for key in shared}
 
 

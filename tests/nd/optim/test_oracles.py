@@ -63,6 +63,16 @@ CHOICES = {
         "growth_rate": [np.inf, 1.1],
     },
 }
+MUON = {
+    "lr": [0.001, 0.05],
+    "weight_decay": [0, 0.1],
+    "momentum": [0, 0.5, 0.95],
+    "nesterov": EITHER,
+    "ns_coefficients": [(3.4445, -4.775, 2.0315), (1.875, -1.25, 0.375)],
+    "eps": [1e-7, 4.3],
+    "ns_steps": [0, 2, 5],
+    "adjust_lr_fn": [None, "original", "match_rms_adamw"],
+}
 SEEDS = [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 24))]
 
 
@@ -98,6 +108,25 @@ def test_weights_and_states_are_the_oracles(name, seed):
             )
             assert oracle is PACKAGES or found.shape == expected.shape
             assert_allclose(found.ravel(), expected.ravel(), 1e-3, 1e-4 * abs(expected).max())
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_muon_is_pytorchs(front, seed):
+    """One sum in another order can round a bfloat16 the other way, which each iteration spreads.
+
+    So the steps are compared as wholes. One in float32 would be 0.01 to 0.03 away.
+    """
+    draw = random.Random(seed)
+    options = {key: draw.choice(values) for key, values in MUON.items()}
+    shapes = draw.sample([(1, 1), (5, 3), (1, 9), (9, 1), (8, 8), (40, 33), (17, 70)], 3)
+    dtype = "float64" if seed % 4 == 1 else "float32"
+    ours, theirs = (start(side, "Muon", shapes, dtype, **options) for side in (front, TORCH))
+    first = weights(front, ours)
+    found, expected = train(front, ours, range(6)), train(TORCH, theirs, range(6))
+    assert np.linalg.norm(found - expected) < 0.005 * np.linalg.norm(expected - first)
+    for mine, other in zip(params_of(ours), params_of(theirs), strict=True):
+        name = "momentum_buffer"
+        assert_close(front.read(ours.state[mine][name]), TORCH.read(theirs.state[other][name]))
 
 
 def test_lamb_follows_its_paper(front):

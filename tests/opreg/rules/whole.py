@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opreg import ColumnState, GlobalState, Rate, RowState, Tensor, TensorState
+from opreg import ColumnState, GlobalState, Rate, RowState, State, Tensor, TensorState
 from opreg import kernel as k
 from opreg.rules.update import update_rule
 
@@ -50,3 +50,28 @@ def stack(weight: Tensor, grad: Tensor, rows: RowState, columns: ColumnState) ->
     """Takes the means of each matrix in a stack."""
     rows[...], columns[...] = k.row_mean(grad), k.column_mean(grad)
     return weight - rows * columns + k.column_sum(rows) + k.tensor_sum(columns)
+
+
+@update_rule(lazy_rows=True)
+def products(weight: Tensor, grad: Tensor, state: State, *, lr: Rate) -> Tensor:
+    """Each shape of a product, with arithmetic and reductions on all of them."""
+    left, right = grad @ weight.T, weight.T @ grad
+    left = (left + left.T) / (1 + k.norm(left)) + k.tensor_mean(abs(right))
+    right = k.addmm(right, right, right.T, beta=2, alpha=-1) / (1 + k.tensor_max(abs(right)))
+    state @= right * k.tensor_mean(left * left)
+    across = k.where(grad.T > 0, lr, 2) * k.addmm(weight.T, state.T, left, alpha=lr)
+    return weight - k.row_mean(grad) * across.T / (1 + k.norm(across))
+
+
+def products_in_numpy(weight, grad, state, lr):
+    left, right = grad @ weight.T, weight.T @ grad
+    left = (left + left.T) / (1 + np.linalg.norm(left)) + abs(right).mean()
+    right = (2 * right - right @ right.T) / (1 + abs(right).max())
+    state = state @ right * (left * left).mean()
+    across = np.where(grad.T > 0, lr, 2) * (weight.T + lr * state.T @ left)
+    return weight - grad.mean(1, keepdims=True) * across.T / (1 + np.linalg.norm(across)), state
+
+
+@update_rule(stacked=True)
+def stacked_products(weight: Tensor, grad: Tensor) -> Tensor:
+    return weight @ (gram := grad.T @ grad) / k.tensor_mean(gram)
