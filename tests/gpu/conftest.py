@@ -5,7 +5,7 @@ import pytest
 import opreg
 from opreg.device.gpus import cuda_device
 
-pytest.importorskip("cupy", reason="the GPU tests need CuPy, from opreg's extra `test`")
+pytest.importorskip("cupy")
 
 from tests.gpu import double
 from tests.gpu.double import devices, host

@@ -19,6 +19,7 @@ from opreg.tools.cli import main
 from tests.gpu.cases import batches, every_case, rotating_cases
 from tests.gpu.programs import program_of
 from tests.gpu.rules import driver_cases
+from tests.needs import needs
 
 ARCHITECTURES = (80, 90)
 FRONT_END = "--fdevice-syntax-only"
@@ -96,15 +97,10 @@ def adam_kernel(name="adam_update"):
     return op.rule.kernel(name, op.parse({"lr": 0.1}), [FLOAT32] * 4, None)
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="there is no nvcc")
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        "adam_update",
-        *(pytest.param(each, marks=pytest.mark.slow) for each in ("signum_update --rows", "tanh")),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("arguments", ["adam_update", "signum_update --rows", "tanh"])
 def test_nvcc_takes_the_printed_source_as_it_is(arguments, tmp_path, capsys):
+    needs("nvcc", shutil.which("nvcc"))
     name, *options = arguments.split()
     assert main(["kernel", name, "--backend", "cuda", *options]) == 0
     (tmp_path / "op.cu").write_text(capsys.readouterr().out)

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from tests.needs import needs
 from tests.trust.processes import output_of
 
 
@@ -27,8 +28,7 @@ def test_scalars_survive_json_under_a_decimal_comma(tmp_path):
     if shutil.which("localedef"):
         command = ["localedef", "-c", "-f", tmp_path / "map", tmp_path / "comma"]
         subprocess.run(command, input=source, text=True, capture_output=True)
-    if not (tmp_path / "comma" / "LC_NUMERIC").exists():
-        pytest.skip("needs glibc's localedef")
+    needs("glibc's localedef", (tmp_path / "comma" / "LC_NUMERIC").exists())
     code = """
         import locale, sym
         locale.setlocale(locale.LC_NUMERIC, "comma")

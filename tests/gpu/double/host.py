@@ -4,7 +4,9 @@ import ctypes
 import functools
 import itertools
 import re
+import shutil
 import subprocess
+import sys
 import tempfile
 import threading
 from pathlib import Path
@@ -14,6 +16,7 @@ import numpy as np
 from opreg.kernel.cuda.drivers import PRELUDE
 from tests.gpu.double import devices
 from tests.gpu.programs import program_of
+from tests.needs import needs
 
 HERE = Path(__file__).parent
 FLAGS = ["-std=c++17", "-fPIC", "-pipe", "-w", "-fno-exceptions", "-ffp-contract=off"]
@@ -33,6 +36,7 @@ _one_at_a_time = threading.RLock()
 
 
 def _library(source, mode=ctypes.RTLD_LOCAL):
+    needs("g++ and GNU's linker", sys.platform == "linux" and shutil.which("g++"))
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/library{next(_numbers)}.so"
         command = ["g++", *FLAGS, "-shared", "-nodefaultlibs", "-Wl,-Bsymbolic", "-o", path]

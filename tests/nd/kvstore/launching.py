@@ -1,13 +1,13 @@
 """Starts real jobs under mpiexec, on this machine."""
 
+import importlib.util
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
+from tests.needs import needs
 from tests.paths import ROOT
 
 MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
@@ -15,8 +15,7 @@ MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.wh
 
 def launch(ranks, script, *arguments):
     """The job's exit status and all of its output."""
-    if MPIEXEC is None:
-        pytest.skip("there is no mpiexec")
+    needs("mpiexec and mpi4py", MPIEXEC and importlib.util.find_spec("mpi4py"))
     command = [MPIEXEC, "-n", str(ranks), sys.executable, script, *arguments]
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

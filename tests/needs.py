@@ -1,0 +1,11 @@
+"""A test skips where a tool is missing, as on a laptop. conftest.py makes that a failure in CI."""
+
+import pytest
+
+PREFIXES = ("needs ", "could not import ")
+"""The second is that of `pytest.importorskip`."""
+
+
+def needs(tool, found):
+    if not found:
+        pytest.skip(PREFIXES[0] + tool, allow_module_level=True)
