@@ -8,7 +8,8 @@ import pytest
 
 from tests.paths import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = sorted(ROOT.glob("docs/*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL]
 
 
 def snippets(page):
@@ -34,4 +35,4 @@ def test_links_lead_to_files(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in MANUAL if f"(docs/{page.name})" not in readme] == []
