@@ -106,7 +106,8 @@ def _commit(shards: Path, files: list[Path], manifest: dict[str, Any]) -> None:
 def load_checkpoint(folder: PathLike, parts: Mapping[str, Part]) -> Any:
     """Restores the named parts, on any number of ranks, and returns the metadata.
 
-    If anything does not fit on any rank, nothing changes on any.
+    If anything does not fit on any rank, nothing changes on any. If reading then fails midway,
+    every part refuses to step or save until a load succeeds.
     """
     world = _world_of(parts)
     with world.agreed("load_checkpoint") as facts:
@@ -119,9 +120,14 @@ def load_checkpoint(folder: PathLike, parts: Mapping[str, Part]) -> Any:
             prepare = prepare_keyed_load if name in manifest["keyed"] else prepare_load
             with placed(f"part {name!r}"):
                 loads.append(prepare(shards, saved.index(name), manifest["ranks"], part))
-    with world.agreed("load_checkpoint"):
-        for load in loads:
-            load()
+    try:
+        with world.agreed("load_checkpoint"):
+            for load in loads:
+                load()
+    except BaseException:
+        for part in parts.values():
+            part.optimizer._half_loaded = True
+        raise
     return manifest.get("metadata")
 
 

@@ -14,7 +14,7 @@ from nd.optim.roster import label_of
 from nd.optim.states import States
 from operators.schedules.policies import Schedule
 from opreg.core.dtypes import DType
-from opreg.core.errors import OpregTypeError, OpregValueError, placed
+from opreg.core.errors import OpregRuntimeError, OpregTypeError, OpregValueError, placed
 from opreg.core.files import PathLike
 from opreg.core.inference import Shape
 from opreg.core.parsers import Float, Int, parsed
@@ -35,6 +35,7 @@ class Optimizer(HasMethod):
     _extras: ClassVar[Mapping[str, Any]] = {"schedule": None}
     _voted = False
     """DataParallel sets it for a step whose gradients are the signs of a majority."""
+    _half_loaded = False
 
     def __init__(self, /, params: Iterable[Any], *args: Any, **options: Any) -> None:
         self.param_groups: list[dict[str, Any]] = []
@@ -98,6 +99,7 @@ class Optimizer(HasMethod):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the parameters that have a gradient. Returns what closure does, called first."""
+        self._check_whole()
         loss = None if closure is None else closure()
         with placed(type(self).__name__):
             rates = [scheduled(group) for group in self.param_groups]
@@ -125,11 +127,21 @@ class Optimizer(HasMethod):
         checkpoint.write(path, self._method, self._exported(lambda storage: storage))
 
     def load(self, path: PathLike) -> None:
-        """Restores what save() wrote. If anything does not fit, nothing changes."""
+        """Restores what save() wrote. If anything does not fit, nothing changes.
+
+        If reading fails midway, the optimizer refuses to step or save until a load succeeds.
+        """
         with checkpoint.opened(path, self._method) as contents:
             self._restore(contents, checkpoint.shape_of, checkpoint.read_for)
 
+    def _check_whole(self) -> None:
+        if self._half_loaded:
+            raise OpregRuntimeError(
+                f"{type(self).__name__}: a load into this optimizer failed halfway; load it again"
+            )
+
     def _exported(self, export: Callable[[Storage], Any]) -> dict[str, Any]:
+        self._check_whole()
         groups, states, start = [], {}, 0
         for group in self.param_groups:
             params = group["params"]
@@ -154,6 +166,7 @@ class Optimizer(HasMethod):
         for options in matched.options:
             self._method.read(options | scheduled(options))
         # The old states go first, so that two sets are never in memory at once.
+        self._half_loaded = True
         self._engine = Engine(self._method, _ARRAYS)
         self.state.clear()
         for group, options in zip(self.param_groups, matched.options, strict=True):
@@ -163,6 +176,7 @@ class Optimizer(HasMethod):
                 {k: v if k == STEP else make(v, param) for k, v in state.items()}
             )
         self._engine.enrol(self.param_groups, self.state)
+        self._half_loaded = False
 
 
 def _shape_of(array: Any) -> tuple[Shape, DType]:

@@ -183,3 +183,24 @@ def test_a_damaged_checkpoint_changes_nothing(message, damage, tmp_path):
         mx.kv.load_checkpoint(tmp_path, {"table": fresh})
     assert not fresh.shard.asnumpy().any()
     assert not fresh.optimizer.state
+
+
+def test_after_a_load_that_fails_midway_no_part_goes_on(tmp_path, monkeypatch):
+    def broken(*_):
+        raise OSError(5, "I/O error")
+
+    parts, gradient = {name: table_of(mx.kv.create()) for name in "abc"}, nd.ones((1, 2))
+    parts["b"].update(nd.array([1]), gradient)
+    mx.kv.save_checkpoint(tmp_path, parts)
+    with monkeypatch.context() as patch:
+        patch.setattr(nd.optim.checkpoint, "read_for", broken)
+        with pytest.raises(OSError, match="I/O error"):
+            mx.kv.load_checkpoint(tmp_path, parts)
+    for part in parts.values():
+        with pytest.raises(mx.OpregError, match="failed halfway"):
+            part.update(nd.array([1]), gradient)
+    with pytest.raises(mx.OpregError, match="failed halfway"):
+        mx.kv.save_checkpoint(tmp_path, parts)
+    mx.kv.load_checkpoint(tmp_path, parts)
+    parts["a"].update(nd.array([1]), gradient)
+    checks.close(parts["a"].shard, parts["b"].shard.asnumpy())

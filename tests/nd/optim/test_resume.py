@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import json
 import os
 import tracemalloc
@@ -12,6 +13,7 @@ import safetensors
 import safetensors.numpy
 
 import nd
+from nd.arrays.handle import wrap
 from opreg import OpregError
 from tests.nd.optim.fronts import (
     ARRAYS,
@@ -187,26 +189,62 @@ def test_a_damaged_file_is_refused_with_nothing_changed(edit, message, path):
     assert everything(ARRAYS, optimizer) == before
 
 
-@pytest.mark.parametrize(
-    "field",
-    ["betas", "state_dtype", "params", "param_names", "initial_lr", "schedule", "schedule_step"],
-)
-def test_whatever_a_file_says_is_refused_or_can_go_on(field, path):
-    awkward = [None, -1, 1e308, "x", [], [[]], ["b", "a"], ["a", "a"], {}, {"policy": [], "": 1}]
-    refused = 0
-    for value in awkward:
+AWKWARD = [None, -1, 1e308, "x", [], [[]], ["b", "a"], ["a", "a"], {}, {"policy": [], "": 1}]
+SOUND = {
+    "betas": [],
+    "state_dtype": [None],
+    "params": [["b", "a"]],
+    "param_names": [["b", "a"]],
+    "initial_lr": [1e308],
+    "schedule": [None],
+    "schedule_step": [],
+}
+
+
+@pytest.mark.parametrize("field", SOUND)
+def test_a_file_loads_only_if_its_group_is_sound(field, path):
+    taken = []
+    for value in AWKWARD:
         path.write_bytes(STORED.read_bytes())
         rewrite(path, group_with(**{field: value}))
         optimizer = named(ARRAYS, "ab", "AdamW")
         before = everything(ARRAYS, optimizer)
         try:
             optimizer.load(path)
+            taken.append(value)
         except OpregError:
-            refused += 1
             assert everything(ARRAYS, optimizer) == before
         train(ARRAYS, optimizer, [0])
         optimizer.save(path)
-    assert refused
+    assert taken == SOUND[field]
+
+
+@pytest.mark.parametrize("failure", [OSError(5, "I/O error"), MemoryError(), KeyboardInterrupt()])
+@pytest.mark.parametrize("from_file", [True, False])
+def test_a_load_that_fails_midway_refuses_to_go_on(from_file, failure, path, monkeypatch):
+    def failing_third(*args):
+        if next(calls) == 3:
+            raise failure
+        return wrap(*args)
+
+    optimizer, twin = named(ARRAYS, "ab"), named(ARRAYS, "ab")
+    for each in (optimizer, twin):
+        train(ARRAYS, each, [0])
+    optimizer.save(path)
+    saved, content, calls = optimizer.state_dict(), path.read_bytes(), itertools.count(1)
+    load, source = (optimizer.load, path) if from_file else (optimizer.load_state_dict, saved)
+    module = nd.optim.checkpoint if from_file else nd.optim.optimizer
+    monkeypatch.setattr(module, "wrap", failing_third)
+    with pytest.raises(type(failure)):
+        load(source)
+    for refused in (optimizer.step, optimizer.state_dict, lambda: optimizer.save(path)):
+        with pytest.raises(OpregError, match="Adam: a load into this optimizer failed halfway"):
+            refused()
+    assert path.read_bytes() == content
+    load(source)
+    for each in (optimizer, twin):
+        train(ARRAYS, each, [1])
+    assert everything(ARRAYS, optimizer) == everything(ARRAYS, twin)
 
 
 def test_a_truncated_file_is_refused_with_nothing_changed(path):
