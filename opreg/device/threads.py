@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 from opreg.core.errors import OpregError
@@ -15,6 +16,7 @@ from opreg.device.cores import default_threads
 class _Pool:
     def __init__(self) -> None:
         self.wanted = default_threads()
+        self.team_rests_until = 0.0
         self.forget_threads()
 
     def forget_threads(self) -> None:
@@ -64,7 +66,17 @@ def num_threads(count: int, team: int = 0) -> Iterator[None]:
 
 def openmp_team() -> int:
     """What num_threads was given as the team, or 0."""
-    return _override.get()[1]
+    return _override.get()[1] if time.perf_counter() >= _pool.team_rests_until else 0
+
+
+def team_was_absent(seconds: float) -> None:
+    """Notes a kernel that took so long, and of which one thread of the team did all.
+
+    OpenMP waits for each of its threads, even for one that has no core, and that can cost a whole
+    time slice at every kernel. Our own helpers are never waited for, so they take over for a while.
+    """
+    if seconds > 1e-3:
+        _pool.team_rests_until = time.perf_counter() + min(20 * seconds, 1.0)
 
 
 def set_num_threads(count: int) -> None:

@@ -12,6 +12,7 @@ in the cache.
 import ctypes
 import functools
 import sys
+import time
 from typing import Any
 
 from opreg.core.forking import after_fork
@@ -28,7 +29,8 @@ _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 
 # Does chunks until the tickets run out.
 _WORK = f"""
-%Job = type {{ ptr, i64, i64, i64, i1 }}  ; tasks, their words, next ticket, free seats, backwards
+; tasks, their words, next ticket, free seats, backwards, threads that have done a chunk
+%Job = type {{ ptr, i64, i64, i64, i1, i64 }}
 
 define internal void @work(ptr %job) nounwind {{
 entry:
@@ -41,6 +43,7 @@ entry:
 draw:
   %drawn.at = phi i64 [0, %entry], [%at, %run]
   %drawn.base = phi i64 [0, %entry], [%base, %run]
+  %worked = phi i64 [0, %entry], [1, %run]
   %ticket = atomicrmw add ptr %tickets, i64 1 seq_cst
   br label %seek
 seek:
@@ -75,6 +78,8 @@ run:
   call void %function(ptr %task, i64 %start, i64 %stop)
   br label %draw
 done:
+  %workers = getelementptr %Job, ptr %job, i32 0, i32 5
+  %before = atomicrmw add ptr %workers, i64 %worked seq_cst
   ret void
 }}
 """
@@ -89,9 +94,9 @@ declare void @{_YIELD}()
 """
 
 # Posts a job with so many seats, and works on it. If the board is taken, works alone. Given
-# OpenMP's way to start a team, it has that team work instead.
+# OpenMP's way to start a team, it has that team work instead. Gives how many threads worked.
 _LEAD = f"""
-define void @LEAD(ptr %tasks, i64 %words, i64 %seats, ptr %team) nounwind {{
+define i64 @LEAD(ptr %tasks, i64 %words, i64 %seats, ptr %team) nounwind {{
 entry:
   %job = alloca %Job, align 64
   %number = atomicrmw add ptr @jobs, i64 1 monotonic
@@ -126,7 +131,9 @@ free:
   store atomic i64 0, ptr @board seq_cst, align 8
   br label %done
 done:
-  ret void
+  %workers.at = getelementptr %Job, ptr %job, i32 0, i32 5
+  %workers = load i64, ptr %workers.at
+  ret i64 %workers
 }}
 """
 
@@ -175,10 +182,11 @@ def run_tasks(tasks: bytes | ctypes.Array[ctypes.c_char], elements: int) -> None
     """Runs packed tasks that cover so many elements in all, and returns once all are done."""
     lead, assist = _loops()
     helpers = min(threads.get_num_threads(), elements // PER_THREAD) - 1
-    team = threads.openmp_team() if helpers > 0 else 0
+    team, start = threads.openmp_team() if helpers > 0 else 0, time.perf_counter()
     if not team:
         threads.offer(helpers, assist)
-    lead(tasks, len(tasks) // 8, helpers, team)
+    if lead(tasks, len(tasks) // 8, helpers, team) == 1 and team:
+        threads.team_was_absent(time.perf_counter() - start)
 
 
 @functools.cache
@@ -187,7 +195,7 @@ def _loops() -> tuple[Any, Any]:
     source = _WORK + _BOARD + _LEAD.replace("LEAD", names[0]) + _HELP.replace("HELP", names[1])
     lead, assist = compile_functions(source, *names)
     arguments = ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p
-    return ctypes.CFUNCTYPE(None, *arguments)(lead), ctypes.CFUNCTYPE(None)(assist)
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *arguments)(lead), ctypes.CFUNCTYPE(None)(assist)
 
 
 after_fork(_loops.cache_clear)  # The parent's board may show threads that a child lacks.
