@@ -199,12 +199,27 @@ def test_autograd_notices_each_step(rows):
 @pytest.mark.parametrize("openmp", [False, True])
 def test_pytorchs_thread_count_is_followed(openmp, monkeypatch):
     helpers = []
+    monkeypatch.setattr(threads._pool, "team_rests_until", 0.0)
     if not openmp:
         monkeypatch.setattr("nd.optim.pytorch.threads._entry", [])
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     monkeypatch.setattr(threads, "offer", lambda count, *_: helpers.append(count))
     train(DROP_IN, start(DROP_IN, "SGD", [(1 << 20,)]), [0])
     assert helpers == ([] if openmp else [2])  # With OpenMP, its own threads do the helping.
+
+
+def test_our_helpers_stand_in_for_a_team_that_was_absent(monkeypatch):
+    helpers, optimizer = [], start(DROP_IN, "SGD", [(1 << 20,)])
+    monkeypatch.setattr(threads._pool, "team_rests_until", 0.0)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(threads, "offer", lambda count, *_: helpers.append(count))
+    monkeypatch.setattr(threads, "time", mock.Mock(perf_counter=lambda: now))
+    now = 100.0
+    threads.team_was_absent(0.004)
+    for step in (0, 1):
+        train(DROP_IN, optimizer, [step])
+        now += 1
+    assert helpers == [2]
 
 
 def test_a_step_is_queued_on_pytorchs_current_stream(monkeypatch):
