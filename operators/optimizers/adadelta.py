@@ -3,15 +3,16 @@
 from typing import Annotated
 
 from operators.optimizers.common import (
+    Eps,
+    Kept,
+    LearningRate,
     Penalty,
-    Size,
     Squares,
+    WeightDecay,
     penalised,
 )
-from operators.updates.formulas import (
-    adadelta_step,
-)
-from opreg import Decay, Epsilon, Momentum, Rate, State, Tensor, update_op
+from operators.updates.formulas import adadelta_step
+from opreg import Epsilon, Momentum, Rate, State, Tensor, update_op
 from opreg.rules.idle import Idle
 from opreg.rules.recipes import Recipe, optimizer
 
@@ -34,9 +35,16 @@ def _torch_adadelta_update(
 
 @optimizer("Adadelta")
 def adadelta(
-    lr: Size = 1.0, rho: Momentum = 0.9, eps: Epsilon = 1e-6, weight_decay: Decay = 0.0
+    lr: LearningRate = 1.0, rho: Kept = 0.9, eps: Eps = 1e-6, weight_decay: WeightDecay = 0.0
 ) -> Recipe:
-    """Adadelta (Zeiler, 2012)."""
+    """Scales the gradient by the ratio of recent steps to recent gradients (Zeiler, 2012).
+
+    g = g + λ·w
+    v = μ·v + (1 - μ)·g²
+    u = g·√(d + ε)/√(v + ε)
+    d = μ·d + (1 - μ)·u²
+    w = w - r·u
+    """
     return Recipe(
         _torch_adadelta_update,
         {"lr": lr, "rho": rho, "epsilon": eps, "wd": weight_decay or None},

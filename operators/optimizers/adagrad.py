@@ -3,17 +3,21 @@
 from typing import Annotated
 
 from operators.optimizers.common import (
+    Eps,
+    LearningRate,
     Penalty,
     Size,
+    WeightDecay,
     penalised,
 )
-from operators.updates.formulas import (
-    denominator,
-)
-from opreg import Decay, Epsilon, Rate, RowState, State, Tensor, update_op
+from operators.updates.formulas import denominator
+from opreg import Epsilon, Rate, RowState, State, Tensor, update_op
 from opreg.kernel import row_mean
 from opreg.rules.idle import Idle
 from opreg.rules.recipes import Keywords, Recipe, optimizer
+
+_Fall = Annotated[Size, "How fast the rate falls."]
+_First = Annotated[Size, "The first value of h."]
 
 
 @update_op(lazy_rows=True)
@@ -54,13 +58,18 @@ def _idle(wd: float | None, **_: object) -> Idle | None:
 
 @optimizer("Adagrad")
 def adagrad(
-    lr: Size = 1e-2,
-    lr_decay: Size = 0.0,
-    weight_decay: Decay = 0.0,
-    initial_accumulator_value: Size = 0.0,
-    eps: Epsilon = 1e-10,
+    lr: LearningRate = 1e-2,
+    lr_decay: _Fall = 0.0,
+    weight_decay: WeightDecay = 0.0,
+    initial_accumulator_value: _First = 0.0,
+    eps: Eps = 1e-10,
 ) -> Recipe:
-    """Adagrad (Duchi et al., 2011). Each group may have its own initial_accumulator_value."""
+    """Divides the gradient by the root of the sum of all its squares (Duchi et al., 2011).
+
+    g = g + λ·w
+    h = h + g²
+    w = w - r/(1 + (t - 1)·lr_decay)·g/(√h + ε)
+    """
 
     def numbers(step: int) -> Keywords:
         return {"lr": lr / (1 + (step - 1) * lr_decay), "epsilon": eps, "wd": weight_decay or None}
@@ -71,13 +80,18 @@ def adagrad(
 
 @optimizer("RowWiseAdagrad")
 def rowwise_adagrad(
-    lr: Size = 1e-2,
-    lr_decay: Size = 0.0,
-    weight_decay: Decay = 0.0,
-    initial_accumulator_value: Size = 0.0,
-    eps: Epsilon = 1e-10,
+    lr: LearningRate = 1e-2,
+    lr_decay: _Fall = 0.0,
+    weight_decay: WeightDecay = 0.0,
+    initial_accumulator_value: _First = 0.0,
+    eps: Eps = 1e-10,
 ) -> Recipe:
-    """Adagrad with one sum for each row, which grows by the row's mean squared gradient."""
+    """Adagrad with one sum for each row, which suits large tables of embeddings.
+
+    g = g + λ·w
+    h = h + (the mean of g² along the row)
+    w = w - r/(1 + (t - 1)·lr_decay)·g/(√h + ε)
+    """
     numbers = adagrad(lr, lr_decay, weight_decay, eps=eps).keywords
     first = {"total": initial_accumulator_value}
     return Recipe(

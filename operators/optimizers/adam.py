@@ -6,25 +6,24 @@ from typing import Annotated
 from operators.optimizers.common import (
     Average,
     Betas,
+    Decoupled,
+    Eps,
+    LearningRate,
     Penalty,
     Shrinkage,
-    Size,
     Squares,
+    WeightDecay,
     penalised,
     shrunk,
 )
-from operators.updates.formulas import (
-    bias_correction,
-    denominator,
-    filled_share,
-    track_moments,
-)
-from opreg import Decay, Epsilon, Momentum, Rate, State, Tensor
+from operators.updates.formulas import bias_correction, denominator, filled_share, track_moments
+from opreg import Epsilon, Momentum, Rate, State, Tensor
 from opreg.kernel import maximum
 from opreg.rules.idle import Idle
 from opreg.rules.recipes import Keywords, Recipe, optimizer
 from opreg.rules.update import update_rule
 
+_AmsGrad = Annotated[bool, "Divides by the largest v so far, instead of the last."]
 _NAMES = {"mean": "exp_avg", "var": "exp_avg_sq", "peak": "max_exp_avg_sq"}
 
 
@@ -70,15 +69,21 @@ def _idle(
 
 @optimizer("Adam")
 def adam(
-    lr: Size = 1e-3,
+    lr: LearningRate = 1e-3,
     betas: Betas = (0.9, 0.999),
-    eps: Epsilon = 1e-8,
-    weight_decay: Decay = 0.0,
-    amsgrad: bool = False,
+    eps: Eps = 1e-8,
+    weight_decay: WeightDecay = 0.0,
+    amsgrad: _AmsGrad = False,
     *,
-    decoupled_weight_decay: bool = False,
+    decoupled_weight_decay: Decoupled = False,
 ) -> Recipe:
-    """Adam (Kingma and Ba, 2015). A sparse gradient updates the rows that it lists."""
+    """Divides the gradient's average by its root mean square (Kingma and Ba, 2015).
+
+    g = g + λ·w
+    m = β₁·m + (1 - β₁)·g
+    v = β₂·v + (1 - β₂)·g²
+    w = w - r·m/(1 - β₁ᵗ)/(√(v/(1 - β₂ᵗ)) + ε)
+    """
     decay = {"shrinkage": lr * weight_decay} if decoupled_weight_decay else {"wd": weight_decay}
 
     def numbers(step: int) -> Keywords:
@@ -96,21 +101,36 @@ def adam(
 
 @optimizer("AdamW", extends="Adam")
 def adamw(
-    lr: Size = 1e-3,
+    lr: LearningRate = 1e-3,
     betas: Betas = (0.9, 0.999),
-    eps: Epsilon = 1e-8,
-    weight_decay: Decay = 1e-2,
-    amsgrad: bool = False,
+    eps: Eps = 1e-8,
+    weight_decay: WeightDecay = 1e-2,
+    amsgrad: _AmsGrad = False,
 ) -> Recipe:
-    """Adam with weight decay that bypasses the moments (Loshchilov and Hutter, 2019)."""
+    """Adam with weight decay that bypasses the moments (Loshchilov and Hutter, 2019).
+
+    m = β₁·m + (1 - β₁)·g
+    v = β₂·v + (1 - β₂)·g²
+    w = (1 - r·λ)·w - r·m/(1 - β₁ᵗ)/(√(v/(1 - β₂ᵗ)) + ε)
+    """
     return adam(lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True)
 
 
 @optimizer("SparseAdam")
 def sparse_adam(
-    lr: Size = 1e-3, betas: Betas = (0.9, 0.999), eps: Epsilon = 1e-8, *, weight_decay: Decay = 0.0
+    lr: LearningRate = 1e-3,
+    betas: Betas = (0.9, 0.999),
+    eps: Eps = 1e-8,
+    *,
+    weight_decay: WeightDecay = 0.0,
 ) -> Recipe:
-    """Adam whose eps is added before bias correction. It takes dense gradients too."""
+    """Adam whose eps is added before bias correction. It takes dense gradients too.
+
+    g = g + λ·w
+    m = β₁·m + (1 - β₁)·g
+    v = β₂·v + (1 - β₂)·g²
+    w = w - r·√(1 - β₂ᵗ)/(1 - β₁ᵗ)·m/(√v + ε)
+    """
     plain = adam(lr, betas, eps, weight_decay)
     return Recipe(
         adam_rule, lambda step: {**plain.keywords(step), "epsilon": eps}, names=_NAMES, idle=_idle

@@ -4,7 +4,7 @@ import contextlib
 import math
 from typing import Annotated
 
-from opreg import Decay, State, Tensor
+from opreg import Decay, Momentum, State, Tensor
 from opreg.core.errors import OpregError, OpregValueError
 from opreg.core.parsers import Float, Optional, Parser, Tuple
 from opreg.kernel.tracer import Value
@@ -35,6 +35,7 @@ Betas = Annotated[
     items("two floats in [0, 1)", BELOW_ONE, BELOW_ONE),
     "The shares of their old values that the two averages keep: β₁ and β₂.",
 ]
+Kept = Annotated[Momentum, "The share of its old value that the average keeps: μ."]
 Decoupled = Annotated[bool, "Takes r·λ·w from the weight, instead of adding λ·w to the gradient."]
 
 Penalty = Annotated[Decay | None, "Weight decay that is added to the gradient."]

@@ -2,14 +2,9 @@
 
 from typing import Annotated
 
-from operators.optimizers.common import (
-    Betas,
-    Size,
-)
+from operators.optimizers.common import Betas, LearningRate, WeightDecay
 from operators.optimizers.signsgd import signsgd_update
-from operators.updates.formulas import (
-    moving_average,
-)
+from operators.updates.formulas import moving_average
 from opreg import Bound, Decay, Momentum, Rate, Rescale, State, Tensor, update_op
 from opreg.kernel import clip
 from opreg.rules.recipes import Recipe, optimizer
@@ -41,7 +36,18 @@ def lion_update(
 
 
 @optimizer("Lion")
-def lion(lr: Size = 1e-4, betas: Betas = (0.9, 0.99), weight_decay: Decay = 0.0) -> Recipe:
-    """Lion (Chen et al., 2023). The decay is decoupled."""
+def lion(
+    lr: LearningRate = 1e-4,
+    betas: Annotated[Betas, "The shares of m in the blend and in its own update: β₁ and β₂."] = (
+        0.9,
+        0.99,
+    ),
+    weight_decay: WeightDecay = 0.0,
+) -> Recipe:
+    """Steps by the sign of a blend of the gradient and its average (Chen et al., 2023).
+
+    w = (1 - r·λ)·w - r·sign(β₁·m + (1 - β₁)·g)
+    m = β₂·m + (1 - β₂)·g
+    """
     numbers = {"lr": lr, "beta1": betas[0], "beta2": betas[1], "wd": weight_decay}
     return Recipe(lion_update, numbers, names={"mom": "exp_avg"})

@@ -1,8 +1,20 @@
 """RMSprop (Tieleman and Hinton, 2012), centered or not (Graves, 2013)."""
 
-from operators.optimizers.common import Average, Buffer, Penalty, Size, Squares, penalised
+from typing import Annotated
+
+from operators.optimizers.common import (
+    Average,
+    Buffer,
+    Eps,
+    Kept,
+    LearningRate,
+    Penalty,
+    Squares,
+    WeightDecay,
+    penalised,
+)
 from operators.updates.formulas import denominator, momentum_step, moving_average, variance
-from opreg import Decay, Epsilon, Momentum, Rate, Tensor
+from opreg import Epsilon, Momentum, Rate, Tensor
 from opreg.rules.idle import Idle
 from opreg.rules.recipes import Recipe, optimizer
 from opreg.rules.update import update_rule
@@ -36,14 +48,20 @@ def rmsprop_rule(
 
 @optimizer("RMSprop")
 def rmsprop(
-    lr: Size = 1e-2,
-    alpha: Momentum = 0.99,
-    eps: Epsilon = 1e-8,
-    weight_decay: Decay = 0.0,
-    momentum: Momentum = 0.0,
-    centered: bool = False,
+    lr: LearningRate = 1e-2,
+    alpha: Annotated[Momentum, "The share of its old value that v keeps: β."] = 0.99,
+    eps: Eps = 1e-8,
+    weight_decay: WeightDecay = 0.0,
+    momentum: Kept = 0.0,
+    centered: Annotated[bool, "Puts v - a² for v, where a = β·a + (1 - β)·g."] = False,
 ) -> Recipe:
-    """RMSprop (Tieleman and Hinton, 2012), with eps outside the square root."""
+    """Divides the gradient by its recent root mean square (Tieleman and Hinton, 2012).
+
+    g = g + λ·w
+    v = β·v + (1 - β)·g²
+    m = μ·m + g/(√v + ε)
+    w = w - r·m
+    """
     kept = {"square_avg": alpha} | ({"grad_avg": alpha} if centered else {})
     idle = Idle(kept)
     if momentum:

@@ -4,15 +4,15 @@ from typing import Annotated
 
 from operators.optimizers.common import (
     Buffer,
+    Kept,
+    LearningRate,
     Penalty,
-    Size,
+    WeightDecay,
     penalised,
 )
-from operators.updates.formulas import (
-    momentum_step,
-)
+from operators.updates.formulas import momentum_step
 from operators.updates.sgd import sgd_update
-from opreg import Decay, Momentum, Rate, Tensor, update_op
+from opreg import Momentum, Rate, Tensor, update_op
 from opreg.core.errors import OpregValueError
 from opreg.rules.idle import Idle
 from opreg.rules.recipes import Keywords, Recipe, optimizer
@@ -49,15 +49,20 @@ def _idle(
 
 @optimizer("SGD")
 def sgd(
-    lr: Size = 1e-3,
-    momentum: Momentum = 0.0,
-    dampening: Momentum = 0.0,
-    weight_decay: Decay = 0.0,
-    nesterov: bool = False,
+    lr: LearningRate = 1e-3,
+    momentum: Kept = 0.0,
+    dampening: Annotated[Momentum, "The share of the gradient that m leaves out."] = 0.0,
+    weight_decay: WeightDecay = 0.0,
+    nesterov: Annotated[bool, "Steps by g + μ·m instead of m."] = False,
     *,
-    lazy_update: bool = False,
+    lazy_update: Annotated[bool, "Momentum moves only the rows that a sparse g lists."] = False,
 ) -> Recipe:
-    """Gradient descent. Momentum moves rows that a sparse gradient lacks, unless lazy_update."""
+    """Gradient descent, with or without momentum.
+
+    g = g + λ·w
+    m = μ·m + (1 - dampening)·g, and at first m = g
+    w = w - r·m
+    """
     if nesterov and (dampening or not momentum):
         raise OpregValueError("nesterov needs a momentum above 0 and a dampening of 0")
     if not momentum:

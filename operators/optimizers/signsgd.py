@@ -2,9 +2,7 @@
 
 from typing import Annotated
 
-from operators.optimizers.common import (
-    Size,
-)
+from operators.optimizers.common import LearningRate, WeightDecay
 from opreg import Bound, Decay, Rate, Rescale, Tensor, update_op
 from opreg.kernel import sign
 from opreg.rules.idle import Idle
@@ -31,7 +29,10 @@ def signsgd_update(
 
 
 @optimizer("SignSGD")
-def signsgd(lr: Size = 1e-2, weight_decay: Decay = 0.0) -> Recipe:
-    """Moves each weight by lr against its gradient's sign. The decay is decoupled."""
+def signsgd(lr: LearningRate = 1e-2, weight_decay: WeightDecay = 0.0) -> Recipe:
+    """Steps by the sign of the gradient (Bernstein et al., 2018).
+
+    w = (1 - r·λ)·w - r·sign(g)
+    """
     numbers = {"lr": lr, "wd": weight_decay}
     return Recipe(signsgd_update, numbers, idle=lambda lr, wd: Idle(scale=1 - lr * wd))

@@ -2,12 +2,8 @@
 
 from typing import Annotated
 
-from operators.optimizers.common import (
-    Size,
-)
-from operators.updates.formulas import (
-    moving_average,
-)
+from operators.optimizers.common import Decoupled, Kept, LearningRate, WeightDecay
+from operators.updates.formulas import moving_average
 from opreg import Bound, Decay, Momentum, Rate, Rescale, State, Tensor, update_op
 from opreg.kernel import clip, sign
 from opreg.rules.recipes import Recipe, Vote, optimizer
@@ -48,13 +44,18 @@ def _ballot(weight: Tensor, grad: Tensor, mom: State, *, momentum: Momentum, wd:
 
 @optimizer("Signum")
 def signum(
-    lr: Size = 1e-2,
-    momentum: Momentum = 0.9,
-    weight_decay: Decay = 0.0,
+    lr: LearningRate = 1e-2,
+    momentum: Kept = 0.9,
+    weight_decay: WeightDecay = 0.0,
     *,
-    decoupled_weight_decay: bool = False,
+    decoupled_weight_decay: Decoupled = False,
 ) -> Recipe:
-    """Moves each weight by lr along the sign of its momentum (Bernstein et al., 2018)."""
+    """Steps by the sign of the gradient's average (Bernstein et al., 2018).
+
+    g = g + λ·w
+    m = μ·m - (1 - μ)·g
+    w = w + r·sign(m)
+    """
     wd, wd_lh = (0.0, weight_decay) if decoupled_weight_decay else (weight_decay, 0.0)
     before, after = {"momentum": momentum, "wd": wd}, {"lr": lr, "wd_lh": wd_lh}
     names = {"mom": "momentum_buffer"}

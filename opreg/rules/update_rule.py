@@ -86,6 +86,16 @@ class UpdateRule:
     def infer_storage(self, params: Params, stypes: Sequence[str]) -> list[str] | None:
         """The sparse kernel needs a sparse gradient. The weight and states may be row_sparse."""
         layouts = self._layouts(params, len(stypes))
+        found = self._sparse_outputs(layouts, stypes)
+        for each, stype in zip(layouts, stypes, strict=False):
+            if found is None and each.initial and stype != "default":
+                raise OpregTypeError(
+                    f"{each.name} does not start at zero, so it can be {stype} only in a sparse "
+                    "update; make it dense, or give a row_sparse gradient"
+                )
+        return found
+
+    def _sparse_outputs(self, layouts: list[Layout], stypes: Sequence[str]) -> list[str] | None:
         if len(self.inputs) <= GRADIENT or self.inputs[GRADIENT].input.mutated:
             return None
         for at, (each, stype) in enumerate(zip(layouts, stypes, strict=False)):

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from opreg.core.annotations import Array
 from opreg.core.params import Params
-from opreg.device.context import CPU
+from opreg.device.context import CPU, activated, array_module
 from opreg.kernel.backends import executable_for
 from opreg.kernel.expression import Axes, Level
 from opreg.kernel.program import TILE, Launch, Reach, tiles_in
@@ -94,6 +95,29 @@ class _SparseUpdate(DenseUpdate):
 
         return on_a_copy
 
+    def _begin(self, inputs: Sequence[Any], listed: Dense | None) -> None:
+        """Gives row_sparse states the first values of the rows that they lack, or of all such."""
+        weight, ctx = inputs[WEIGHT], self.call.ctx
+        for at, initial in self._beginning:
+            with activated(ctx):
+                rows = listed.array if listed else array_module(ctx).arange(weight.spec.shape[0])
+                if len(rows := rows[inputs[at].find(rows)[1] < 0]):
+                    values, places = inputs[at].placed(Dense.adopt(rows))
+                    values.array[places.array] = (
+                        _rows_of(weight, rows) if initial == "weight" else initial
+                    )
+
+    @functools.cached_property
+    def _beginning(self) -> list[tuple[int, float | str]]:
+        """The places of those states, and their first values."""
+        layouts = enumerate(self.call.op.rule.present(self.call.params))
+        sparse = [spec.stype == "row_sparse" for spec in self.call.inputs]
+        return [(at, each.initial) for at, each in layouts if each.initial and sparse[at]]
+
+
+def _rows_of(weight: Dense | RowSparse, rows: Array) -> Array:
+    return weight.take(rows) if isinstance(weight, RowSparse) else weight.array[rows]
+
 
 class ListedRowsUpdate(_SparseUpdate):
     """Acts as if the rows that the gradient lists were the whole parameter."""
@@ -113,6 +137,7 @@ class ListedRowsUpdate(_SparseUpdate):
             groups = gradient.padded if self._takes_padding else gradient.groups
         rows, arrays[GRADIENT] = (groups or gradient).rows, gradient.values
         indexes = [rows] * len(arrays)
+        self._begin(inputs, rows)
         for at, each in enumerate(arrays):
             if isinstance(each, RowSparse):
                 arrays[at], indexes[at] = each.placed(rows)
@@ -135,6 +160,7 @@ class EveryRowUpdate(_SparseUpdate):
         if isinstance(gradient, RowSlices) and self.call.ctx is CPU:
             gradient = gradient.summed()
         arrays[GRADIENT] = gradient.values
+        self._begin(inputs, None)
         arrays = [each.filled() if isinstance(each, RowSparse) else each for each in arrays]
         operands = Operands(arrays, gradient.spec.shape)
         launches = _InBlocks(params, operands, self.call.ctx, self.stacked, part)

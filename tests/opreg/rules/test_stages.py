@@ -231,3 +231,31 @@ def test_lamb_serves_from_rule_with_the_common_options():
         options = {"maximize": True, "max_grad_norm": 1, "skip_nonfinite": True}
         nd.optim.from_rule("lamb_update")([weight], lr=0.1, wd=0.0, **options).step()
         assert_allclose(weight.asnumpy(), 1.1, 1e-5)
+
+
+@update_rule(lazy_rows=True)
+def _anchored_update(
+    weight: Tensor,
+    grad: Tensor,
+    average: Annotated[State, Initial("weight")],
+    seen: Annotated[RowState, Initial(3)],
+) -> Tensor:
+    seen += k.row_sum(grad * grad)
+    average += (weight - grad - average) / seen
+    return weight - grad + average / seen
+
+
+@pytest.mark.parametrize("lazy", [True, False])
+@pytest.mark.parametrize("stype", ["row_sparse", "default"])
+def test_a_row_that_a_sparse_state_lacks_starts_from_its_first_value(stype, lazy, recwarn):
+    first, update = nd.array(normal(0, 6, 3)), function_of(_anchored_update.op)
+    dense = first.copy(), first.copy(), nd.full(6, 3)
+    sparse = first.tostype(stype), *(nd.sparse.zeros("row_sparse", s) for s in [(6, 3), (6,)])
+    for step, rows in enumerate([[4], [1, 4], [0, 1, 5], [2, 3]]):
+        grad = nd.sparse.row_sparse_array((normal(step, len(rows), 3), rows), (6, 3), dtype="f4")
+        update(dense[0], grad, *dense[1:], out=dense[0], lazy_update=lazy and stype != "default")
+        update(sparse[0], grad, *sparse[1:], out=sparse[0], lazy_update=lazy)
+    for found, expected in zip(sparse, dense, strict=True):
+        assert_allclose(found.asnumpy(), expected.asnumpy(), rtol=1e-6)
+    with pytest.raises(opreg.OpregError, match="average does not start at zero"):
+        update(first, first, *sparse[1:])
