@@ -2,16 +2,25 @@
 
 import inspect
 import json
+import logging
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from nd.files import load
 from nd.ndarray import NDArray
-from opreg.core.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean
+from opreg.core.errors import (
+    OpregAssertionError,
+    OpregError,
+    OpregTypeError,
+    OpregValueError,
+    did_you_mean,
+)
+from opreg.core.files import PathLike
 from opreg.core.parsers import Choice, Float
 from opreg.device.context import CPU
 from opreg.device.randomness import generator
@@ -21,6 +30,7 @@ __all__ = [
     "Constant",
     "InitDesc",
     "Initializer",
+    "Load",
     "MSRAPrelu",
     "Mixed",
     "Normal",
@@ -249,3 +259,34 @@ class Mixed:
             if pattern.match(name):
                 return initializer(name, arr)
         raise OpregValueError(f"no pattern matches {name!r}; end the list with '.*'")
+
+
+class Load:
+    """Takes parameters by name from a .params file or a dict, and others from default_init.
+
+    For fine-tuning: `module.init_params(Load("net-0010.params", Xavier()))`.
+    """
+
+    def __init__(
+        self,
+        param: PathLike | Mapping[str, NDArray],
+        default_init: Callable[[str, NDArray], None] | None = None,
+        verbose: bool = False,
+    ) -> None:
+        arrays = param if isinstance(param, Mapping) else load(param)
+        if not isinstance(arrays, Mapping):
+            raise OpregValueError(f"{param}: its arrays have no names")
+        self.param = {re.sub("^(arg|aux):", "", name): array for name, array in arrays.items()}
+        self.default_init, self.verbose = default_init, verbose
+
+    def __call__(self, name: str, arr: NDArray) -> None:
+        if (found := self.param.get(name)) is not None:
+            if found.shape != arr.shape:
+                raise OpregAssertionError(f"{name} has shape {arr.shape}, not {found.shape}")
+            found.copyto(arr)
+        elif self.default_init:
+            self.default_init(name, arr)
+        else:
+            raise OpregAssertionError(f"there is no value for {name}, and no default_init")
+        if self.verbose:
+            logging.info("Initialized %s by %s", name, "default" if found is None else "loading")

@@ -18,12 +18,16 @@ _PATTERNS = """
     contrib_ctc_loss contrib_dgl_* contrib_div_sqrt_dim contrib_edge_id contrib_fft contrib_ifft
     contrib_gradientmultiplier contrib_hawkesll contrib_index_array contrib_index_copy
     contrib_interleaved_matmul_* contrib_*quantize* contrib_round_ste contrib_sign_ste
+    contrib_cond contrib_foreach contrib_while_loop grad_add zeros_without_dtype imdecode
+    onehot_encode
 """
+_ELSEWHERE = {
+    "Custom": "Custom exists once mx.operator.register has been given a class",
+    "reset_arrays": "reset_arrays has no result, so it is only a function of nd",
+}
 
 
 def why_absent(name: str) -> str:
     """What to say of a name that no op has; nothing, unless MXNet has such an op."""
-    if name == "Custom":
-        return "Custom exists once mx.operator.register has been given a class"
     known = any(fnmatch.fnmatchcase(name.lstrip("_"), each) for each in _PATTERNS.split())
-    return "MXNet has that op, but opreg does not implement it" * known
+    return _ELSEWHERE.get(name, "MXNet has that op, but opreg does not implement it" * known)

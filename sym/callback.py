@@ -1,6 +1,7 @@
 """What `Module.fit` can call after a batch or an epoch, as MXNet's `mx.callback` has it."""
 
 import logging
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from sym.symbol import Symbol
 
 __all__ = [
     "LogValidationMetricsCallback",
+    "ProgressBar",
     "Speedometer",
     "do_checkpoint",
     "log_train_metric",
@@ -69,6 +71,19 @@ class LogValidationMetricsCallback:
     def __call__(self, param: BatchEndParam) -> None:
         for score in _scores(param):
             logging.info("Epoch[%d] Validation-%s=%f", param.epoch, *score)
+
+
+@dataclass
+class ProgressBar:
+    """Logs a bar of `length` characters for an epoch of `total` batches, after each of them."""
+
+    total: int
+    length: int = 80
+
+    def __call__(self, param: BatchEndParam) -> None:
+        done = param.nbatch / self.total
+        bar = ("=" * round(self.length * done)).ljust(self.length, "-")
+        logging.info("[%s] %d%%\r", bar, math.ceil(100 * done))
 
 
 @dataclass

@@ -48,6 +48,7 @@ class DataBatch:
     index: Any = None
     provide_data: Sequence[DataDesc] | None = None
     provide_label: Sequence[DataDesc] | None = None
+    bucket_key: object = None
 
     def __post_init__(self) -> None:
         for name, arrays in (("data", self.data), ("label", self.label)):

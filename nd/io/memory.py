@@ -1,5 +1,6 @@
 """Batches from arrays in memory."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -49,6 +50,16 @@ class NDArrayIter(BatchIter):
         )
         self._shuffle, self._order, self._cursor = shuffle, np.arange(0), 0
         self.reset()
+
+    @functools.cached_property
+    def data(self) -> list[tuple[str, NDArray]]:
+        """The name of each array of data, and a copy of all its items."""
+        return [(name, array(table, CPU, table.dtype)) for name, table in self._data.items()]
+
+    @functools.cached_property
+    def label(self) -> list[tuple[str, NDArray]]:
+        """As data, for the labels."""
+        return [(name, array(table, CPU, table.dtype)) for name, table in self._label.items()]
 
     def reset(self) -> None:
         order, rest = np.arange(self.num_data), self._order[self._cursor :]

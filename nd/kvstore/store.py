@@ -3,7 +3,7 @@
 import collections
 import numbers
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from nd import op
 from nd.kvstore.mpi import mpi_world
@@ -29,6 +29,14 @@ Key: TypeAlias = int | str
 _TYPES = Choice("local", "device", "dist_sync", "dist_device_sync", "auto")
 
 
+class Lender(NamedTuple):
+    """Arrays that a Module keeps itself, and that can be pulled from its store by name."""
+
+    arrays: Callable[[], Mapping[str, NDArray]]
+    keep_rows: Callable[[str, NDArray], None]
+    """Takes the ids of a pull into the lent array itself, which must not lose its other rows."""
+
+
 class KVStore:
     """Arrays by key, an int or a name, that all ranks sum into and read from.
 
@@ -46,6 +54,7 @@ class KVStore:
         self._values: dict[Key, NDArray] = {}
         self._updater: Callable[[Key, NDArray, NDArray], None] | None = None
         self._votes: collections.Counter[Key] | None = None
+        self._lender = Lender(dict, lambda name, ids: None)
 
     @property
     def local_rank(self) -> int:
@@ -73,7 +82,7 @@ class KVStore:
     def push(self, key: Any, value: Any, priority: int = 0) -> None:
         """Sums the values of all ranks, then stores the sum or, with an optimizer, steps by it."""
         with self._world.agreed("push") as facts:
-            sums = {each: _summed(arrays) for each, arrays in self._matched(key, value)}
+            sums = {each: _summed(arrays) for each, arrays in _matched(self._values, key, value)}
             facts += self._facts_about(sums)
             facts.append("an optimizer" if self._updater else "no optimizer")
         self._combine(sums)
@@ -107,12 +116,13 @@ class KVStore:
         self, key: Any, out: Any = None, priority: int = 0, ignore_sparse: bool = True
     ) -> None:
         """Copies the stored values to out. As in MXNet, a sparse out needs ignore_sparse=False."""
-        for each, targets in list(self._matched(key, out)):
+        values = self._pullable()
+        for each, targets in list(_matched(values, key, out)):
             for target in targets:
                 if ignore_sparse and target.spec.stype != "default":
                     warn(f"pull skips the sparse out of key {each!r}; use row_sparse_pull")
                 else:
-                    self._values[each].copyto(wrap(target))
+                    values[each].copyto(wrap(target))
 
     def pushpull(self, key: Any, value: Any, out: Any = None, priority: int = 0) -> None:
         """push, then pull into out or else into value."""
@@ -128,26 +138,26 @@ class KVStore:
         self, key: Any, out: Any = None, priority: int = 0, row_ids: Any = None
     ) -> None:
         """Makes each out hold just the rows in row_ids, which is one array or one for each out."""
-        pairs = [(each, target) for each, targets in self._matched(key, out) for target in targets]
+        values = self._pullable()
+        pairs = [(each, t) for each, targets in _matched(values, key, out) for t in targets]
         if isinstance(row_ids, NDArray):
-            lists = [storage_of(row_ids)] * len(pairs)
+            lists = [storage_of(row_ids)]
         else:
             lists = [ids for group in _grouped(key, row_ids).values() for ids in group]
+        lists *= len(pairs) if len(lists) == 1 else 1
         if len(lists) != len(pairs) or any(t.spec.stype != "row_sparse" for _, t in pairs):
             raise OpregValueError("row_sparse_pull needs row_sparse outs, and row_ids for each")
         for (each, target), ids in zip(pairs, lists, strict=True):
-            stored = self._values[each]
-            op._sparse_retain(stored, wrap(ids).as_in_context(stored.context)).copyto(wrap(target))
+            stored = values[each]
+            rows = wrap(ids).as_in_context(stored.context)
+            if target is storage_of(stored):
+                self._lender.keep_rows(str(each), rows)
+            else:
+                op._sparse_retain(stored, rows).copyto(wrap(target))
 
-    def _matched(self, key: Any, value: Any) -> Iterator[tuple[Key, list[Storage]]]:
-        """As _grouped, for known keys and arrays that are like their values."""
-        for each, arrays in _grouped(key, value).items():
-            if each not in self._values:
-                hint = did_you_mean(str(each), [k for k in self._values if isinstance(k, str)])
-                raise OpregKeyError(f"key {each!r} has not been given to init{hint}")
-            for array in arrays:
-                check_alike(f"key {each!r}", storage_of(self._values[each]).spec, array.spec)
-            yield each, arrays
+    def _pullable(self) -> Mapping[Key, NDArray]:
+        lent: dict[Any, NDArray] = dict(self._lender.arrays())
+        return collections.ChainMap(self._values, lent)
 
     def set_optimizer(self, optimizer: Optimizer) -> None:
         """From now on a push updates the stored value, with the sum as its gradient."""
@@ -202,6 +212,11 @@ def world_of(kvstore: KVStore) -> World:
     return kvstore._world
 
 
+def lend(kvstore: KVStore, lender: Lender) -> None:
+    """Replaces the store's lender. A key that is given to init hides an array of that name."""
+    kvstore._lender = lender
+
+
 def take_from_rank_0(kvstore: KVStore, action: str, arrays: Mapping[str, NDArray]) -> None:
     """Like a broadcast into the arrays themselves, which leaves no copy in the store."""
     with kvstore._world.agreed(action) as facts:
@@ -231,6 +246,19 @@ def _grouped(key: Any, value: Any) -> dict[Key, list[Storage]]:
         name = str(each) if isinstance(each, str) else int(each)
         groups.setdefault(name, []).extend(map(storage_of, listed))
     return groups
+
+
+def _matched(
+    values: Mapping[Key, NDArray], key: Any, value: Any
+) -> Iterator[tuple[Key, list[Storage]]]:
+    """As _grouped, for known keys and arrays that are like their values."""
+    for each, arrays in _grouped(key, value).items():
+        if each not in values:
+            hint = did_you_mean(str(each), [k for k in values if isinstance(k, str)])
+            raise OpregKeyError(f"key {each!r} has not been given to init{hint}")
+        for array in arrays:
+            check_alike(f"key {each!r}", storage_of(values[each]).spec, array.spec)
+        yield each, arrays
 
 
 def _summed(arrays: list[Storage]) -> Storage:

@@ -124,15 +124,15 @@ def alias(*names: str) -> Callable[[_Class], _Class]:
     return decorate
 
 
-def create(metric: Any, **options: Any) -> EvalMetric:
+def create(metric: Any, *args: Any, **options: Any) -> EvalMetric:
     """A metric from its name, its get_config() or the JSON of that, a function, or a list of these.
 
-    The options go to the class: `create("top_k_accuracy", top_k=5)`.
+    Further arguments go to the class: `create("top_k_accuracy", top_k=5)`.
     """
-    if isinstance(metric, EvalMetric) and not options:
+    if isinstance(metric, EvalMetric) and not (args or options):
         return metric
     if isinstance(metric, list | tuple):
-        return CompositeEvalMetric(create(each, **options) for each in metric)
+        return CompositeEvalMetric(create(each, *args, **options) for each in metric)
     if isinstance(metric, str) and metric.startswith("{"):
         try:
             metric = json.loads(metric)
@@ -141,14 +141,14 @@ def create(metric: Any, **options: Any) -> EvalMetric:
     if isinstance(metric, Mapping) and "metric" in metric:
         return create(**{**metric, **options})
     if callable(metric) and not isinstance(metric, type):
-        return CustomMetric(metric, **options)
+        return CustomMetric(metric, *args, **options)
     if not isinstance(metric, str):
         raise OpregTypeError(
             f"expected a metric's name, a function, or an EvalMetric alone, not {metric!r:.80}"
         )
     if metric.lower() not in _classes:
         raise OpregAssertionError(f"there is no metric {metric!r}{did_you_mean(metric, _classes)}")
-    return _classes[metric.lower()](**options)
+    return _classes[metric.lower()](*args, **options)
 
 
 @alias("composite")

@@ -143,10 +143,12 @@ def _picks(xp: Any, index: Array, shape: Shape, axis: int, mode: str) -> tuple[A
 
 
 def _pick_shape(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shapes, Shapes]:
-    """The index may keep the axis or drop it, so data alone tells the result."""
+    """The index may keep the axis or drop it. If nothing tells which, it drops it."""
     data, index = inputs
     if data is None or (is_known(data) and is_known(index)):
         return output_shape(_picked_shape)(params, inputs, outputs)
+    if index is None:
+        inputs = [data, resized(data, params.axis) or (1,)]
     return inputs, [resized(data, params.axis, *[1] * params.keepdims) or (1,)]
 
 

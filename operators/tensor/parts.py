@@ -166,10 +166,6 @@ def _ranges(params: Params, size: int | None) -> list[tuple[int | None, int | No
 
 
 def _uneven_shapes(params: Params, whole: PartialShape) -> list[PartialShape]:
-    if params.sections:
-        return [
-            _part_shape(Params({**params, "num_outputs": params.sections}), whole)
-        ] * params.sections
     size = whole[axis_in(params.axis, len(whole))]
     sizes = [size and len(range(size)[slice(*bounds)]) for bounds in _ranges(params, size)]
     if not params.squeeze_axis:
@@ -177,6 +173,15 @@ def _uneven_shapes(params: Params, whole: PartialShape) -> list[PartialShape]:
     if set(sizes) - {1, None}:
         raise OpregValueError(f"only parts of size 1 can be squeezed, not those of sizes {sizes}")
     return [resized(whole, params.axis) or (1,)] * len(sizes)
+
+
+def _split_v2_shape(params: Params, inputs: Shapes, parts: Shapes) -> tuple[Shapes, Shapes]:
+    if params.sections:
+        return _split_shape(Params({**params, "num_outputs": params.sections}), inputs, parts)
+    if not params.squeeze_axis:  # The other axes are those of any part.
+        others = [resized(part, params.axis, None) for part in parts if part is not None]
+        inputs = [common_shape([*inputs, *others])]
+    return output_shape(_uneven_shapes, partial=True)(params, inputs, parts)
 
 
 def _uneven_gradient(forward: Forward, *grads: Any) -> list[Any]:
@@ -200,7 +205,7 @@ def _check_cuts(params: Params) -> None:
 @array_op(
     outputs=lambda params: numbered(params.sections or len(params.indices)),
     check=_check_cuts,
-    infer_shape=output_shape(_uneven_shapes, partial=True),
+    infer_shape=_split_v2_shape,
     gradient=_uneven_gradient,
 )
 def _split_v2(

@@ -11,6 +11,7 @@ import numpy as np
 
 from opreg.core.errors import OpregTypeError, OpregValueError
 from opreg.device.gpus import cuda_device, load_cupy
+from opreg.device.gpus import num_gpus as num_gpus  # MXNet has it in mx.context too.
 
 
 class _WithDefault(type):

@@ -144,6 +144,8 @@ def _make_plan(op: Op, params: Params, inputs: Sequence[Spec], default: Context)
         raise OpregValueError(f"{op.name}: the shape of the output cannot be inferred")
 
     stypes = op.infer_storage(params, [spec.stype for spec in inputs])
+    if any(s == "csr" and len(shape) != 2 for s, shape in zip(stypes or (), shapes, strict=False)):
+        stypes = None  # The rule sees no shapes, and only a matrix can be csr.
     storage = "dense" if stypes is None else "sparse"
     densified = [
         at

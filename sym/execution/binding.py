@@ -11,7 +11,7 @@ from opreg.core.dtypes import FLOAT32, as_dtype
 from opreg.core.errors import OpregError, OpregTypeError, OpregValueError
 from opreg.core.graph import walk
 from opreg.core.inference import SHAPE, TYPE
-from opreg.core.parsers import Choice
+from opreg.core.parsers import Choice, parsed
 from opreg.device.context import CPU, Context, as_context
 from opreg.runtime.staging import REQUESTS
 from opreg.storage import spec_of, zeros
@@ -68,7 +68,8 @@ def simple_executor(
     optimize: bool,
 ) -> Executor:
     nodes, ctx = runnable(heads._heads), as_context(ctx)
-    shapes = Knowledge(SHAPE, nodes, {k: partial_shape(v) for k, v in given_shapes.items()})
+    given = {k: parsed(f"the shape of {k}", partial_shape, v) for k, v in given_shapes.items()}
+    shapes = Knowledge(SHAPE, nodes, given)
     if unknown := shapes.unknown():
         raise OpregValueError(f"simple_bind: these shapes are still unknown: {listed(unknown)}")
     types = Knowledge(TYPE, nodes, {name: as_dtype(dtype) for name, dtype in given_types.items()})

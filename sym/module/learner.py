@@ -8,14 +8,9 @@ from typing import Any, Self
 import nd
 from nd import NDArray
 from nd.io import DataBatch
-from nd.kvstore.store import KVStore, combine, take_from_rank_0, world_of
+from nd.kvstore.store import KVStore, Lender, combine, lend, take_from_rank_0, world_of
 from nd.optimizer import Optimizer, Updater
-from opreg.core.errors import (
-    OpregAssertionError,
-    OpregTypeError,
-    OpregValueError,
-    warn,
-)
+from opreg.core.errors import OpregAssertionError, OpregTypeError, OpregValueError, warn
 from opreg.core.files import PathLike, naming, reading, replacing
 from sym import model
 from sym.graph.inference import check_names
@@ -106,6 +101,7 @@ class Learner(Network):
         sizes = [d.shape[max(0, d.get_batch_axis(d.layout))] for d in self.data_shapes]
         items = int(world_of(store).counts_of(sizes[0] if sizes else 1).sum())
         names = dict(enumerate(self._param_names))
+        self._indices = {name: at for at, name in names.items()}
         asked = optimizer, copy.copy(optimizer_params)
         if not isinstance(optimizer, Optimizer):
             options = {"rescale_grad": 1 / items, **dict(optimizer_params or ())}
@@ -120,8 +116,24 @@ class Learner(Network):
         if self._states_path:
             _restore(updater, self._states_path)
         self._updater, self._states_path = updater, None
+        self._optimizer = optimizer  # MXNet's scripts read the rate from it.
+        if store is kvstore:
+            lend(store, Lender(lambda: self._replicas.params[0], self._keep_rows))
         choices = ("local", None, kvstore), (("sgd", DEFAULT_OPTIONS), asked)
         self._unchanged = list(itertools.product(*choices))
+
+    def borrow_optimizer(self, shared_module: "Learner") -> None:
+        """Steps with another Module's optimizer and its states, which go by the same names."""
+        self._ready()
+        updater = shared_module._optimizing()
+        check_names(self._param_names, shared_module._param_names)
+        self._updater, self._optimizer = updater, updater.optimizer
+        for name in ("_store", "_pulls", "_indices", "_unchanged"):
+            setattr(self, name, getattr(shared_module, name))
+
+    def _follow(self, shared_module: Network) -> None:
+        if isinstance(shared_module, Learner) and shared_module.optimizer_initialized:
+            self.borrow_optimizer(shared_module)
 
     def _take_from_rank_0(self) -> None:
         if self._store:
@@ -141,25 +153,27 @@ class Learner(Network):
             raise OpregTypeError("sparse_row_id_fn must give a dict of row ids by parameter name")
         check_names(wanted, params)
         self._pulled = {
-            name: nd.sparse.retain(params[name], joined(_flat(ids, params[name])))
+            name: _flat(ids, params[name])
             for name, ids in wanted.items()
             if params[name].stype == "row_sparse"
         }
+
+    def _keep_rows(self, name: str, ids: NDArray) -> None:
+        self._pulled[name] = _flat(ids, self._replicas.params[0][name])
 
     def update(self) -> None:
         """Updates each parameter that has a gradient."""
         grads, params = self._ready().grads, self._replicas.params[0]
         if self._store:
             combine(self._store, "update", grads)
-        trained = [at for at, name in enumerate(params) if name in grads]
-        self._pulled = {}  # They would be out of date.
-        self._optimizing()(trained, list(grads.values()), [params[name] for name in grads])
+        updater = self._optimizing()
+        updater([self._indices[n] for n in grads], [*grads.values()], [params[n] for n in grads])
 
 
-def _flat(ids: NDArray | Sequence[NDArray], param: NDArray) -> list[NDArray]:
-    """The ids may come as a list by device."""
+def _flat(ids: NDArray | Sequence[NDArray], param: NDArray) -> NDArray:
+    """A copy of the ids, which may come as a list by device."""
     parts = ids if isinstance(ids, list | tuple) else [ids]
-    return [nd.array(part, param.context, "int64").reshape(-1) for part in parts]
+    return joined([nd.array(part, param.context, "int64").reshape(-1) for part in parts])
 
 
 def _read_states(path: PathLike) -> bytes:

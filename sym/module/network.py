@@ -22,7 +22,7 @@ from sym.execution.executor import Executor
 from sym.graph.inference import listed
 from sym.model import Arrays
 from sym.module.inputs import checked_names, descriptions, fed, input_types
-from sym.module.replicas import Replicas, Sharing, joined, standing_in
+from sym.module.replicas import ExecutorGroup, Replicas, Sharing, joined, standing_in
 from sym.symbol import Symbol
 
 DEFAULT_INITIALIZER = Uniform(0.01)
@@ -43,10 +43,9 @@ class Network:
         label_names: Sequence[str] | None = (_DEFAULT_LABEL,),
         logger: Any = logging,
         context: Any = None,
-        *,
+        work_load_list: Sequence[float] | None = None,
         fixed_param_names: Sequence[str] | None = None,
         state_names: Sequence[str] | None = None,
-        work_load_list: Sequence[float] | None = None,
     ) -> None:
         if not isinstance(symbol, Symbol):
             raise OpregTypeError(f"a Module needs a Symbol, not {type(symbol).__name__}")
@@ -79,8 +78,8 @@ class Network:
         self._bound: list[Replicas] = []  # the latest is last
         self._loaded: tuple[Arrays, Arrays] | None = None
         self._labelled = False
-        self._pulled: Arrays = {}  # by prepare(), for the coming batch
-        self._standing: Arrays = {}  # for the last one
+        self._pulled: Arrays = {}  # the ids of the rows that the coming batch needs
+        self._standing: Arrays = {}  # the rows that the last one saw
 
     @property
     def _replicas(self) -> Replicas:
@@ -98,6 +97,11 @@ class Network:
         """MXNet's tutorial on prediction passes this to bind(), and many scripts copy that."""
         return self.label_shapes
 
+    @property
+    def _exec_group(self) -> ExecutorGroup:
+        """MXNet's scripts reach in here to clip gradients and to pull rows."""
+        return self._replicas.group()
+
     def bind(
         self,
         data_shapes: Sequence[Any],
@@ -105,10 +109,13 @@ class Network:
         for_training: bool = True,
         inputs_need_grad: bool = False,
         force_rebind: bool = False,
-        *,
+        shared_module: "Network | None" = None,
         grad_req: str | Mapping[str, str] = "write",
     ) -> None:
-        """Makes the arrays, from a DataDesc or (name, shape) for each input. Parameters stay."""
+        """Makes the arrays, from a DataDesc or (name, shape) for each input. Parameters stay.
+
+        With a shared_module, the parameters, auxiliary states and optimizer are that Module's own.
+        """
         if self.binded and not force_rebind:
             warn("the Module is bound already; pass force_rebind=True to bind it again")
             return
@@ -123,14 +130,30 @@ class Network:
             requests.update(grad_req)
         inputs, requests = data + labels, requests if for_training else {}
         types = input_types(self.symbol, inputs, self._param_names)
+        shared = {} if shared_module is None else self._arrays_of(shared_module)
         replicas = Replicas.bound(
-            self.symbol, self._sharing, inputs, self._param_names, requests, types
+            self.symbol, self._sharing, inputs, self._param_names, requests, types, shared
         )
-        if self.params_initialized:
+        if self.params_initialized and shared_module is None:
             self._fill(replicas, None, *self.get_params(), False, False)
         self._bound, self._loaded, self._pulled = [replicas], None, {}
         self.data_shapes, self.label_shapes = data, labels
         self.binded, self.for_training, self.inputs_need_grad = True, for_training, inputs_need_grad
+        if shared_module is not None:
+            self.params_initialized = True
+            self._follow(shared_module)
+
+    def _arrays_of(self, other: "Network") -> Arrays:
+        if not isinstance(other, Network):
+            raise OpregAssertionError(f"shared_module must be a Module, not {type(other).__name__}")
+        args, aux = other._ready().params
+        names, arrays = self._param_names + self.symbol.list_auxiliary_states(), args | aux
+        if missing := [name for name in names if name not in arrays]:
+            raise OpregValueError(f"shared_module has no parameter {listed(missing)}")
+        return {name: arrays[name] for name in names}
+
+    def _follow(self, shared_module: "Network") -> None:
+        """Takes over whatever else goes with shared parameters."""
 
     def reshape(
         self, data_shapes: Sequence[Any], label_shapes: Sequence[Any] | None = None
@@ -212,8 +235,9 @@ class Network:
         if self._labelled:
             feed |= fed("label", data_batch.label or (), self.label_shapes)
         replicas = self._replicas_for({name: array.shape for name, array in feed.items()})
-        self._standing, self._pulled = self._pulled, {}
-        with standing_in(replicas.params[0], self._standing):
+        params, pulled, self._pulled = replicas.params[0], self._pulled, {}
+        self._standing = {name: nd.sparse.retain(params[name], pulled[name]) for name in pulled}
+        with standing_in(params, self._standing):
             replicas.forward(self.for_training if is_train is None else is_train, feed)
 
     def _replicas_for(self, shapes: Mapping[str, Shape]) -> Replicas:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import nd
 from nd import NDArray
@@ -46,6 +46,17 @@ class Sharing:
         return [array[(*[slice(None)] * axis, cut) if axis else cut] for cut in cuts]
 
 
+class ExecutorGroup(NamedTuple):
+    """A Module's arrays as MXNet lists them. Each is listed once, not once for each device."""
+
+    execs: Sequence[Executor]
+    param_names: list[str]
+    aux_names: list[str]
+    param_arrays: list[list[NDArray]]
+    grad_arrays: list[list[NDArray | None]]
+    aux_arrays: list[list[NDArray]]
+
+
 @dataclass(frozen=True)
 class Replicas:
     """The first executor holds the parameters, and after backward() the sums of their gradients."""
@@ -67,20 +78,25 @@ class Replicas:
         param_names: Sequence[str],
         requests: Mapping[str, str],
         types: Mapping[str, Any],
+        shared: Arrays,
     ) -> "Replicas":
+        """The first executor works in the shared arrays instead of new ones."""
         shapes, executors = dict(inputs), list[Executor]()
         axes = {each.name: DataDesc.get_batch_axis(each.layout) for each in inputs}
         for ctx, own in zip(sharing.devices, _dealt(sharing, shapes, axes), strict=True):
             executor = symbol.simple_bind(ctx, requests, types, **own)
+            taken = shared
             if executors:  # Only the first accumulates, and one device holds a parameter once.
                 requests = {
                     name: "write" if name in param_names and request == "add" else request
                     for name, request in requests.items()
                 }
-                shared = {name: executors[0].arg_dict[name] for name in param_names}
-                args = executor.arg_dict | (shared if ctx is sharing.devices[0] else {})
+                names = param_names if ctx is sharing.devices[0] else ()
+                taken = {name: executors[0].arg_dict[name] for name in names}
+            if executors or taken:
+                arrays = executor.arg_dict | executor.aux_dict | taken
                 grads: Any = executor.grad_dict
-                executor = symbol.bind(ctx, args, grads, requests, executor.aux_dict)
+                executor = symbol.bind(ctx, arrays, grads, requests)
             executors.append(executor)
         return cls(executors, sharing, shapes, axes, param_names)
 
@@ -101,6 +117,17 @@ class Replicas:
         """Those of the parameters that have one."""
         grads = self.executors[0].grad_dict
         return {name: g for name in self.param_names if (g := grads[name]) is not None}
+
+    def group(self) -> ExecutorGroup:
+        (args, aux), grads = self.params, self.grads
+        return ExecutorGroup(
+            self.executors,
+            list(args),
+            list(aux),
+            [[array] for array in args.values()],
+            [[grads.get(name)] for name in args],
+            [[array] for array in aux.values()],
+        )
 
     def forward(self, is_train: bool, feed: Mapping[str, Any]) -> None:
         first, *others = self.executors

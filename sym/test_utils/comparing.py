@@ -1,13 +1,15 @@
 """Compares arrays. Each function takes NDArrays, NumPy arrays and numbers."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from nd import NDArray, array
-from nd.metric.base import on_host
+from nd.metric.base import Values, on_host
 from nd.ndarray import storage_of
 from nd.optimizer import Optimizer
 from opreg.core.inference import Shape
@@ -63,6 +65,15 @@ def assert_almost_equal(
         np.testing.assert_array_equal(a, b, " against ".join(names))
 
 
+def assert_almost_equal_ignore_nan(
+    a: Any, b: Any, rtol: Tolerance = None, atol: Tolerance = None, names: Sequence[str] = "ab"
+) -> None:
+    """assert_almost_equal for the places where neither is NaN."""
+    a, b = np.broadcast_arrays(on_host(a), on_host(b))
+    kept = ~(np.isnan(a) | np.isnan(b))
+    assert_almost_equal(a[kept], b[kept], rtol, atol, names)
+
+
 def assert_allclose(
     a: Any, b: Any, rtol: float = 1e-7, atol: float = 0, equal_nan: bool = True
 ) -> None:
@@ -88,6 +99,48 @@ def assert_exception(
     except exception_type:
         return
     raise AssertionError(f"the call did not raise {exception_type}")
+
+
+def retry(n: int) -> Callable[[Callable[..., object]], Callable[..., None]]:
+    """A decorator for a random test, which passes if any of n runs does: `@retry(3)`."""
+
+    def decorate(test: Callable[..., object]) -> Callable[..., None]:
+        @functools.wraps(test)
+        def repeated(*args: object, **keywords: object) -> None:
+            for _ in range(n - 1):
+                with contextlib.suppress(AssertionError):
+                    test(*args, **keywords)
+                    return
+            test(*args, **keywords)
+
+        return repeated
+
+    return decorate
+
+
+def assign_each(the_input: Any, function: Callable[[Any], float] | None) -> Values:
+    """A float64 NumPy array of function's value at each element, or a copy without one."""
+    values = on_host(the_input)
+    return np.array(np.vectorize(function, "d")(values) if function else values)
+
+
+def assign_each2(input1: Any, input2: Any, function: Callable[[Any, Any], float] | None) -> Values:
+    """As assign_each, for a function of two arrays' elements."""
+    first, second = on_host(input1), on_host(input2)
+    return np.array(np.vectorize(function, "d")(first, second) if function else first)
+
+
+def np_reduce(
+    dat: Values,
+    axis: int | Sequence[int] | None,
+    keepdims: bool,
+    numpy_reduce_func: Callable[..., Values],
+) -> Values:
+    """Reduces one axis at a time, from the last: `np_reduce(x, (0, 2), True, np.sum)`."""
+    axes = range(dat.ndim) if axis is None else normalize_axis_tuple(axis, dat.ndim)
+    for each in sorted(axes, reverse=True):
+        dat = numpy_reduce_func(dat, axis=each, keepdims=keepdims)
+    return dat
 
 
 def compare_ndarray_tuple(t1: Any, t2: Any, rtol: Tolerance = None, atol: Tolerance = None) -> None:

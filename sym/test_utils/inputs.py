@@ -116,6 +116,36 @@ def rand_ndarray(
     )[0]
 
 
+def create_sparse_array(
+    shape: Shape,
+    stype: str,
+    data_init: float | None = None,
+    rsp_indices: Any = None,
+    dtype: Any = None,
+    modifier_func: Modifier = None,
+    density: float = 0.5,
+    shuffle_csr_indices: bool = False,
+) -> NDArray:
+    """The array of rand_sparse_ndarray."""
+    return rand_sparse_ndarray(
+        shape, stype, density, dtype, None, data_init, rsp_indices, modifier_func
+    )[0]
+
+
+def create_sparse_array_zd(
+    shape: Shape,
+    stype: str,
+    density: float,
+    data_init: float | None = None,
+    rsp_indices: Any = None,
+    dtype: Any = None,
+    modifier_func: Modifier = None,
+    shuffle_csr_indices: bool = False,
+) -> NDArray:
+    """create_sparse_array, with the density third."""
+    return create_sparse_array(shape, stype, data_init, rsp_indices, dtype, modifier_func, density)
+
+
 class DummyIter(DataIter):
     """Gives the first batch of real_iter for ever, to time a network without its reader."""
 

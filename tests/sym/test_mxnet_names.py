@@ -1,5 +1,7 @@
 """test_utils, and the small names that MXNet's scripts use."""
 
+from itertools import count
+
 import numpy as np
 import pytest
 
@@ -16,6 +18,12 @@ X, VALUES = sym.var("x"), np.array([1.0, 2.0])
         lambda k: utils.assert_almost_equal(nd.array(VALUES), k * VALUES + 5e-4),
         lambda k: utils.assert_almost_equal(np.array([2**60]), np.array([2**60 - 1 + k])),
         lambda k: utils.assert_allclose(np.ones((2, 2)), np.ones(2 * k)),
+        lambda k: utils.assert_almost_equal_ignore_nan(np.array([np.nan, k]), np.array([5.0, 1])),
+        lambda k: utils.retry(2)(lambda tries: utils.assert_allclose(next(tries), k))(count()),
+        lambda k: utils.assert_allclose(utils.assign_each(VALUES, lambda x: x * k), VALUES),
+        lambda k: utils.assert_allclose(utils.assign_each2(VALUES, [k, k], pow), VALUES),
+        lambda k: utils.assert_allclose(utils.np_reduce(np.eye(k), (0, -1), True, np.sum), [[1]]),
+        lambda k: utils.assert_allclose(utils.create_sparse_array_zd((2, 2), "csr", 1, k), 1),
         lambda k: utils.assert_exception(lambda: 1 / (k - 1), ZeroDivisionError),
         lambda k: utils.check_symbolic_forward(X * k, [VALUES], [VALUES]),
         lambda k: utils.check_symbolic_backward(X * k, {"x": VALUES}, [VALUES], [VALUES]),
@@ -80,3 +88,67 @@ def test_arrays_load_from_bytes(tmp_path):
     assert utils.same(nd.load_frombuffer(data)["a"], VALUES)
     with pytest.raises(mx.MXNetError):
         nd.load_frombuffer(data[:-10])
+
+
+def test_a_star_import_brings_what_mxnets_does():
+    names = {}
+    exec("from opreg.test_utils import *", names)
+    assert (names["mx"], names["np"], names["rand_ndarray"]) == (mx, np, utils.rand_ndarray)
+
+
+def test_load_takes_what_a_file_has_and_initializes_the_rest(tmp_path):
+    nd.save(tmp_path / "old", {"arg:a_weight": nd.array(VALUES)})
+    initializer, arrays = mx.init.Load(tmp_path / "old", mx.init.One()), nd.zeros((2, 2))
+    initializer("a_weight", arrays[0])
+    initializer("b_weight", arrays[1])
+    assert arrays.asnumpy().tolist() == [[1, 2], [1, 1]]
+    with pytest.raises(AssertionError, match=r"a_weight has shape \(2, 2\)"):
+        initializer("a_weight", arrays)
+    with pytest.raises(AssertionError, match="no value for b_weight"):
+        mx.init.Load({})("b_weight", arrays)
+
+
+def test_a_progress_bar_and_an_iterators_arrays(caplog):
+    batches = mx.io.NDArrayIter(VALUES, -VALUES)
+    assert [(name, a.asnumpy().tolist()) for name, a in batches.data + batches.label] == [
+        ("data", [1, 2]),
+        ("softmax_label", [-1, -2]),
+    ]
+    with caplog.at_level("INFO"):
+        mx.callback.ProgressBar(4, 8)(mx.model.BatchEndParam(0, 1, None, None))
+    assert caplog.messages == ["[==------] 25%\r"]
+
+
+def table_module(**options):
+    module = mx.mod.Module(sym.var("w", shape=(2, 1), stype="row_sparse") * X, ["x"], None)
+    module.bind([("x", (2, 1))], **options)
+    return module
+
+
+def test_pulled_rows_are_current_and_a_stores_own_key_comes_first():
+    module, store, batch = table_module(), mx.kv.create(), mx.io.DataBatch([nd.ones((2, 1))])
+    module.set_params({"w": nd.ones((2, 1))}, {})
+    module.init_optimizer(store)
+    weights, out = module._exec_group.param_arrays[0], nd.zeros((2, 1))
+    store.row_sparse_pull("w", weights, row_ids=nd.array([1]))
+    table_module(shared_module=module).set_params({"w": nd.full((2, 1), 3)}, {})
+    assert module.predict(batch.data[0]).asnumpy().tolist() == [[3], [3]]
+    store.row_sparse_pull("w", weights, row_ids=nd.array([1]))
+    weights[0][:] = 4
+    module.forward(batch)
+    assert module.get_outputs()[0].asnumpy().tolist() == [[0], [4]]
+    store.pull("w", out)
+    assert out.asnumpy().tolist() == [[4], [4]]
+    store.init("w", nd.ones((2, 1)))
+    store.pull("w", out)
+    assert out.asnumpy().tolist() == [[1], [1]]
+
+
+def test_a_shared_module_must_have_the_parameters():
+    with pytest.raises(AssertionError, match="init_params"):
+        table_module(shared_module=table_module())
+    other = mx.mod.Module(X * 2, ["x"], None)
+    other.bind([("x", (1,))])
+    other.init_params()
+    with pytest.raises(ValueError, match="shared_module has no parameter"):
+        table_module(shared_module=other)

@@ -70,9 +70,12 @@ def calls(rng):
         code = call(op, listed, "lrs, wds", f"out=[{out}]", **options)
         yield "preloaded", {"code": f"{half}{code}; [w, v, m, n]", "inputs": arrays}
     sums = "nd.multi_sum_sq(w, v * 0, num_arrays=2), nd.multi_sum_sq(g, h, num_arrays=2)"
+    lists, rates = "[w, v], [g, h], [m, n], [m * m, n * n]", "[0.1, 0.2], [0.05, 0]"
     for code in (
         f"[{sums}]",
         f"nd.multi_lars(lrs, {sums}, wds, eta=0.1, eps=0.01, rescale_grad=0.5)",
+        f"nd.contrib.multi_adamw_update({lists}, 0.5, {rates}, [1, 0.5], out=[w, v]); [w, v, m]",
+        f"nd.contrib.multi_lamb_update({lists}, [1, 3], {rates}, out=[w, v]); [w, v, m]",
         "nd.reset_arrays(w, v, num_arrays=2); [w, g, v]",
     ):
         yield "multi", {"code": code, "inputs": arrays}

@@ -113,6 +113,10 @@ def shapes(rng):
         f"F.FullyConnected(F.zeros((0, 3)), num_hidden=2) + F.var('c', shape={(n, 2)})",
         f"F.expand_dims(F.var('a'), axis=1) + F.var('c', shape={(n, 1, side)})",
         f"F.cumsum(F.var('a'), axis=1) + F.var('c', shape={(n, side)})",
+        f"F.pick(F.var('a', shape={(n, side)}), F.var('i'))",
+        f"F.split_v2(F.var('a', shape=(0, 6)), 2, axis=1)[0] + F.var('c', shape={(n, 3)})",
+        f"F.split_v2(F.var('a', shape=(0, 6)), (2,), axis=1)[0] + F.var('c', shape={(n, 2)})",
+        f"F.random.randn({n}, {side})",
         f"F.pick(F.var('a', shape={(0, n, side)}), F.var('i', shape={(0, n)}))",
     ):
         yield "partial", f"({net}).infer_shape_partial()"

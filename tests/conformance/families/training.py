@@ -148,6 +148,8 @@ def modules(rng):
     averaged = "sym.MakeLoss(sym.square({} - 1), normalization='batch')"
     for name, net, options in (
         ("pulled_rows", f"sym.Group([{REGRESSION}, {PENALTY}])", {"store": True}),
+        ("own_pulls", f"sym.Group([{REGRESSION}, {PENALTY}])", {"store": True, "by_hand": True}),
+        ("shared", REGRESSION, {"shared": True}),
         ("whole_rows", f"sym.Group([{REGRESSION}, {PENALTY}])", {}),
         ("devices", averaged.format(NORMALIZED), {"loads": [1, 1], "stype": "default"}),
         ("devices", REGRESSION, {"loads": [1, 3, 2], "store": True}),
@@ -172,12 +174,22 @@ def run_module(mx, case):
     module.init_params(arg_params={"w": mx.nd.array(case["w"]).tostype(stype)}, allow_missing=True)
     store = mx.kv.create("local") if case.get("store") else "local"
     module.init_optimizer(store, "sgd", {"learning_rate": 0.1, "momentum": 0.5})
-    outputs = []
-    for data, label in zip(case["data"], case["labels"]):
+    outputs, modules = [], [module] * 3
+    if case.get("shared"):
+        modules[1] = mx.mod.Module(net)
+        modules[1].bind(module.data_shapes, module.label_shapes, shared_module=module)
+    for module, data, label in zip(modules, case["data"], case["labels"]):
         given = [mx.nd.array(label)] * len(labels)
         batch = mx.io.DataBatch([mx.nd.array(data).tostype("csr")], given)
-        module.prepare(batch, lambda batch: {"w": batch.data[0].indices})
-        module.forward_backward(batch)
+        if case.get("by_hand"):
+            group = module._exec_group
+            at = group.param_names.index("w")
+            store.row_sparse_pull("w", group.param_arrays[at], row_ids=[batch.data[0].indices])
+            module.forward_backward(batch)
+            group.grad_arrays[at][0] *= 0.25
+        else:
+            module.prepare(batch, lambda batch: {"w": batch.data[0].indices})
+            module.forward_backward(batch)
         module.update()
         outputs.append(_nd.observe([module.get_outputs(), module.get_outputs(False)]))
         if case.get("states"):

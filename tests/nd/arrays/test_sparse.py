@@ -143,3 +143,9 @@ def test_a_comparison_gives_the_dense_answer_where_the_number_rounds_to_zero(dty
     assert (dense.tostype("csr") >= number).asnumpy().tolist() == (
         dense >= number
     ).asnumpy().tolist()
+
+
+def test_csr_rows_taken_by_a_matrix_of_ids_are_dense():
+    table, ids = nd.array([[0, 1], [2, 0]]).tostype("csr"), nd.array([[1], [0]])
+    with pytest.warns(opreg.StorageFallbackWarning):
+        assert nd.take(table, ids).asnumpy().tolist() == [[[2, 0]], [[0, 1]]]
