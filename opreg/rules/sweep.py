@@ -10,12 +10,10 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-import cachetools
 import numpy as np
 
 from opreg.core.dtypes import INT64, DType, is_float, widened
 from opreg.core.errors import OpregTypeError
-from opreg.core.forking import forkable_lock
 from opreg.core.inference import Shape
 from opreg.device.context import Context, activated, array_module
 from opreg.kernel.backends import executable_for
@@ -99,14 +97,19 @@ def _operand(shape: Shape, whole: Shape, dtype: DType, cut: int) -> Operand:
     return Operand(dtype, level, reach)
 
 
-@cachetools.cached(
-    cachetools.LRUCache(16 << 20, lambda index: index.array.nbytes + 1024), lock=forkable_lock()
-)
 def _row_index(own: Shape, whole: Shape, ctx: Context) -> Dense:
+    """Only short ones are kept, to bound the memory. A long one is cheap beside its kernel."""
+    return (_kept_index if math.prod(whole) <= 1 << 15 else _new_index)(own, whole, ctx)
+
+
+def _new_index(own: Shape, whole: Shape, ctx: Context) -> Dense:
     xp = array_module(ctx)
     with activated(ctx):
         rows = xp.arange(math.prod(own), dtype=INT64).reshape(own)
         return Dense.copy_of(xp.broadcast_to(rows, whole).reshape(-1))
+
+
+_kept_index = functools.lru_cache(maxsize=64)(_new_index)
 
 
 def fill(

@@ -11,6 +11,10 @@ STYPES = ("default", "row_sparse", "csr")
 MATRIX = np.array([[0, 2, 0], [0, 0, 0], [3, 0, -4], [0, 5, 6]], "float32")
 
 
+def optimizer_names():
+    return [name for name in nd.optim.__all__ if name not in ("Optimizer", "Schedule", "from_rule")]
+
+
 def random(*shape):
     return nd.array(np.random.default_rng(shape).uniform(-1, 1, shape))
 

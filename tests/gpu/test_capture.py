@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 import nd
 import opreg
 from opreg.device.context import CPU, activated, array_module
+from tests.gpu.scenes import optimizer_names, random
 
 
 @contextlib.contextmanager
@@ -71,6 +72,27 @@ def test_replays_follow_the_rate_the_count_and_the_gradient(name, options, gpu):
     assert optimizer.skipped_steps == reference.skipped_steps == 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in optimizer_names() if name != "Muon"])
+def test_every_optimizer_without_products_is_replayed(name, gpu):
+    ends = []
+    for ctx, options in [(gpu, {"lr": nd.array([0.125], gpu), "capturable": True}), (CPU, {})]:
+        with ctx:
+            params = [random(5, 8), random(8, 3)]
+        for param in params:
+            param.grad = nd.sin(param * 9)
+        optimizer = getattr(nd.optim, name)(params, **{"lr": 0.125} | options)
+        optimizer.step()
+        if options:
+            with capturing(gpu) as graphs:
+                optimizer.step()
+        for _ in range(6):
+            with activated(ctx):
+                graphs[0].launch() if options else optimizer.step()
+        ends.append(np.concatenate([param.asnumpy().ravel() for param in params]))
+    assert_allclose(*ends, rtol=1e-4, atol=1e-5)
+
+
 def test_skipping_waits_once_and_never_if_capturable(gpu, record):
     for capturable in (False, True):
         optimizer = nd.optim.Adam(model(gpu), skip_nonfinite=True, capturable=capturable)
@@ -100,6 +122,15 @@ def test_a_capture_that_would_replay_wrongly_is_refused(capturable, warm, stype,
         optimizer.step()
     optimizer.step()
     assert int(optimizer.state[params[1]]["step"]) == 1 + warm
+
+
+def test_so_is_one_of_matrix_products(gpu):
+    weight = nd.ones((4, 3), gpu)
+    weight.grad = nd.ones_like(weight)
+    optimizer = nd.optim.Muon([weight], capturable=True)
+    optimizer.step()
+    with capturing(gpu), pytest.raises(opreg.OpregError, match="Muon: .* cannot capture"):
+        optimizer.step()
 
 
 def test_so_is_one_of_numbers_that_the_host_works_out(gpu):

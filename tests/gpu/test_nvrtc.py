@@ -1,24 +1,30 @@
 """NVRTC compiles the generated source, as CuPy would have it do, and its output is inspected."""
 
+import functools
 import re
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 from cupy.cuda import nvrtc
 
+import nd
 import opreg
 from opreg.core.dtypes import FLOAT32
-from opreg.kernel.cuda import source_of
+from opreg.kernel.cuda import launching, source_of
 from opreg.kernel.cuda.drivers import PRELUDE, symbol_of
 from opreg.kernel.cuda.launching import OPTIONS
 from opreg.kernel.cuda.tasks import TaskLayout
 from opreg.kernel.expression import Level
 from opreg.kernel.primitives import PRIMITIVES
+from opreg.kernel.program import run_each
 from opreg.tools.cli import main
+from tests.gpu import double
 from tests.gpu.cases import batches, every_case, rotating_cases
 from tests.gpu.programs import program_of
 from tests.gpu.rules import driver_cases
+from tests.gpu.scenes import optimizer_names
 from tests.needs import needs
 
 ARCHITECTURES = (80, 90)
@@ -90,6 +96,66 @@ def test_every_kernel_compiles_for_every_architecture(cases, architecture):
 @pytest.mark.parametrize("turn", range(len(ARCHITECTURES)))
 def test_batches_and_all_kinds_of_operand_compile_to_machine_code(turn):
     check(driver_cases()[turn::9], f"sm_{ARCHITECTURES[turn]}", batched=True)
+
+
+def launched_by(work):
+    """The sources of the kernels that some work on the double asks for. None of them runs."""
+    sources = {}
+
+    def note(grid):
+        run_each(grid.before)
+        sources[source_of(grid.executable.kernel, grid.capacity)] = None
+
+    with double.installed(), opreg.gpu(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launching._Grid, "__call__", note)
+        work()
+    return list(sources)
+
+
+HANDLED = {"capturable": True, "max_grad_norm": 1, "skip_nonfinite": True, "state_dtype": "int8"}
+
+
+@pytest.mark.parametrize(
+    ("options", "stype", "target"),
+    [
+        ({}, "default", ("compute_90", FRONT_END)),
+        *(
+            pytest.param(options, stype, ("compute_90",), marks=pytest.mark.slow)
+            for options in ({}, HANDLED)
+            for stype in ("default", "row_sparse")
+        ),
+    ],
+)
+def test_all_that_each_optimizer_launches_compiles(options, stype, target):
+    def step_each():
+        for name in optimizer_names():
+            params = [nd.ones((4, 40)), nd.ones((40, 3))]
+            for param in params:
+                param.grad = param.tostype(stype)
+            getattr(nd.optim, name)(params, **options).step()
+
+    sources = launched_by(step_each)
+    assert len(sources) >= 15
+    compiled(program_of(sources), *target)
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+def test_so_does_all_that_a_table_launches(dtype):
+    def train():
+        ids, factors = np.arange(2000) % 3, nd.ones(2000, dtype=dtype)
+        factors.attach_grad()
+        for make in (nd.optim.AdamW, functools.partial(nd.optim.SGD, momentum=0.9)):
+            optimizer = make([table := nd.Table(9, 8, dtype=dtype)])
+            for _ in range(2):
+                with nd.autograd.record():
+                    loss = table.pool(ids, [0, 5], factors).sum() + table(ids).sum()
+                loss.backward()
+                optimizer.step()
+
+    sources = launched_by(train)
+    for name in ("catch_up", "sum_spans", "gather_rows", "sum_rows", "paired_dots"):
+        assert any(f"opreg_{name}_kernel(" in source for source in sources), name
+    compiled(program_of(sources), "compute_90")
 
 
 def adam_kernel(name="adam_update"):

@@ -9,7 +9,7 @@ import nd.kvstore
 import nd.optim
 import opreg
 from opreg.device.context import CPU
-from tests.gpu.scenes import MATRIX, STYPES, play, random
+from tests.gpu.scenes import MATRIX, STYPES, optimizer_names, play, random
 
 
 def mxnet_optimizer(name, stype):
@@ -42,11 +42,23 @@ def test_mxnet_optimizers(name, stype, gpu):
     play(mxnet_optimizer, gpu, name, stype)
 
 
-@pytest.mark.parametrize(
-    "name", sorted(set(nd.optim.__all__) - {"Optimizer", "Schedule", "from_rule"})
-)
-def test_optimizers(name, gpu):
-    play(optimizer, gpu, name, "float32", ["row_sparse"] if name == "SparseAdam" else STYPES[:1])
+@pytest.mark.parametrize("stype", ["default", pytest.param("row_sparse", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", optimizer_names())
+def test_optimizers(name, stype, gpu):
+    play(optimizer, gpu, name, "float32", [stype])
+
+
+@pytest.mark.parametrize("name", optimizer_names())
+def test_no_optimizer_waits_for_dense_gradients(name, gpu, record):
+    with gpu:
+        params = [random(4, 3), random(5, 8), random(2, 1031)]
+    stepper = getattr(nd.optim, name)(params)
+    for _ in range(2):
+        for param in params:
+            param.grad = nd.ones_like(param)
+        stepper.step()
+    assert record.launches
+    assert not record.waits
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,19 @@ def test_the_drop_in_steps_as_torch_optim_does(name, device):
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.parametrize("name", ["Adafactor", "Muon"])
+def test_and_with_reductions_and_matrix_products(name, device):
+    """Muon multiplies in bfloat16, so the distances that the weights move are compared."""
+    torch.manual_seed(0)
+    model, batches = torch.nn.Linear(33, 40, bias=False).to(device), torch.randn(3, 64, 33)
+    start = model.weight.detach().cpu().clone()
+    (expected,) = trained(copy.deepcopy(model), getattr(torch.optim, name), batches.to(device))
+    (found,) = trained(model, getattr(torch_optim, name), batches.to(device))
+    assert (found - expected).norm() < (0.05 if name == "Muon" else 1e-4) * (
+        expected - start
+    ).norm()
+
+
 @pytest.mark.parametrize("name", ["SGD", "SparseAdam", "Adagrad"])
 def test_so_it_does_on_sparse_gradients(name, device):
     torch.manual_seed(0)
