@@ -3,6 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from nd.arrays.handle import Handle, storage_of, wrap
 from nd.optim.front import IRREGULAR, Survey
 from nd.tables.core import TableCore
@@ -14,7 +17,7 @@ from opreg.storage import Dense, Storage, zeros
 
 
 class Arrays:
-    count_dtype = INT64
+    mixes_dtypes = False
 
     def storage(self, array: Any) -> Dense:
         if isinstance(array, Watched):
@@ -27,6 +30,15 @@ class Arrays:
             raise OpregTypeError(f"it must be dense, not {storage.spec.stype}; a gradient need not")
         return storage
 
+    def shard(self, param: Any) -> None:
+        return None
+
+    def check_real(self, param: Any) -> None:
+        pass
+
+    def dense(self, state: Any) -> Any:
+        return state
+
     def table(self, param: Any) -> TableCore | None:
         return param._table if isinstance(param, Watched) else None
 
@@ -38,8 +50,10 @@ class Arrays:
     def zeros(self, param: Any, shape: Shape, dtype: DType) -> Any:
         return wrap(zeros(self.storage(param).spec.but(shape=shape, dtype=dtype)))
 
-    def counter(self, cell: Any) -> Any:
-        return cell
+    def counter(self, old: Any, count: int) -> tuple[Any, NDArray[Any]]:
+        usable = type(old) is np.ndarray and old.dtype == INT64 and old.flags.behaved
+        cell = old if usable and old.item() == count else np.array(count, INT64)
+        return cell, cell
 
     def surveyor(self, params: Sequence[Any]) -> Callable[[], Survey]:
         return lambda: _survey([param.grad for param in params])

@@ -22,14 +22,17 @@ Base = TypeVar("Base", bound=HasMethod)
 _RESERVED = {*Handling._fields, "params", "param_names"}
 
 
-def declared_classes(base: type[Base], module: str) -> dict[str, type[Base]]:
-    """A subclass of base, said to be in that module, for each declaration."""
+def declared_classes(
+    base: type[Base], module: str, namesakes: Mapping[str, type] | None = None
+) -> dict[str, type[Base]]:
+    """A subclass of base, and of any namesake, for each declaration. It is said to be in module."""
     for found in pkgutil.iter_modules(optimizers.__path__):
         importlib.import_module(f"{optimizers.__name__}.{found.name}")
     classes: dict[str, type[Base]] = {}
     for name, function, extends in declared.values():
-        parent = classes[extends] if extends else base
-        classes[name] = _class(name, parent, Method.of(function), module, function.__doc__)
+        bases: list[type] = [classes[extends] if extends else base]
+        bases += [namesakes[name]] if namesakes and name in namesakes else []
+        classes[name] = _class(name, bases, Method.of(function), module, function.__doc__)
     return classes
 
 
@@ -46,14 +49,15 @@ def class_from_rule(
     with placed(f"from_rule: {op.name}"):
         method = _method_of(op, states or {}, _RESERVED | set(base._extras))
     # As with namedtuple, instances can then be pickled if the class is bound to its own name.
-    return _class(name or op.name, base, method, sys._getframe(2).f_globals.get("__name__"), op.doc)
+    module = sys._getframe(2).f_globals.get("__name__")
+    return _class(name or op.name, [base], method, module, op.doc)
 
 
 def _class(
-    name: str, base: type[Base], method: Method, module: str | None, doc: str | None
-) -> type[Base]:
+    name: str, bases: list[type], method: Method, module: str | None, doc: str | None
+) -> type[Any]:
     fields = {"__module__": module, "__doc__": doc}
-    return types.new_class(name, (base,), {"method": method}, lambda own: own.update(fields))
+    return types.new_class(name, (*bases,), {"method": method}, lambda own: own.update(fields))
 
 
 def _method_of(op: Op, given: Mapping[str, Any], reserved: set[str]) -> Method:

@@ -20,13 +20,14 @@ from nd.tables.core import Trainer
 from opreg.core.errors import OpregValueError, placed
 from opreg.device.context import CPU
 from opreg.device.gpus import is_capturing, refuse_capture
-from opreg.runtime.totals import number_in, zeroed
+from opreg.runtime.totals import Peers, number_in, zeroed
 from opreg.storage import Dense
 
 
 class Engine:
-    def __init__(self, method: Method, front: Front) -> None:
-        self._method, self._front = method, front
+    def __init__(self, method: Method, front: Front, peers: Peers | None = None) -> None:
+        """peers are processes that step the model's other parameters, which global sums span."""
+        self._method, self._front, self._peers = method, front, peers
         self._read: list[tuple[Setup, list[Any]]] = []
         """For each group: its setup, and the options that it was read from."""
         self._roster: Roster | None = None
@@ -46,6 +47,12 @@ class Engine:
             for param in group["params"]:
                 if table := self._front.table(param):
                     table.enrol(Trainer(self._method, self._front, group, states, param))
+
+    def begin(self, groups: Sequence[Mapping[str, Any]], states: MutableMapping[Any, Any]) -> None:
+        """Makes the states of these groups now, and not at each parameter's first gradient."""
+        roster = Roster(self._front, None, groups, self.sparse)
+        roster.admit_all(self._setups(groups, states, False), groups, states)
+        roster.commit(states)
 
     def step(
         self,
@@ -70,7 +77,7 @@ class Engine:
         roster, self._roster = self._roster, None
         if not (roster and roster.holds(outline, groups, states)):
             self.enrol(groups, states)
-            roster = Roster(self._front, outline, groups, self.sparse)
+            roster = Roster(self._front, outline, groups, self.sparse, self._peers)
         update, step = roster.fed(setups, groups, states, captured=captured)
         if captured:
             self._captured.append((roster, update, step))

@@ -3,6 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from numpy.typing import NDArray
+
+from nd.optim.sharding import Shard
 from nd.tables.core import TableCore
 from opreg.core.dtypes import DType
 from opreg.core.inference import Shape
@@ -24,10 +27,20 @@ class Survey(NamedTuple):
 class Front(Protocol):
     """The functions that surveyor, watcher and write_noter make run at every step."""
 
-    count_dtype: DType
+    mixes_dtypes: bool
+    """Whether a gradient's dtype may be any float, rather than its parameter's."""
 
     def storage(self, array: Any) -> Dense:
         """The memory of a parameter or a state."""
+
+    def shard(self, param: Any) -> Shard | None:
+        """How it is split among processes, if it can be. storage() gives this process's part."""
+
+    def check_real(self, param: Any) -> None:
+        """Refuses a complex parameter, for which storage() gives pairs along a last axis."""
+
+    def dense(self, state: Any) -> Any:
+        """A state that users have put in, or its values in an array that storage() takes."""
 
     def table(self, param: Any) -> TableCore | None:
         """The table whose weight it is, if any, told of the present gradient's meaning."""
@@ -38,14 +51,14 @@ class Front(Protocol):
     def zeros(self, param: Any, shape: Shape, dtype: DType) -> Any:
         """A state for param, on its device."""
 
-    def counter(self, cell: Any) -> Any:
-        """What users see of a step count, which lives in a NumPy array of rank 0."""
+    def counter(self, old: Any, count: int) -> tuple[Any, NDArray[Any]]:
+        """What users see of a count, which is the old one if that will do, and its memory."""
 
     def surveyor(self, params: Sequence[Any]) -> Callable[[], Survey]:
         """A function that looks at their gradients, and keeps none."""
 
     def watcher(self, params: Sequence[Any], states: Sequence[Any]) -> Callable[[], bool]:
-        """A function that tells whether storage() of each of these would still be the same."""
+        """A function that tells whether all of these, counts too, still lie where they did."""
 
     def write_noter(self, arrays: Sequence[Any]) -> Callable[[], None] | None:
         """A function that tells the library's autograd of a write to all of these, unless ours."""

@@ -2,23 +2,29 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from numpy.typing import NDArray
 
 from nd.optim.front import Front
 from nd.optim.method import Setup
 from nd.optim.precision import MASTER, other_forms, recoded, state_specs
+from nd.optim.sharding import Gathered, splits_of, with_whole_blocks
 from nd.tables.catch_up import Trained
 from opreg.core.dtypes import FLOAT64, is_float
 from opreg.core.errors import OpregTypeError, OpregValueError, placed
 from opreg.core.inference import Shape
 from opreg.core.params import Params
 from opreg.core.parsers import Int, parsed
+from opreg.core.record import Op
 from opreg.device.context import activated
 from opreg.kernel.expression import Axes
 from opreg.rules import variants
 from opreg.rules.counting import counting
 from opreg.rules.layouts import Layout
+from opreg.rules.update_rule import SEED
 from opreg.rules.update_runners import DenseUpdate
 from opreg.runtime.dispatch import Plan, plan_for
 from opreg.storage import Dense, Spec, Storage, assign
@@ -45,6 +51,20 @@ def count_of(value: Any) -> int:
     return count
 
 
+def _op_for(setup: Setup, weight: Spec, states: Sequence[Layout]) -> Op:
+    """The recipe's op, for states that are stored in this way."""
+    op = variants.for_optimizers(setup.recipe.op)
+    mastered = any(each.name == MASTER for each in states)
+    if mastered:
+        op = variants.with_master(op, weight.dtype)
+    narrow = setup.handling.state_dtype not in (None, "float32")
+    if narrow or (weight.dtype.itemsize == 2 and not mastered):
+        op = variants.rounding_stochastically(op)
+    if any(each.in_bits for each in states):
+        op = variants.in_eight_bits(op)
+    return variants.handling_gradients(op) if setup.handled else op
+
+
 class Member:
     """Making one changes nothing: `entries` is what its parameter's state is to hold."""
 
@@ -54,61 +74,66 @@ class Member:
         setup: Setup,
         param: Any,
         state: Mapping[str, Any],
-        cell: Any,
         shared: dict[str, Any],
         *,
         by_rows: bool = False,
     ) -> None:
-        """cell is to hold its count, and shared has the states that all parameters share."""
+        """shared has the states that all parameters share."""
         self._front, self._param = front, param
         self.weight = weight = front.storage(param)
         check_weight(weight.spec)
-        specs = state_specs(setup, weight.spec, by_rows=by_rows)
         if not getattr(weight.array.flags, "writeable", True):
             raise OpregValueError("it is read-only")
-        names = [layout.name for layout, _ in specs]
-        self.op = variants.with_wide_states(setup.recipe.op)
-        if MASTER in names:
-            self.op = variants.with_master(self.op, weight.spec.dtype)
-        narrow = setup.handling.state_dtype not in (None, "float32")
-        if narrow or (weight.spec.dtype.itemsize == 2 and MASTER not in names):
-            self.op = variants.rounding_stochastically(self.op)
-        in_codes = any(layout.in_bits for layout, _ in specs)
-        self.flat_codes = in_codes and len(weight.spec.shape) == 1
-        if in_codes:
-            self.op = variants.in_eight_bits(self.op)
-        if setup.handled:
-            self.op = variants.handling_gradients(self.op)
+        split = front.shard(param)
+        self.shard = split if split and split.axes else None
+        setup = with_whole_blocks(setup, self.shard)
+        try:
+            specs = state_specs(setup, weight.spec, by_rows=by_rows)
+        except OpregValueError:  # The shape that was refused may not be the one that users see.
+            front.check_real(param)
+            raise
+        self.op = _op_for(setup, weight.spec, [layout for layout, _ in specs])
+        self.noise = (split.number if split else 0) if SEED in self.op.params_by_name else None
+        self.flat_codes = len(weight.spec.shape) == 1 and any(each.in_bits for each, _ in specs)
         self.flags = setup.recipe.flags(weight.spec.shape)
 
-        # The count is the age of the states. PyTorch's SGD keeps none; its buffer means one step.
-        own = [name for name in names if name != MASTER]
         wanted = {layout.name: spec for layout, spec in specs}
-        converted = recoded(state, setup, weight.spec, wanted, front.storage)
         forms = other_forms(setup, weight.spec.shape)
-        self.outdated = {*forms, *(each.name for pair in forms.values() for each in pair)} - {
-            *names
-        }
+        layouts = [*setup.recipe.states(weight.spec.shape), *itertools.chain(*forms.values())]
+        self.outdated = {each.name for each in layouts} - wanted.keys()
         """The names of its states at other precisions."""
-        begun = bool(converted) or any(state.get(name) is not None for name in own)
-        count = state.get(STEP, int(begun)) if begun or not own else 0
-        cell[...] = 0 if setup.counted else count_of(count)
-        self.entries = {STEP: front.counter(cell)}
+        self._splits = splits_of(split, setup, [*layouts, *(layout for layout, _ in specs)])
+        found = {
+            name: self._splits[name].fitted(front.dense(old)) if split else front.dense(old)
+            for name in (*wanted, *sorted(self.outdated))
+            if (old := state.get(name)) is not None
+        }
+        converted = recoded(found, setup, weight.spec, wanted, front.storage)
+        arrays = {}
         for layout, spec in specs:
             common = shared if layout.axes is Axes.GLOBAL else {}
-            old = common.get(layout.name, state.get(layout.name))
-            found = self._state(layout, spec, old, converted.get(layout.name))
-            self.entries[layout.name] = common[layout.name] = found
-        self.states = list(self.entries.values())[1:]
+            old = common.get(layout.name, found.get(layout.name))
+            arrays[layout.name] = self._state(layout, spec, old, converted.get(layout.name))
+            common[layout.name] = arrays[layout.name]
+        self.states = list(arrays.values())
         self._operands = list(map(front.storage, self.states))
         self._axes: list[int] | None = None
+
+        # The count is the age of the states. PyTorch's SGD keeps none; its buffer means one step.
+        own = wanted.keys() - {MASTER}
+        begun = bool(converted or own & found.keys())
+        count = state.get(STEP, int(begun)) if begun or not own else 0
+        self.cell: NDArray[Any] | None = None
+        """The memory of its count, unless kernels do the counting."""
         self._clock: list[Dense] = []
-        """If it is capturable: its count, and any rate that is an array."""
+        """If they do: the count, and any rate that is an array."""
         if setup.counted:
             self.op = counting(self.op, setup.counted.formulas)
-            self.entries[STEP] = count = self._count_beside(count)
-            self.states.append(count)
+            self.states.append(count := self._count_beside(count))
             self._clock = [front.storage(count), *filter(None, [setup.counted.rate])]
+        else:
+            count, self.cell = front.counter(state.get(STEP), count_of(count))
+        self.entries = {STEP: count, **arrays}
 
     def _count_beside(self, old: Any) -> Any:
         """The count as an array beside the weight. A captured step may point to the old one."""
@@ -146,7 +171,7 @@ class Member:
         elif layout.initial:
             with activated(wanted.ctx):
                 self._front.storage(new).array[...] = layout.initial
-        return new
+        return self._splits[layout.name].spread(new) if self._splits else new
 
     def must_go_by_rows(self, keywords: Mapping[str, object], gradient: Storage) -> bool:
         """Whether this update takes a vector's elements one by one, which its codes cannot be."""
@@ -158,11 +183,18 @@ class Member:
         """The plan for such a gradient, and the inputs. The weight, first, is the output too."""
         for field, noun in (("shape", "shape"), ("dtype", "dtype"), ("ctx", "device")):
             given, wanted = getattr(gradient.spec, field), getattr(self.weight.spec, field)
-            if given != wanted:
+            if given != wanted and not (field == "dtype" and self._front.mixes_dtypes):
                 raise OpregValueError(f"it has {noun} {wanted}, but its gradient has {given}")
         inputs, self._axes = [self.weight, gradient, *self._operands, *self._clock], None
         plan = plan_for(self.op, params, [self.arranged(each).spec for each in inputs])
         runner, strides = plan.runner, self.weight.array.strides
+        if isinstance(runner, DenseUpdate) and runner.fixed_axes > 1:
+            self._front.check_real(self._param)
+        if self.shard:
+            states = map(self._splits.get, list(self.entries)[1:])
+            splits = [self.shard, self.shard, *states, *[None] * len(self._clock)]
+            if gathered := Gathered.if_needed(self.op, params, inputs, splits):
+                return gathered, inputs
         if type(runner) is DenseUpdate and not self.weight.plain:
             # In the order of its memory, a transposed or channels-last weight needs no copy.
             fixed, axes = runner.fixed_axes, range(len(strides))

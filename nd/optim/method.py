@@ -67,14 +67,15 @@ class Setup(NamedTuple):
             self.counted and self.counted.outline(),
         )
 
-    def keywords(self, step: int, *, seeded: bool) -> dict[str, object]:
+    def keywords(self, step: int, noise: int | None) -> dict[str, object]:
+        """noise is None for an op without a seed. Each other value draws noise of its own."""
         handling = self.handling
         if self.counted:  # The kernels add the step to the seed.
             keywords, step = dict(self.counted.keywords), 0
         else:
             keywords = self.recipe.keywords(step)
-        if seeded:
-            keywords[SEED] = (handling.seed * 0x9E3779B1 + step) % 2**32
+        if noise is not None:
+            keywords[SEED] = (handling.seed * 0x9E3779B1 + noise * 0x85EBCA6B + step) % 2**32
         if self.handled:
             limit = math.inf if handling.max_grad_norm is None else handling.max_grad_norm
             keywords.update(maximize=handling.maximize, skip_nonfinite=self.skips)
@@ -94,7 +95,7 @@ class Method:
     ) -> None:
         self.name = name
         """Stands in saved files, so it must not change."""
-        self._recipe, self._own, self.positional = recipe, tuple(own), tuple(positional)
+        self.recipe, self.own, self.positional = recipe, tuple(own), tuple(positional)
         self.params = {param.name: param for param in (*own, *_HANDLING)}
         self.defaults = {n: p.default for n, p in self.params.items() if p.default is not REQUIRED}
 
@@ -133,9 +134,9 @@ class Method:
     def read(self, group: Mapping[str, Any]) -> Setup:
         """What a group's options ask for now."""
         fed = has_array_rate(group)  # Reading it would wait, and the states do not depend on it.
-        options = _parsed(self._own, {**group, "lr": 1.0} if fed else group)
-        recipe, handling = self._recipe(**options), Handling(**_parsed(_HANDLING, group))
-        counted = Counted.of(self._recipe, options, fed) if handling.capturable else None
+        options = _parsed(self.own, {**group, "lr": 1.0} if fed else group)
+        recipe, handling = self.recipe(**options), Handling(**_parsed(_HANDLING, group))
+        counted = Counted.of(self.recipe, options, fed) if handling.capturable else None
         return Setup(recipe, handling, counted=counted)
 
 

@@ -8,19 +8,23 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nd.optim.counts import Counts
 from nd.optim.front import Front, Survey
 from nd.optim.members import Member
 from nd.optim.method import Setup
+from nd.optim.sharding import Gathered
 from nd.optim.states import NO_STATE, Snapshot, State, same_objects
 from nd.tables.core import Visit
-from opreg.core.errors import OpregError, placed
+from opreg.core.errors import OpregError, OpregValueError, placed
 from opreg.device.gpus import refuse_capture
+from opreg.device.memory import address_of
 from opreg.kernel.expression import Axes
-from opreg.rules.update_rule import GRADIENT, LAZY, REACHES, SEED
+from opreg.rules.update_rule import GRADIENT, LAZY, REACHES
 from opreg.runtime.compute import Step
 from opreg.runtime.dispatch import Plan
 from opreg.runtime.numbers import Numbers
 from opreg.runtime.prepared import Prepared, Work
+from opreg.runtime.totals import Peers
 from opreg.storage import Dense, Spec, Storage, empty
 from opreg.storage.checks import checked_at_once
 from opreg.storage.placeholder import Placeholder
@@ -50,11 +54,22 @@ class Update(NamedTuple):
 class Roster:
     """The parameters of all groups in a row. Each is a member from its first gradient on."""
 
-    def __init__(self, front: Front, outline: object, groups: Groups, sparse: set[Any]) -> None:
-        self._front, self._outline, self._sparse = front, outline, sparse
+    def __init__(
+        self,
+        front: Front,
+        outline: object,
+        groups: Groups,
+        sparse: set[Any],
+        peers: Peers | None = None,
+    ) -> None:
+        self._front, self._outline, self._sparse, self._peers = front, outline, sparse, peers
         self._params = _params_of(groups)
+        if len(set(map(id, self._params))) < len(self._params):
+            raise OpregValueError("a parameter is listed twice")
         self._survey = front.surveyor(self._params)
-        self._counts = np.zeros(len(self._params), front.count_dtype)
+        self._counts = np.zeros(len(self._params))
+        self._counters: dict[int, tuple[int, object]] = {}
+        """By its address, each count's member and its memory."""
         self._members: dict[int, Member] = {}
         self._newcomers: list[int] = []
         self._shared: dict[str, Any] | None = None
@@ -70,6 +85,7 @@ class Roster:
             and same_objects(_params_of(groups), self._params)
             and self._snapshot.holds(states)
             and bool(self._in_place and self._in_place())
+            and self._cells.read(self._counts)
         )
 
     def fed(
@@ -167,8 +183,7 @@ class Roster:
 
     def _keywords(self, setup: Setup, at: int) -> dict[str, object]:
         member = self._members[at]
-        seeded = SEED in member.op.params_by_name
-        return setup.keywords(int(self._counts.item(at)) + 1, seeded=seeded) | member.flags
+        return setup.keywords(int(self._counts.item(at)) + 1, member.noise) | member.flags
 
     def _prepare(
         self,
@@ -189,7 +204,13 @@ class Roster:
                     self._keywords(setup, at), self._front.gradient(survey.gradients[at])
                 ):
                     member = self._admit(setup, at, states, by_rows=True)
-                key = (number, member.op, self._counts.item(at), *member.flags.items())
+                key = (
+                    number,
+                    member.op,
+                    self._counts.item(at),
+                    member.noise,
+                    *member.flags.items(),
+                )
                 if key not in cohorts:
                     keywords = self._keywords(setup, at)
                     cohorts[key] = (
@@ -220,13 +241,23 @@ class Roster:
             _, plan, (weight, model, *others) = known
             stand_in = _stand_in(model)  # The old one still has the last gradient's address.
             slots[stand_in] = at
-            works.append(Work(plan, params, [weight, stand_in, *others], [weight], label=label))
+            shard = None if isinstance(plan, Gathered) else member.shard
+            inputs = [weight, stand_in, *others]
+            works.append(Work(plan, params, inputs, [weight], "write", label, shard))
         arrays = [
             each for at in slots.values() for each in (self._params[at], *self._members[at].states)
         ]
-        prepared = Prepared(works, slots, joint=True, note=self._front.write_noter(arrays))
+        note = self._front.write_noter(arrays)
+        prepared = Prepared(works, slots, joint=True, peers=self._peers, note=note)
         active = np.array([layout is not None for layout in survey.layouts], np.bool_)
         return Update(prepared, survey.layouts, fetched, list(cohorts.values()), active), storages
+
+    def admit_all(
+        self, setups: Sequence[Setup], groups: Groups, states: MutableMapping[Any, Any]
+    ) -> None:
+        for at, (number, within) in enumerate(_places(groups)):
+            with placed(label_of(groups[number], number, within)):
+                self._admit(setups[number], at, states)
 
     def _admit(
         self, setup: Setup, at: int, states: MutableMapping[Any, Any], *, by_rows: bool = False
@@ -235,11 +266,14 @@ class Roster:
             common = [each.name for each in setup.recipe.states(()) if each.axes is Axes.GLOBAL]
             known = [states.get(param, NO_STATE) for param in reversed(self._params) if common]
             self._shared = {name: each[name] for each in known for name in common if name in each}
-        param, cell = self._params[at], self._counts[at : at + 1].reshape(())
+        param = self._params[at]
         state = states.get(param, NO_STATE)
-        self._members[at] = Member(
-            self._front, setup, param, state, cell, self._shared, by_rows=by_rows
-        )
+        member = Member(self._front, setup, param, state, self._shared, by_rows=by_rows)
+        if member.cell is not None:
+            if self._counters.setdefault(address_of(member.cell), (at, member.cell))[0] != at:
+                raise OpregValueError("it shares its count with another parameter")
+            self._counts[at] = member.cell.item()
+        self._members[at] = member
         self._plans.pop(at, None)
         self._newcomers.append(at)
         return self._members[at]
@@ -256,13 +290,16 @@ class Roster:
             self._snapshot: Snapshot = Snapshot(self._params, states)
             self._in_place = self._front.watcher(
                 [self._params[at] for at in self._members],
-                [array for member in self._members.values() for array in member.states],
+                [array for member in self._members.values() for array in member.entries.values()],
             )
+            cells = {at: each.cell for at, each in self._members.items() if each.cell is not None}
+            self._cells: Counts = Counts(cells)
         for visit in self._visits.values():
             visit.end()
         self._visits = {}
         if self._update:
             self._counts += self._update.active
+            self._cells.write(self._counts)
         self._expected: bytes = self._counts.tobytes()
 
 

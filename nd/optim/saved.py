@@ -1,17 +1,20 @@
 """Matches a saved optimizer to the one that loads it, and refuses what does not fit."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nd.optim.members import STEP, check_state, count_of
-from nd.optim.method import Method
-from nd.optim.precision import other_forms
-from nd.optim.roster import label_of
+from nd.optim.method import Method, Setup
+from nd.optim.precision import MASTER, other_forms
+from nd.optim.roster import Groups, label_of
 from opreg.core.dtypes import DType, is_float
 from opreg.core.errors import OpregTypeError, OpregValueError, placed
 from opreg.core.inference import Shape
+from opreg.rules.recipes import Recipe
 
 _MEMBERS = ("params", "param_names")
+_WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 
 class Matched(NamedTuple):
@@ -21,6 +24,8 @@ class Matched(NamedTuple):
     """For each group; the loader's own fill in for those that were not saved."""
     states: list[tuple[Any, dict[str, Any]]]
     """Parameters and their states, with step counts as ints."""
+    others: dict[Any, Any]
+    """What was saved under a key that is no parameter's."""
 
 
 def match(
@@ -28,52 +33,76 @@ def match(
     groups: Sequence[Mapping[str, Any]],
     saved: Any,
     shape_of: Callable[[Any], tuple[Shape, DType]],
+    *,
+    tolerant: bool = False,
 ) -> Matched:
-    """Checks a whole state_dict. shape_of describes an array, and refuses all else."""
-    saved_groups, saved_states = _parts(saved)
+    """Checks a whole state_dict. shape_of describes an array, and refuses all else.
+
+    As PyTorch does, `tolerant` lets entries of any other kind pass, and goes by position where the
+    names have changed.
+    """
+    saved_groups, saved_states, others = _parts(saved)
+    for key in () if tolerant else others:
+        raise OpregValueError(f"there is a state for {key!r:.80}, which no group lists")
     if len(saved_groups) != len(groups):
         raise OpregValueError(f"{len(saved_groups)} groups were saved, but there are {len(groups)}")
-    matched = Matched([], [])
-    for number, (group, source, keys) in enumerate(_paired(groups, saved_groups)):
+    matched = Matched([], [], others)
+    for number, (group, source, keys) in enumerate(_paired(groups, saved_groups, tolerant)):
         options = {k: v for k, v in {**group, **source}.items() if k not in _MEMBERS}
         # A precision that the loader has asked for stays, and the states are converted to it.
         options["state_dtype"] = group.get("state_dtype") or options.get("state_dtype")
         with placed(f"group {number}"):
             for name in method.positional:
-                if name not in source:
+                flag = isinstance(method.defaults.get(name), bool | None)  # These come and go.
+                if name not in source and not (tolerant and flag):
                     raise OpregValueError(
                         f"it was saved without {name}, by another kind of optimizer"
                     )
             setup = method.read(options)
-            recipe = setup.recipe
         # Options may have changed since a state was made, but some states are there under any.
         basic = method.read({**options, **method.defaults}).recipe
         matched.options.append(options)
         for at, (param, key) in enumerate(zip(group["params"], keys, strict=True)):
-            if not (state := {k: v for k, v in saved_states.get(key, {}).items() if v is not None}):
-                continue
-            with placed(label_of(group, number, at)):
-                whole, stacked = tuple(param.shape), recipe.op.rule.stacked
-                shapes = {s.name: s.shape_for(whole, stacked=stacked) for s in recipe.states(whole)}
-                forms = other_forms(setup, whole)
-                coded = {name for name, pair in forms.items() if all(s.name in state for s in pair)}
-                codes = {each.name: each for name in coded for each in forms[name]}
-                shapes |= {n: each.shape_for(whole, stacked=stacked) for n, each in codes.items()}
-                for layout in basic.states(whole):
-                    if layout.name not in {*state, *coded} and not (
-                        layout.input.when and layout.name not in shapes
-                    ):
-                        raise OpregValueError(f"its saved state lacks {layout.name}")
-                for name, value in state.items():
-                    if name != STEP:
-                        with placed(name):
-                            shape, dtype = shape_of(value)
-                            _check_dtype(dtype, codes[name].dtype if name in codes else None)
-                        check_state(name, shape, shapes.get(name, whole))
-                if STEP in state:
-                    state[STEP] = count_of(state[STEP])
-            matched.states.append((param, state))
+            if state := dict(saved_states.get(key, {})):
+                with placed(label_of(group, number, at)):
+                    whole = shape_of(param)[0] if tolerant else tuple(param.shape)
+                    _check_arrays(state, whole, setup, basic, shape_of, tolerant)
+                matched.states.append((param, state))
     return matched
+
+
+def _check_arrays(
+    state: dict[str, Any],
+    whole: Shape,
+    setup: Setup,
+    basic: Recipe,
+    shape_of: Callable[[Any], tuple[Shape, DType]],
+    tolerant: bool,
+) -> None:
+    """Also drops the absent ones, and makes the count an int."""
+    stacked, forms = setup.recipe.op.rule.stacked, other_forms(setup, whole)
+    layouts = {each.name: each for each in (*basic.states(whole), *setup.recipe.states(whole))}
+    present = {each.name for each in setup.recipe.states(whole)}
+    known = {STEP, MASTER, *layouts, *(each.name for pair in forms.values() for each in pair)}
+    # torch.distributed.checkpoint puts an empty dict for what it does not find.
+    for name in known & state.keys() if tolerant else list(state):
+        if state[name] is None or (isinstance(state[name], dict) and not state[name]):
+            del state[name]
+    arrays = {k: v for k, v in state.items() if k != STEP and (k in known or not tolerant)}
+    coded = {name for name, pair in forms.items() if all(each.name in state for each in pair)}
+    codes = {each.name: each for name in coded for each in forms[name]}
+    for layout in basic.states(whole) if arrays or STEP in state else ():
+        optional = layout.input.when and layout.name not in present
+        if layout.name not in {*state, *coded} and not optional:
+            raise OpregValueError(f"its saved state lacks {layout.name}")
+    for name, value in arrays.items():
+        with placed(name):
+            shape, dtype = shape_of(value)
+            _check_dtype(dtype, codes[name].dtype if name in codes else None)
+        found = codes.get(name) or layouts.get(name)
+        check_state(name, shape, found.shape_for(whole, stacked=stacked) if found else whole)
+    if STEP in state:
+        state[STEP] = count_of(state[STEP])
 
 
 def _check_dtype(dtype: DType, wanted: object) -> None:
@@ -81,15 +110,16 @@ def _check_dtype(dtype: DType, wanted: object) -> None:
         raise OpregTypeError(f"it must hold {'floats' if wanted is None else wanted}, not {dtype}")
 
 
-def _parts(saved: Any) -> tuple[Sequence[Mapping[str, Any]], Mapping[Any, Mapping[str, Any]]]:
+def _parts(saved: Any) -> tuple[Groups, Mapping[Any, Mapping[str, Any]], dict[Any, Any]]:
+    """The groups, the states of the parameters that they list, and all other states."""
     match saved:
         case {"state": Mapping() as states, "param_groups": [*groups]} if all(
-            isinstance(state, Mapping) for state in states.values()
-        ) and all(map(_is_group, groups)):
+            map(_is_group, groups)
+        ):
             listed = {key for group in groups for key in group["params"]}
-            for key in states.keys() - listed:
-                raise OpregValueError(f"there is a state for {key!r:.80}, which no group lists")
-            return groups, states
+            own = {key: states[key] or {} for key in states if key in listed}
+            if all(isinstance(state, Mapping) for state in own.values()):
+                return groups, own, {key: states[key] for key in states if key not in listed}
     raise OpregValueError("expected what state_dict() returns: 'state' and 'param_groups'")
 
 
@@ -102,29 +132,41 @@ def _is_group(group: Any) -> bool:
 
 
 def _names(group: Mapping[str, Any]) -> list[str]:
-    return list(group.get("param_names") or (k for k in group["params"] if isinstance(k, str)))
+    """Keys come first, as torch.distributed.checkpoint reorders them and not param_names."""
+    return [k for k in group["params"] if isinstance(k, str)] or list(group.get("param_names", ()))
+
+
+def _unwrapped(groups: Groups) -> list[list[str]]:
+    """Each group's names, without the parts that a wrapper of the model or of its layers adds."""
+    parts = [[name.split(".") for name in _names(group)] for group in groups]
+    parts = [[[p for p in name if p not in _WRAPPERS] for name in names] for names in parts]
+    levels = zip(*(name[:-1] for names in parts for name in names), strict=False)
+    common = len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))
+    return [[".".join(name[common:]) for name in names] for names in parts]
 
 
 def _paired(
-    groups: Sequence[Mapping[str, Any]], saved: Sequence[Mapping[str, Any]]
+    groups: Groups, saved: Groups, tolerant: bool
 ) -> Iterator[tuple[Mapping[str, Any], Mapping[str, Any], list[Any]]]:
     """Each group, its saved one, and the saved key of each of its parameters."""
+    ours, theirs = list(map(_names, groups)), list(map(_names, saved))
+    if tolerant and sorted(map(sorted, ours)) != sorted(map(sorted, theirs)):
+        ours, theirs = _unwrapped(groups), _unwrapped(saved)
     unused = list(range(len(saved)))
-    for number, group in enumerate(groups):
-        names = _names(group)
-        alike = (at for at in unused if sorted(_names(saved[at])) == sorted(names))
+    for number, (group, names) in enumerate(zip(groups, ours, strict=True)):
+        alike = (at for at in unused if sorted(theirs[at]) == sorted(names))
         place = next(alike, unused[0]) if names else unused[0]
         unused.remove(place)
-        keys, saved_names = list(saved[place]["params"]), _names(saved[place])
-        if names and saved_names:
-            for name in set(names) ^ set(saved_names):
-                where = "was not saved in" if name in names else "was saved, but is not in"
-                raise OpregValueError(f"parameter {name!r:.80} {where} group {number}")
+        keys, saved_names = list(saved[place]["params"]), theirs[place]
+        changed = set(names) ^ set(saved_names) if names and saved_names else set()
+        for name in () if tolerant and len(keys) == len(names) else changed:
+            where = "was not saved in" if name in names else "was saved, but is not in"
+            raise OpregValueError(f"parameter {name!r:.80} {where} group {number}")
         if len(keys) != len(group["params"]) or len(saved_names) not in (0, len(keys)):
             raise OpregValueError(
                 f"group {number} has {len(group['params'])} parameters, but {len(keys)} were saved"
             )
-        if names and saved_names and names != saved_names:
+        if names and saved_names and not changed and names != saved_names:
             if len(set(names)) < len(names):
                 raise OpregValueError(
                     f"names repeat in group {number}, and their order has changed"

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from nd.optim.pytorch.tensors import _shared, on_current_stream
+from nd.optim.pytorch.memory import shared
+from nd.optim.pytorch.tensors import on_current_stream
 from nd.torch_ops.signature import dtype_of, torch_dtype
 from opreg.core.binding import Bound
 from opreg.core.dtypes import FLOAT32
@@ -23,7 +24,7 @@ def computed(op: Op, call: Bound) -> list[torch.Tensor]:
     """Every output, hidden ones too, as new dense tensors."""
     device = _device_of(op, call)
     with placed(op.name):
-        inputs = [_shared(tensor, dtype_of(tensor.dtype)) for tensor in call.inputs]
+        inputs = [shared(tensor, dtype_of(tensor.dtype)) for tensor in call.inputs]
     plan = plan_for(op, call.params, [storage.spec for storage in inputs], CPU)
     results = [
         torch.empty(spec.shape, dtype=torch_dtype(spec.dtype), device=device)
@@ -35,7 +36,7 @@ def computed(op: Op, call: Bound) -> list[torch.Tensor]:
             stack.enter_context(on_current_stream(device.index))
         if op.random:  # Checkpointing counts on PyTorch's generator to draw the same again.
             stack.enter_context(seeded(int(torch.randint(2**62, (), device="cpu"))))
-        plan.run(call.params, inputs, [_shared(each, dtype_of(each.dtype)) for each in results])
+        plan.run(call.params, inputs, [shared(each, dtype_of(each.dtype)) for each in results])
     return results
 
 

@@ -15,7 +15,7 @@ from opreg.kernel.program import Executable, Launch
 from opreg.kernel.reductions import GLOBAL_SUM
 from opreg.rules.stages import ALONG_ROW, Stage, parts_of
 from opreg.runtime.compute import Step, Steps
-from opreg.runtime.totals import Part, zeroed
+from opreg.runtime.totals import Part, Pause, Shard, zeroed
 from opreg.storage import Dense, RowGroups
 
 RUN = 4096  # terms of a flat array that are summed in the kernel's precision; the rest in float64
@@ -57,7 +57,7 @@ class Launches:
         self.params, self.operands, self.ctx, self.part = params, operands, ctx, part
         self.stacked, self.matrix = stacked, Matrix.of(operands.shape, stacked=stacked)
         self.scratch: dict[Expression, Dense] = {}
-        self.rounds = [Steps()]
+        self.rounds, self._round = [Steps()], 0
 
     def add(self, stage: Stage, executable: Executable) -> None:
         count, width, depth = self._extent(stage)
@@ -71,12 +71,27 @@ class Launches:
         if self.part and stage.over is Axes.GLOBAL:
             self.part.totals.finale = self.part.totals.finale or step
             return
-        if self.part and stage.round == len(self.rounds):
+        if self.part and stage.round > self._round:
+            self._round = stage.round
             self.rounds.append(Steps())
         self.rounds[-1] += [step, *itertools.chain(*folds)]
-        if self.part and self.part.shard and stage.over is Axes.ELEMENT and stage.reduces:
-            results = [(node.name, self.scratch[node]) for node in stage.reduces]
-            self.rounds[-1].append(functools.partial(self.part.shard.combine, results))
+        if self.part and self.part.shard and stage.over is Axes.ELEMENT:
+            self._hear_from(self.part, self.part.shard, stage.reduces)
+
+    def _hear_from(self, part: Part, shard: Shard, reductions: Sequence[Expression]) -> None:
+        """Pauses for the other shards. In a stack, they hold other matrices and other columns."""
+        results = [
+            (node.name, self.scratch[node])
+            for node in reductions
+            if not (self.stacked and node.name == "column_sum")
+        ]
+        if not results:
+            return
+        if not math.prod(self.operands.shape):  # No kernel has replaced the last step's results.
+            self.rounds[-1] += [functools.partial(_reset, *each) for each in results]
+        pauses = part.totals.pauses.setdefault(part.number, {})
+        pauses[len(self.rounds) - 1] = Pause(shard.peers, results)
+        self.rounds.append(Steps())
 
     def wrapped(self, stage: Stage, launch: Launch) -> Step:
         return launch
@@ -136,11 +151,16 @@ class Launches:
     def _size(self, what: int | str) -> int:
         shape = self.operands.shape
         if self.part and self.part.shard:
-            shape = (self.part.shard.rows, *shape[1:])
+            shape = self.part.shard.shape
         if isinstance(what, int):
             return shape[what]
         matrix = Matrix.of(shape, stacked=self.stacked)
         return math.prod(shape) if what == "elements" else int(getattr(matrix, what))
+
+
+def _reset(reduction: str, result: Dense) -> None:
+    with activated(result.spec.ctx):
+        result.array.fill(-math.inf if reduction == "tensor_max" else 0)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -13,7 +13,7 @@ import numpy as np
 
 from opreg.core.dtypes import DType
 from opreg.core.params import Param
-from opreg.core.parsers import Bool, Float, Int, Optional
+from opreg.core.parsers import Bool, Float, Int, Optional, Parser
 from opreg.core.record import Input, Op, WhenGiven
 from opreg.kernel.expression import Axes
 from opreg.kernel.functions import isfinite, minimum, sqrt, where
@@ -55,6 +55,22 @@ def _states_in(rule: UpdateRule, dtype: Width) -> tuple[Layout, ...]:
 def with_wide_states(op: Op) -> Op:
     """Each state may be float32 or 16-bit, whatever the weight is. By default it is wide."""
     return _changed(op, inputs=_states_in(op.rule, Width.EITHER))
+
+
+@functools.cache
+def for_optimizers(op: Op) -> Op:
+    """Takes any float as the gradient, and numbers in any range: they come of checked options."""
+    rule: UpdateRule = op.rule
+
+    def unbounded(parser: Parser) -> Parser:
+        if isinstance(parser, Optional):
+            return Optional(unbounded(parser.parser))
+        return Float(finite=parser.finite) if type(parser) is Float else parser
+
+    weight, gradient, *others = rule.inputs
+    inputs = (weight, dataclasses.replace(gradient, dtype=Width.ANY), *others)
+    params = tuple(dataclasses.replace(each, parser=unbounded(each.parser)) for each in rule.params)
+    return with_wide_states(_changed(op, inputs=inputs, params=params))
 
 
 @functools.cache

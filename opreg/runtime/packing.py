@@ -1,14 +1,18 @@
 """Packs steps into as few native calls as keep their order of reads and writes."""
 
+import collections
 import itertools
 import typing
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import starmap
 
 from opreg.kernel.program import Batch, Launch
 from opreg.runtime.compute import Step, Steps
+from opreg.runtime.totals import Pause, Peers
 from opreg.storage import Dense
 from opreg.storage.overlap import Footprint, are_apart, extent
+
+_Phases: typing.TypeAlias = list[tuple[Step, Pause | None]]
 
 
 def flattened(step: Step) -> list[Step]:
@@ -24,6 +28,38 @@ def interleaved(calls: Sequence[Step]) -> Steps:
     stages = itertools.chain.from_iterable(itertools.zip_longest(*open_))
     closed = (call for call in calls if not isinstance(call, Launch | Steps))
     return Steps([*(step for step in stages if step is not None), *closed])
+
+
+def in_rounds(calls: Sequence[tuple[Sequence[Step], Mapping[int, Pause]]]) -> list[Steps]:
+    """The rounds of a joint step, from each call's steps and the pauses that follow some of them.
+
+    A step that no pause follows ends a round. Calls pause together, so one exchange serves them
+    all, and every process makes the same exchanges whatever the sizes of its shards.
+    """
+    split = [list(_rounds_of(steps, pauses)) for steps, pauses in calls]
+    return [_in_phases(own) for own in zip(*split, strict=True)]
+
+
+def _rounds_of(steps: Sequence[Step], pauses: Mapping[int, Pause]) -> Iterator[_Phases]:
+    phases: _Phases = []
+    for at, step in enumerate(steps):
+        phases.append((step, pauses.get(at)))
+        if at not in pauses:
+            yield phases
+            phases = []
+
+
+def _in_phases(calls: Sequence[_Phases]) -> Steps:
+    steps = Steps()
+    for phase in itertools.zip_longest(*calls):
+        present = [each for each in phase if each]
+        pooled = collections.defaultdict[Peers, list[tuple[str, Dense]]](list)
+        for _, pause in present:
+            if pause:
+                pooled[pause.peers] += pause.results
+        steps.append(interleaved([step for step, _ in present]))
+        steps += [peers.combining(results) for peers, results in pooled.items()]
+    return steps
 
 
 def packed(steps: Iterable[Step], moving: Container[Dense]) -> Iterator[Batch | Step]:

@@ -17,9 +17,9 @@ from opreg.device.memory import Memory, note_writes
 from opreg.kernel.program import Batch, Launch
 from opreg.runtime.compute import Step, Steps
 from opreg.runtime.dispatch import Plan, plan_for
-from opreg.runtime.packing import flattened, interleaved, packed
+from opreg.runtime.packing import flattened, in_rounds, interleaved, packed
 from opreg.runtime.staging import is_direct
-from opreg.runtime.totals import Part, Shard, Totals
+from opreg.runtime.totals import Part, Peers, Shard, Totals
 from opreg.storage import Dense, Outline, Storage, converted
 from opreg.storage.overlap import Footprint, extent
 
@@ -42,8 +42,8 @@ class Prepared:
 
     `slots` numbers the inputs that `feed` replaces before each run: placeholders for dense ones,
     and empty storage for sparse ones. With `joint`, the calls are the updates of one step: their
-    global sums span them all, and they run in any order. `note` counts the writes, where that
-    is another library's to do.
+    global sums span them all, and those of any `peers`, and they run in any order. `note` counts
+    the writes, where that is another library's to do.
     """
 
     def __init__(
@@ -52,6 +52,7 @@ class Prepared:
         slots: Mapping[Storage, int] | None = None,
         *,
         joint: bool = False,
+        peers: Peers | None = None,
         note: Callable[[], None] | None = None,
     ) -> None:
         slots = slots or {}
@@ -62,7 +63,7 @@ class Prepared:
         ]
         self._counted = [] if note else list({storage.memory: None for storage in self._written})
         self._notes = [note] if note else []
-        self.totals = Totals(len(works) * joint)
+        self.totals = Totals(len(works) * joint, peers)
         self._waiting: list[tuple[Work, Part, bool]] = []
         """The calls on a sparse input that is fed, and whether they need no staging."""
         rounds = self._jointly(works) if joint else [Steps(map(_in_order, works))]
@@ -81,7 +82,7 @@ class Prepared:
         return kernels and not self._waiting and Batch not in map(type, self._batches)
 
     def _jointly(self, works: Sequence[Work]) -> list[Steps]:
-        calls, count = [], 0
+        calls, count = {}, 0
         for number, work in enumerate(works):
             plan, params, inputs, outputs, _, label, shard = work
             part = Part(self.totals, number, shard)
@@ -91,10 +92,12 @@ class Prepared:
                 raise error.within(label) from None
             count = max(count, len(rounds))
             if self._sparse.keys().isdisjoint(inputs):
-                calls.append(rounds)
+                calls[number] = rounds
             else:
                 self._waiting.append((work, part, is_direct(plan, inputs, outputs)))
-        return [interleaved([rounds[at] for rounds in calls]) for at in range(count)]
+        if pauses := self.totals.pauses:
+            return in_rounds([(steps, pauses.get(number, {})) for number, steps in calls.items()])
+        return [interleaved([rounds[at] for rounds in calls.values()]) for at in range(count)]
 
     def feed(self, addresses: list[int], storages: Mapping[int, Storage] | None = None) -> Step:
         """The step on new inputs, which the caller keeps alive while it runs.

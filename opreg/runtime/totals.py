@@ -1,4 +1,4 @@
-"""The sums that span the calls of a joint step, such as the norm of all of a model's gradients."""
+"""The sums that span the calls of a joint step, or the shards of a parameter."""
 
 import collections
 import functools
@@ -11,20 +11,37 @@ from opreg.core.inference import Shape
 from opreg.device.context import Context, activated
 from opreg.device.memory import allocate
 from opreg.kernel.folds import fold
-from opreg.storage import Dense
+from opreg.storage import Dense, assign
 
 Key: TypeAlias = tuple[int, int]
 """The round in which a sum is taken, and its number in the rule."""
+Results: TypeAlias = Sequence[tuple[str, Dense]]
+"""What one process has found of some reductions, each with that reduction's name."""
+
+
+class Peers(Protocol):
+    """Processes that hold a share each. Two that are equal stand for the same processes."""
+
+    def combining(self, results: Results) -> Callable[[], None]:
+        """A step, for all of them to take, that makes each result that of all shares."""
 
 
 class Shard(Protocol):
-    """The hook for a parameter whose rows are spread over several processes."""
+    """One process's part of a parameter."""
 
-    rows: int
-    """Of the whole parameter."""
+    @property
+    def shape(self) -> Shape:
+        """Of the whole."""
 
-    def combine(self, results: Sequence[tuple[str, Dense]]) -> None:
-        """Makes each result, of the named reduction on this shard, that on all of them."""
+    @property
+    def peers(self) -> Peers: ...
+
+
+class Pause(NamedTuple):
+    """Where a call must hear from the other shards before it goes on."""
+
+    peers: Peers
+    results: Results
 
 
 def zeroed(shape: Shape, ctx: Context, dtype: DType = FLOAT64) -> Dense:
@@ -34,12 +51,15 @@ def zeroed(shape: Shape, ctx: Context, dtype: DType = FLOAT64) -> Dense:
 class Totals:
     """Each call stores its term in a place of its own, so the order of a sum is fixed."""
 
-    def __init__(self, calls: int) -> None:
-        self._calls = calls
+    def __init__(self, calls: int, peers: Peers | None = None) -> None:
+        """peers are processes that have other parameters, which the sums span too."""
+        self._calls, self._peers = calls, peers
         self._sums = collections.defaultdict[Key, dict[Context, tuple[Dense, Dense]]](dict)
         self._keys: list[set[Key]] = [set() for _ in range(calls)]
         self.finale: Callable[[], None] | None = None
         """Stores the states that the calls share, once all have read them."""
+        self.pauses: dict[int, dict[int, Pause]] = {}
+        """For each call on a shard: those that follow its steps, by the step's number."""
 
     def term_and_total(self, key: Key, call: int, ctx: Context) -> tuple[Dense, Dense]:
         if ctx not in self._sums[key]:
@@ -56,7 +76,16 @@ class Totals:
         steps: list[Callable[[], None]] = [
             launch for own in sums for pair in own for launch in fold("row_sum", *pair)
         ]
-        return steps + [functools.partial(_across_devices, own) for own in sums if len(own) > 1]
+        steps += [functools.partial(_across_devices, own) for own in sums if len(own) > 1]
+        if self._peers and sums:
+            firsts = [own[0][1] for own in sums]
+            steps.append(self._peers.combining([("tensor_sum", total) for total in firsts]))
+            steps += [
+                functools.partial(assign, total, first)
+                for first, own in zip(firsts, sums, strict=True)
+                for _, total in own[1:]
+            ]
+        return steps
 
     def first(self) -> Dense | None:
         """The result of the rule's first global_sum."""

@@ -1,32 +1,56 @@
-"""A drop-in for torch.optim: `from nd.optim import pytorch as optim`."""
+"""A drop-in for torch.optim: `from nd.optim import pytorch as optim`.
 
+It has every public name and submodule of torch.optim. What has no fused form is PyTorch's own.
+"""
+
+import importlib as _importlib
+import pkgutil as _pkgutil
+import sys as _sys
 from collections.abc import Mapping
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from nd.optim import classes as _classes
 from opreg.core.packages import import_extra as _import_extra
 
 # Before the modules that need PyTorch, so that its absence is explained.
-_torch = _import_extra("torch", "torch")
+_theirs = _import_extra("torch", "torch").optim
 
-from nd.optim.pytorch.adapter import Optimizer  # noqa: E402
+from nd.optim.pytorch.adapter import FusedOptimizer as _Fused  # noqa: E402
 
-_DECLARED = _classes.declared_classes(Optimizer, __name__)
-globals().update(_DECLARED)
+_PUBLIC = {name: getattr(_theirs, name) for name in _theirs.__all__}
+_DECLARED = _classes.declared_classes(_Fused, __name__, _PUBLIC)
+globals().update(_PUBLIC | _DECLARED)
 
-__all__ = ["Optimizer", "from_rule", "lr_scheduler"]
-__all__ += _DECLARED
-
-lr_scheduler = _torch.optim.lr_scheduler
-"""PyTorch's own, so that `optim.lr_scheduler.StepLR` still reads as it did."""
+__all__ = ["from_rule"]
+__all__ += _PUBLIC | _DECLARED
 
 if TYPE_CHECKING:
+    from torch.optim import Optimizer
 
-    def __getattr__(name: str) -> type[Optimizer]: ...
+    def __getattr__(name: str) -> Any: ...
 
 
 def from_rule(
     rule: Any, *, name: str | None = None, states: Mapping[str, float | str] | None = None
-) -> type[Optimizer]:
+) -> "type[Optimizer]":
     """Like nd.optim.from_rule, but the class is a torch.optim.Optimizer."""
-    return _classes.class_from_rule(Optimizer, rule, name, states)
+    return _classes.class_from_rule(_Fused, rule, name, states)
+
+
+def _submodule(name: str) -> ModuleType:
+    """PyTorch's, or a copy of it in which our class stands for the one that it defines."""
+    theirs = _importlib.import_module(f"torch.optim.{name}")
+    replaced = _DECLARED.keys() & vars(theirs)
+    if not replaced or name in _PUBLIC:
+        return theirs
+    module = ModuleType(f"{__name__}.{name}", theirs.__doc__)
+    vars(module).update(vars(theirs) | {each: _DECLARED[each] for each in replaced})
+    return module
+
+
+_sys.modules.update(
+    (f"{__name__}.{name}", _submodule(name))
+    for _, name, _ in _pkgutil.iter_modules(_theirs.__path__)
+    if not name.startswith("_")
+)

@@ -8,57 +8,95 @@ from typing import Any, ClassVar
 
 import torch
 
-from nd.optim import saved
 from nd.optim.engine import Engine
-from nd.optim.members import STEP
-from nd.optim.method import HasMethod
-from nd.optim.pytorch import tensors
+from nd.optim.method import HasMethod, Method
+from nd.optim.pytorch import saving, tensors
+from nd.optim.pytorch.distributed import Zero
+from nd.optim.pytorch.layouts import TableTensor
+from nd.optim.pytorch.namesake import NO_CUPY, Namesake, narrowed, obstacles
+from nd.optim.pytorch.options import Options
 from nd.optim.pytorch.products import with_pytorch
 from nd.optim.pytorch.threads import on_pytorchs_threads
-from nd.optim.states import State, States
-from opreg.core.dtypes import DType
-from opreg.core.errors import OpregValueError, did_you_mean, placed, warn
-from opreg.core.inference import Shape
+from nd.optim.roster import Groups, label_of
+from nd.optim.states import States
+from opreg.core.errors import OpregError, OpregValueError, placed, warn
 from opreg.rules.products import multiplier
 
-_TENSORS = tensors.Tensors()
-_BUFFER = "momentum_buffer"
-_REFUSED = {
-    "differentiable": "autograd cannot see into the kernels",
-}
-# PyTorch and its schedulers put these in groups.
-_THEIRS = {"params", "param_names", "initial_lr", "max_lr", "min_lr", "swa_lr"}
-_THEIRS |= {"max_momentum", "base_momentum", "decoupled_weight_decay"}
 
-
-class Optimizer(HasMethod, torch.optim.Optimizer):
+class FusedOptimizer(HasMethod, torch.optim.Optimizer):
     """Updates Parameters in place, through their own memory.
 
-    foreach and fused are accepted with any value, since every step is both.
+    A class that torch.optim has too derives from that one, its namesake.
     """
 
-    _extras: ClassVar[Mapping[str, Any]] = {
-        "foreach": None,
-        "fused": None,
-        "differentiable": False,
-    }
+    _extras: ClassVar[Mapping[str, Any]] = {"foreach": None, "fused": None, "differentiable": False}
+    _options: ClassVar[Options]
+    _namesake: ClassVar[Namesake | None] = None
+    _zero: Zero | None = None
+    _mixed = False
+    """In the last step, some parameters were left to the namesake."""
+
+    def __init_subclass__(cls, method: Method | None = None) -> None:
+        if method:
+            last = cls.__bases__[-1]
+            cls._namesake = None if issubclass(last, FusedOptimizer) else Namesake(last)
+            # A user's own rule keeps the ranges that it declares.
+            cls._options = Options(method, cls._namesake, lenient=cls.__module__ == __package__)
+            cls._extras, method = cls._options.extras, cls._options.method
+        super().__init_subclass__(method)
 
     def __init__(self, /, params: Iterable[Any], *args: Any, **options: Any) -> None:
         with placed(type(self).__name__):
-            defaults = self._bound(args, options)
-        self._engine, self.skipped_steps = Engine(self._method, _TENSORS), 0
-        super().__init__(params, defaults)
+            defaults = self._options.checked(self._method.bind(args, options, self._extras))
+        self._zero, self.skipped_steps = Zero.calling(), 0
+        if not isinstance(params, torch.Tensor):
+            params = list(params)
+            if params and not isinstance(params[0], dict):
+                params = [self._options.group({"params": params})]
+        torch.optim.Optimizer.__init__(self, params, defaults)
         self.state: Any = States(self.state)
         self._engine.enrol(self.param_groups, self.state)
+        if self._namesake:
+            self._begin(self._namesake)
+
+    def _begin(self, namesake: Namesake) -> None:
+        """Does what the namesake's constructor does beside checking options."""
+        # Adagrad's makes the states, so that processes can share them before any step.
+        eager, foreign = namesake.kind is torch.optim.Adagrad, self._obstacles()
+        for group in (
+            narrowed(self.param_groups, foreign, within=True) if eager else self.param_groups
+        ):
+            options = {
+                k: group[k] for k in ("differentiable", "initial_accumulator_value") if k in group
+            }
+            if params := list(dict.fromkeys(group["params"])):
+                self.state.update(namesake.made(params, options).state)
+        if eager:
+            params = [param for group in self.param_groups for param in group["params"]]
+            later = {*foreign, *(param for param in params if isinstance(param, TableTensor))}
+            groups = narrowed(self.param_groups, later, within=False)
+            with placed(type(self).__name__), _surroundings(groups):
+                self._engine.begin(groups, self.state)
+
+    @functools.cached_property
+    def _engine(self) -> Engine:
+        front = tensors.Tensors(type(self).__name__)
+        return Engine(self._method, front, self._zero.ranks if self._zero else None)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"skipped_steps": self.skipped_steps, "_sparse": list(self._engine.sparse)}
         return {**super().__getstate__(), **own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state, self._engine = dict(state), Engine(self._method, _TENSORS)
+        state = dict(state)
+        vars(self).pop("_engine", None)
         self._engine.sparse.update(state.pop("_sparse", ()))
-        super().__setstate__(state)
+        torch.optim.Optimizer.__setstate__(self, state)
+        lacking = {**self._method.defaults, **self._extras}
+        self.param_groups[:] = [
+            self._options.group({**lacking, **group, **self._options.fixed})
+            for group in self.param_groups
+        ]
         self._engine.enrol(self.param_groups, self.state)
 
     @property
@@ -67,29 +105,15 @@ class Optimizer(HasMethod, torch.optim.Optimizer):
         return self._engine.grad_norm
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """As in PyTorch, but a parameter that is listed twice is an error."""
+        """As in PyTorch, but a bad option is an error at once, and a misspelt one a warning."""
+        given = dict(param_group) if isinstance(param_group, dict) else {}
         with placed(type(self).__name__):
-            if isinstance(param_group, dict):
-                self._check_group(param_group)
+            if given:
+                self._method.read({**self.defaults, **given})
         super().add_param_group(param_group)
-        self._engine.enrol(self.param_groups[-1:], self.state)
-
-    def _check_group(self, group: dict[str, Any]) -> None:
-        options = {**self.defaults, **group}
-        self._method.read(options)
-        _check_honoured(options)
-        # Groups may carry keys of the user's own, so only a likely slip is pointed out.
-        for name in group.keys() - self._method.params.keys() - self._extras.keys() - _THEIRS:
-            if hint := did_you_mean(name, self._method.params):
-                warn(f"{type(self).__name__} ignores the group's key {name!r}{hint}")
-        if isinstance(group["params"], torch.Tensor | set):
-            return
-        group["params"], seen = list(group["params"]), set()
-        for at, item in enumerate(group["params"]):
-            name, param = item if isinstance(item, tuple) else (at, item)
-            if id(param) in seen:
-                raise OpregValueError(f"parameter {name!r} is listed twice in one group")
-            seen.add(id(param))
+        self._options.trim(param_group, self._options.only_ours.keys() - given.keys())
+        self._options.point_out_slips(param_group, type(self).__name__)
+        self._engine.enrol([param_group], self.state)
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -97,7 +121,7 @@ class Optimizer(HasMethod, torch.optim.Optimizer):
         wrapped = torch.optim.Optimizer.profile_hook_step(func)
 
         @functools.wraps(func)
-        def step(self: Optimizer, /, *args: Any, **keywords: Any) -> Any:
+        def step(self: FusedOptimizer, /, *args: Any, **keywords: Any) -> Any:
             return (wrapped if _is_watched(self) else func)(self, *args, **keywords)
 
         return step
@@ -109,73 +133,93 @@ class Optimizer(HasMethod, torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with placed(type(self).__name__), contextlib.ExitStack() as stack:
-            for group in self.param_groups:
-                _check_honoured(group)
-            stack.enter_context(on_pytorchs_threads())
-            stack.callback(multiplier.reset, multiplier.set(with_pytorch))
-            for device in tensors.cuda_devices(self.param_groups):
-                stack.enter_context(tensors.on_current_stream(device))
-            if not self._engine.step(self.param_groups, self.state, self._skips):
-                self.skipped_steps += 1
+        with placed(type(self).__name__):
+            # Looking for obstacles takes time, and the engine's refusal reveals most of them.
+            asked = any(map(self._options.beyond_kernels, self.param_groups))
+            foreign = self._obstacles() if asked or self._mixed or self._by_element else {}
+            if not foreign:
+                try:
+                    self._step(self.param_groups)
+                except OpregError:
+                    if not (foreign := self._obstacles()):
+                        raise
+            if foreign:
+                self._step_apart(foreign)
+            self._mixed = bool(foreign)
         return loss
+
+    @property
+    def _by_element(self) -> bool:
+        return bool(self._namesake and self._namesake.sparse_only)
+
+    def _obstacles(self) -> dict[Any, str]:
+        beyond = self._options.beyond_kernels
+        return obstacles(self.param_groups, self.state, beyond, by_element=self._by_element)
+
+    def _step(self, groups: Groups) -> None:
+        with _surroundings(groups) as stack:
+            if self._zero:
+                groups = stack.enter_context(self._zero.joined(groups, self.state))
+            if not self._engine.step(groups, self.state, self._skips):
+                self.skipped_steps += 1
+
+    def _step_apart(self, foreign: Mapping[Any, str]) -> None:
+        """Kernels step what they can, and PyTorch's own code the rest."""
+        spanning = next(filter(None, map(self._options.spanning, self.param_groups)), None)
+        for number, group in enumerate(self.param_groups):
+            ours = spanning or self._options.beyond_namesake(group)
+            for at, param in enumerate(group["params"] if ours or not self._namesake else ()):
+                if param in foreign and param.grad is not None:
+                    lacks = f", and PyTorch's own step lacks {ours}" if self._namesake else ""
+                    raise OpregValueError(f"{label_of(group, number, at)}: {foreign[param]}{lacks}")
+        if NO_CUPY in foreign.values() and not self._mixed:
+            warn(f"{NO_CUPY}; without it, PyTorch's own code takes the steps")
+        self._step(narrowed(self.param_groups, foreign, within=False))
+        if self._namesake:
+            self._namesake.step(self, narrowed(self.param_groups, foreign, within=True))
 
     def state_dict(self) -> dict[str, Any]:
         """As in PyTorch, and in the form that its optimizer of the same name loads."""
 
         def convert(_: object, packed: dict[str, Any]) -> None:
-            for group, keys in zip(self.param_groups, packed["param_groups"], strict=True):
-                for param, key in zip(group["params"], keys["params"], strict=True):
-                    if key in packed["state"]:
-                        packed["state"][key] = self._exported(param, packed["state"][key])
+            saving.export(packed, self.param_groups, self._namesake, self._engine.sparse)
 
         with self.register_state_dict_post_hook(convert, prepend=True):
             return super().state_dict()
 
-    def _exported(self, param: Any, state: dict[str, Any]) -> dict[str, Any]:
-        # PyTorch's SparseAdam counts in an int.
-        count = int if self._method.name == "sparse_adam" else _count
-        state = {name: count(value) if name == STEP else value for name, value in state.items()}
-        # Its Nesterov step cannot add a dense buffer to a sparse gradient.
-        if self._method.name == "sgd" and param in self._engine.sparse and _BUFFER in state:
-            state[_BUFFER] = state[_BUFFER].to_sparse(1)
-        return state
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Matches parameters by name if both sides have names, and keeps the states' precision.
+        """Matches parameters by name if both sides have the same, and keeps the states' precision.
 
         The states are copied. If anything does not fit, nothing changes.
         """
-        states = States()
-        sparse = []
+        found: list[saving.Loaded] = []
 
         # PyTorch's own method would cast and share the states. It is left the groups and the hooks.
         def take_states(_: object, source: dict[str, Any]) -> dict[str, Any]:
             with placed(f"{type(self).__name__}.load_state_dict"):
-                matched = saved.match(self._method, self.param_groups, source, _shape_of)
-                for options in matched.options:
-                    _check_honoured(options)
-            for param, state in matched.states:
-                states[param] = State(
-                    (name, _count(value) if name == STEP else tensors.copy_for(value, param))
-                    for name, value in state.items()
-                )
-                if any(name != STEP and value.is_sparse for name, value in state.items()):
-                    sparse.append(param)
-            pairs = zip(matched.options, self.param_groups, strict=True)
-            groups = [{**own, "params": list(range(len(group["params"])))} for own, group in pairs]
-            return {"state": {}, "param_groups": groups}
+                found.append(saving.loaded(self._method, self.param_groups, source))
+            return {"state": {}, "param_groups": found[0].groups}
 
         def put_states(_: object) -> None:
-            self.state = states
-            self._engine.enrol(self.param_groups, states)
-            self._engine.sparse.update(sparse)
+            self.state = found[0].states
+            self._engine.enrol(self.param_groups, self.state)
+            self._engine.sparse.update(found[0].sparse)
 
         with (
             self.register_load_state_dict_pre_hook(take_states),
             self.register_load_state_dict_post_hook(put_states, prepend=True),
         ):
             super().load_state_dict(state_dict)
+
+
+def _surroundings(groups: Groups) -> contextlib.ExitStack:
+    """A block whose kernels run on PyTorch's threads or streams, and use its matrix products."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(on_pytorchs_threads())
+        stack.callback(multiplier.reset, multiplier.set(with_pytorch))
+        for device in tensors.cuda_devices(groups):
+            stack.enter_context(tensors.on_current_stream(device))
+        return stack.pop_all()
 
 
 def _is_watched(optimizer: Any) -> bool:
@@ -191,22 +235,3 @@ def _is_watched(optimizer: Any) -> bool:
         )
     except AttributeError:
         return True
-
-
-def _count(value: Any) -> torch.Tensor:
-    """A step count in the type that PyTorch gives it, unless that cannot hold it."""
-    count = float(value)
-    return torch.tensor(
-        count, dtype=torch.float32 if count < 2**24 else torch.float64, device="cpu"
-    )
-
-
-def _shape_of(value: Any) -> tuple[Shape, DType]:
-    dtype = tensors.dtype_of(value)
-    return tuple(value.shape), dtype
-
-
-def _check_honoured(options: Mapping[str, Any]) -> None:
-    for name, reason in _REFUSED.items():
-        if options.get(name):
-            raise OpregValueError(f"{name}=True is not supported: {reason}")

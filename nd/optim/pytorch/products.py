@@ -4,17 +4,15 @@ import functools
 from collections.abc import Callable
 
 import torch
-from torch.utils.dlpack import from_dlpack
 
-from opreg.device.context import CPU
+from nd.optim.pytorch.memory import tensor_over
 from opreg.kernel.matrices import Product
 from opreg.rules.products import Matrices
 from opreg.runtime.compute import Step
-from opreg.storage import Dense
 
 
 def with_pytorch(product: Product, matrices: Matrices) -> Step:
-    out, left, right, *addend = (_tensor(each) for each in matrices if each)
+    out, left, right, *addend = (tensor_over(each) for each in matrices if each)
     first, second = (x.mT if t else x for x, t in zip((left, right), product.across, strict=True))
     function: Callable[..., torch.Tensor] = torch.addmm if out.ndim == 2 else torch.baddbmm
     multiply = functools.partial(function, beta=product.beta if addend else 0, alpha=product.alpha)
@@ -29,14 +27,6 @@ def with_pytorch(product: Product, matrices: Matrices) -> Step:
 
     emulated = out.is_cpu and out.itemsize == 2 and not _has_instructions(product.dtype)
     return widened if emulated else natively
-
-
-def _tensor(storage: Dense) -> torch.Tensor:
-    spec = storage.spec
-    bits = storage.array.view(f"i{spec.dtype.itemsize}")  # Not all libraries exchange bfloat16.
-    with torch.inference_mode(False):
-        shared = torch.from_numpy(bits) if spec.ctx is CPU else from_dlpack(bits)
-        return shared.view(getattr(torch, spec.dtype.name))
 
 
 @functools.cache

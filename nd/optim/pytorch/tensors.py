@@ -1,91 +1,93 @@
-"""The engine's front for PyTorch's tensors.
-
-Their memory is reached by address. Tensor.numpy() would be slower, refuses bfloat16, and stops the
-storage from ever being resized.
-"""
+"""The engine's front for PyTorch's tensors."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
+from nd.optim.counts import FLOAT32_LIMIT
 from nd.optim.front import IRREGULAR, Survey
-from nd.optim.pytorch.layouts import Layouts, TableTensor
+from nd.optim.pytorch.distributed import Split, alike, is_split, local
+from nd.optim.pytorch.layouts import Layouts, TableTensor, gradient_layout_of, layout_of
+from nd.optim.pytorch.memory import COMPLEX, cleared, dtype_of, obstacle, shape_of, shared
 from nd.tables.core import TableCore
-from opreg.core.dtypes import FLOAT64, FLOAT_NAMES, INT64, DType, as_dtype
-from opreg.core.errors import OpregTypeError, OpregValueError, placed
+from opreg.core.dtypes import INT64, DType
+from opreg.core.errors import OpregTypeError, placed
 from opreg.core.inference import Shape
-from opreg.device.context import CPU, Context, activated, gpu
+from opreg.device.context import CPU, activated, gpu
 from opreg.device.gpus import load_cupy
-from opreg.device.memory import allocate
-from opreg.storage import Dense, RowSlices, RowSparse, Storage, spec_of
-from opreg.storage.borrowed import borrowed
+from opreg.storage import Dense, RowSlices, RowSparse, Storage
 
-_DTYPES = {getattr(torch, name): name for name in (*FLOAT_NAMES, "int8", "int16")}  # with codes
+_COUNTS = (torch.float32, torch.float64, torch.int64)
 _address = torch.Tensor.data_ptr
 
 
-def dtype_of(tensor: Any) -> DType:
-    if not isinstance(tensor, torch.Tensor):
-        raise OpregTypeError(f"expected a Tensor, not {type(tensor).__name__}")
-    if tensor.dtype not in _DTYPES:
-        raise OpregTypeError(f"{tensor.dtype} is not supported; use real floats of 16 to 64 bits")
-    return as_dtype(_DTYPES[tensor.dtype])
-
-
-def _context_of(tensor: torch.Tensor) -> Context:
-    if not (tensor.is_cpu or tensor.is_cuda):
-        raise OpregValueError(f"the device {tensor.device} is not supported; use cpu or cuda")
-    return CPU if tensor.is_cpu else gpu(tensor.get_device())
-
-
-def _shared(tensor: torch.Tensor, dtype: DType) -> Dense:
-    """The tensor's own memory, which the result keeps alive even if the tensor moves on."""
-    if isinstance(tensor, TableTensor):
-        tensor = tensor._plain()
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise OpregTypeError(f"a {type(tensor).__name__} has no memory that kernels can reach")
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
-        raise OpregTypeError("only plain dense tensors, and sparse COO gradients, are supported")
-    spec = spec_of(tuple(tensor.shape), dtype, "default", _context_of(tensor))
-    strides, owner = [step * dtype.itemsize for step in tensor.stride()], tensor.untyped_storage()
-    last = sum((size - 1) * step for size, step in zip(spec.shape, strides, strict=True))
-    end = last + (int(tensor.storage_offset()) + 1) * dtype.itemsize
-    if spec.size and (end > owner.nbytes() or not tensor.data_ptr()):
-        raise OpregValueError("its storage has been freed, or is smaller than its shape needs")
-    return borrowed(tensor.data_ptr(), spec, strides, owner)
+def _in_rows(gradient: torch.Tensor) -> torch.Tensor:
+    """A gradient that lists single elements, as one that lists the rows that hold them."""
+    ids, values = gradient._indices(), gradient._values()
+    rows, places = torch.unique(ids[0], return_inverse=True)
+    parts = torch.cat([places[None], ids[1:]]), values, (len(rows), *gradient.shape[1:])
+    listed = torch.sparse_coo_tensor(*parts, check_invariants=True).to_dense()
+    return torch.sparse_coo_tensor(rows[None], listed, gradient.shape, check_invariants=False)
 
 
 def _rows_of(gradient: torch.Tensor) -> Storage:
-    if gradient.sparse_dim() != 1:
-        raise OpregValueError(
-            f"it is sparse in {gradient.sparse_dim()} dimensions, and only rows may be; "
-            "convert it with to_dense()"
-        )
-    rows, shape = _shared(gradient._indices()[0], INT64), tuple(gradient.shape)
-    values, ids = _shared(gradient._values(), dtype_of(gradient)), rows.array
+    rows, shape = shared(gradient._indices()[0], INT64), shape_of(gradient)
+    values = gradient._values().resolve_conj()
+    found, ids = shared(values, dtype_of(values)), rows.array
     # Ascending ids need no sorting. Anyone can set PyTorch's flag, so it is only a hint,
     # and on a GPU not worth the wait for its check.
-    usable = rows.plain and values.plain and values.spec.shape == (len(ids), *shape[1:])
-    hinted = usable and len(ids) and values.spec.ctx is CPU and gradient.is_coalesced()
+    usable = rows.plain and found.plain and found.spec.shape == (len(ids), *shape[1:])
+    hinted = usable and len(ids) and found.spec.ctx is CPU and gradient.is_coalesced()
     if hinted and ids[0] >= 0 and ids[-1] < shape[0] and (ids[:-1] < ids[1:]).all():
-        return RowSparse(values, rows, shape)
-    return RowSlices.from_parts(values, ids, shape)
+        return RowSparse(found, rows, shape)
+    return RowSlices.from_parts(found, ids, shape)
+
+
+def _zeros(param: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """One of the parameter's shape has its order in memory too."""
+    like = param if shape == param.shape else torch.empty(shape, device="meta")
+    strides = torch.empty_like(like, device="meta").stride()
+    return cleared(torch.empty_strided(shape, strides, dtype=dtype, device=param.device))
 
 
 def copy_for(value: torch.Tensor, param: torch.Tensor) -> torch.Tensor:
     """A dense copy of a saved state, in its own precision, beside param."""
-    copy = Tensors().zeros(param, tuple(value.shape), dtype_of(value))
-    return copy.copy_(value.detach().to_dense())
+    value = value.detach().to_dense()
+    if is_split(value) or is_split(param) or obstacle(param):
+        return value.to(param.device, copy=True)
+    return _zeros(param, value.shape, value.dtype).copy_(value)
+
+
+def new_count(count: int) -> torch.Tensor:
+    """In the type that PyTorch gives it, unless that cannot go further."""
+    narrow = count < FLOAT32_LIMIT and torch.get_default_dtype() != torch.float64
+    return torch.tensor(count, dtype=torch.float32 if narrow else torch.float64, device="cpu")
 
 
 class Tensors:
-    count_dtype = FLOAT64  # PyTorch's own float32 stops counting at 2**24.
+    mixes_dtypes = True
+
+    def __init__(self, optimizer: str = "") -> None:
+        self._optimizer = optimizer
 
     def storage(self, array: Any) -> Dense:
         column = array._column() if isinstance(array, TableTensor) else None
-        return column or _shared(array, dtype_of(array))
+        return column or shared(array := local(array), dtype_of(array))
+
+    def shard(self, param: Any) -> Split | None:
+        return Split.of(param) if is_split(param) else None
+
+    def check_real(self, param: Any) -> None:
+        if param.is_complex():
+            raise OpregTypeError(f"{self._optimizer} does not support complex parameters")
+
+    def dense(self, state: Any) -> Any:
+        if isinstance(state, float):  # Old versions of PyTorch kept single numbers so.
+            return torch.tensor(state, dtype=torch.float64, device="cpu")
+        return state.to_dense() if getattr(state, "is_sparse", False) else state
 
     def table(self, param: Any) -> TableCore | None:
         return param._table_to_step() if isinstance(param, TableTensor) else None
@@ -96,32 +98,27 @@ class Tensors:
                 return slices
             array = array._plain()
         with placed("its gradient"):
-            return _rows_of(array) if array.is_sparse else self.storage(array.resolve_neg())
+            if array.is_sparse and array.sparse_dim():
+                return _rows_of(array if array.sparse_dim() == 1 else _in_rows(array.detach()))
+            return self.storage(array.to_dense().resolve_neg().resolve_conj())
 
     def zeros(self, param: Any, shape: Shape, dtype: DType) -> torch.Tensor:
-        whole = shape == param.shape
-        like = (
-            torch.empty_like(param, device="meta") if whole else torch.empty(shape, device="meta")
-        )
-        if param.is_cpu and like.numel():
-            # Ours are staggered in the cache, and cost no memory until their rows are touched.
-            flat = allocate((like.numel(),), dtype, CPU, zeroed=True).view(f"i{dtype.itemsize}")
-            return (
-                torch.from_numpy(flat)
-                .view(getattr(torch, dtype.name))
-                .as_strided(shape, like.stride())
-                .detach()
-            )
-        return torch.zeros_like(like, dtype=getattr(torch, dtype.name), device=param.device)
+        param, real = local(param), getattr(torch, dtype.name)
+        if param.is_complex() and shape == shape_of(param) and real in COMPLEX.values():
+            return _zeros(param, param.shape, real.to_complex())
+        return _zeros(param, shape, real)
 
-    def counter(self, cell: Any) -> Any:
-        return torch.from_numpy(cell)
+    def counter(self, old: Any, count: int) -> tuple[Any, NDArray[Any]]:
+        usable = isinstance(old, torch.Tensor) and old.is_cpu and not obstacle(old)
+        usable = usable and old.dtype in _COUNTS and old.item() == count
+        if not usable or (old.dtype == torch.float32 and count >= FLOAT32_LIMIT):
+            old = new_count(count)
+        return old, old.detach().numpy()
 
     def surveyor(self, params: Sequence[Any]) -> Callable[[], Survey]:
-        layouts_of = Layouts()
+        layouts_of, split = Layouts(gradient_layout_of), any(map(is_split, params))
 
-        def survey() -> Survey:
-            gradients = [param.grad for param in params]
+        def survey(gradients: list[Any]) -> Survey:
             layouts = layouts_of(gradients)
             if layouts_of.regular and all(addresses := list(map(_address, gradients))):
                 return Survey(gradients, layouts, addresses)
@@ -135,13 +132,31 @@ class Tensors:
             ]
             return Survey(gradients, layouts, addresses)
 
-        return survey
+        def of_shards() -> Survey:
+            given = [param.grad for param in params]
+            placed_alike = [
+                alike(each, param.placements) if is_split(each) else each
+                for param, each in zip(params, given, strict=True)
+            ]
+            gradients, layouts, addresses = survey(list(map(local, placed_alike)))
+            # Nothing else keeps a copy alive, so its address will not do.
+            rows = zip(layouts, given, placed_alike, strict=True)
+            layouts = [layout if first is second else IRREGULAR for layout, first, second in rows]
+            return Survey(gradients, layouts, addresses)
+
+        return of_shards if split else lambda: survey([param.grad for param in params])
 
     def watcher(self, params: Sequence[Any], states: Sequence[Any]) -> Callable[[], bool]:
         # Members keep the storage that they use alive, so an equal address means the same memory.
-        layouts_of, tensors = Layouts(), [*params, *states]
-        layouts, addresses = layouts_of(params), list(map(_address, tensors))
-        return lambda: layouts_of(params) == layouts and list(map(_address, tensors)) == addresses
+        layouts_of, tensors = Layouts(layout_of), [*params, *states]
+        split = any(map(is_split, tensors))
+
+        def look() -> tuple[list[Any], list[int]]:
+            own = list(map(local, tensors)) if split else tensors
+            return layouts_of(own), list(map(_address, own))
+
+        first = look()
+        return lambda: look() == first
 
     def write_noter(self, arrays: Sequence[Any]) -> Callable[[], None]:
         return lambda: torch.autograd.graph.increment_version(arrays)

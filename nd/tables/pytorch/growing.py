@@ -6,23 +6,15 @@ from typing import Any, Self
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.dlpack import from_dlpack
 
 from nd.optim.method import HasMethod
+from nd.optim.pytorch.memory import tensor_over
 from nd.tables.keyed.core import KeyedTable
 from nd.tables.pytorch.gradient import Pending, TableGradient
 from nd.tables.pytorch.watched import TensorTable, Watched, layout_of
 from opreg.core.errors import OpregValueError
 from opreg.storage import Dense, RowSlices, RowSparse
 from opreg.storage.id_map import Ids
-
-
-def tensor_over(dense: Dense) -> torch.Tensor:
-    """DLPack does not carry NumPy's bfloat16, so all go as integers."""
-    dtype = dense.spec.dtype
-    with torch.inference_mode(False):
-        bits = from_dlpack(dense.array.view(f"i{dtype.itemsize}"))
-        return bits.view(getattr(torch, dtype.name)).detach()
 
 
 class KeyedTensorTable(KeyedTable, TensorTable):

@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 
 from nd.optim.pytorch import tensors
+from nd.optim.pytorch.memory import shared
 from nd.optim.pytorch.threads import on_pytorchs_threads
 from opreg.core.dtypes import DType, as_dtype
 from opreg.device.context import CPU, Context
@@ -30,7 +31,7 @@ def _dtype_of(dtype: torch.dtype) -> DType:
 def dense_of(tensor: torch.Tensor) -> Dense:
     """The tensor's values as plain storage: its own memory, if that will do."""
     tensor = tensor.resolve_neg().contiguous()
-    dense = tensors._shared(tensor, _dtype_of(tensor.dtype))
+    dense = shared(tensor, _dtype_of(tensor.dtype))
     return dense if dense.plain else Dense.copy_of(dense.array)
 
 

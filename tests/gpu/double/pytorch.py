@@ -6,7 +6,7 @@ import types
 import pytest
 import torch
 
-from nd.optim.pytorch import tensors
+from nd.optim.pytorch import memory, tensors
 
 STREAM = 1234
 """PyTorch's current stream."""
@@ -17,7 +17,7 @@ def tensors_on(gpu):
     """PyTorch's own operators stay what they are, so the double sees none of their waits."""
     stream = types.SimpleNamespace(cuda_stream=STREAM, __cuda_stream__=lambda: (0, STREAM))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tensors, "_context_of", lambda tensor: gpu)
+        patch.setattr(memory, "_context_of", lambda tensor: gpu)
         patch.setattr(tensors, "cuda_devices", lambda groups: {gpu.device_id})
         patch.setattr(torch.cuda, "current_stream", lambda device=None: stream)
         yield

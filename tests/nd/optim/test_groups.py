@@ -89,7 +89,7 @@ def test_edited_states_are_followed(front):
 def test_a_tied_parameter_is_refused(front):
     tied = front.param([1.0])
     with pytest.raises(ValueError, match="listed twice"):
-        front.optim.SGD([tied, tied])
+        nd.optim.SGD([nd.ones(1)] * 2)
     optimizer = front.optim.SGD([tied])
     with pytest.raises(ValueError, match="group"):
         optimizer.add_param_group({"params": [front.param([2.0]), tied]})

@@ -152,24 +152,9 @@ def test_foreach_and_fused_change_nothing(options):
     assert (found == expected).all()
 
 
-def test_what_cannot_be_honoured_is_refused_by_name():
-    name = "differentiable"
-    with pytest.raises(OpregError, match=f"{name}=True is not supported"):
-        start(DROP_IN, "Adam", **{name: True})
-    optimizer = start(DROP_IN, "Adam")
-    with pytest.raises(OpregError, match=name):
-        optimizer.add_param_group({"params": [DROP_IN.param([1.0])], name: True})
-    with pytest.raises(OpregError, match=name):
-        optimizer.load_state_dict(start(TORCH, "Adam", **{name: True}).state_dict())
-    optimizer.param_groups[0][name] = True
-    with pytest.raises(OpregError, match=name):
-        optimizer.step()
-
-
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: torch.ones(2, dtype=torch.complex64), "complex64"),
         (lambda: torch.ones(2, device="meta"), "device meta"),
         (lambda: torch.ones(1).expand(2), "elements overlap"),
     ],
@@ -178,7 +163,7 @@ def test_a_tensor_that_kernels_cannot_update_is_refused_by_name(make, message):
     good, bad = DROP_IN.param([1.0]), torch.nn.Parameter(make())
     good.grad, bad.grad = torch.ones(1), torch.ones_like(bad)
     with pytest.raises(OpregError, match=f"parameter 'bad': .*{message}"):
-        optim.SGD([("good", good), ("bad", bad)]).step()
+        optim.Lion([("good", good), ("bad", bad)]).step()
     assert good.item() == 1
 
 

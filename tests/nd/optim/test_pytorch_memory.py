@@ -97,7 +97,7 @@ def other_parameter(model, optimizer):
 
 def widened(model, optimizer):
     model.to(torch.float64)
-    if not isinstance(optimizer, optim.Optimizer):  # PyTorch's converts its states only here.
+    if not isinstance(optimizer, optim.Adam):  # PyTorch's converts its states only here.
         reloaded(model, optimizer)
 
 

@@ -69,7 +69,7 @@ def test_a_file_resumes_bit_for_bit(name, dtype, options, path):
     assert resumed.param_groups[0]["lr"] == optimizer.param_groups[0]["lr"]
 
 
-@pytest.mark.parametrize(("name", "dtype", "options"), [RUNS[0], *RUNS[-4:]])
+@pytest.mark.parametrize(("name", "dtype", "options"), [RUNS[1], *RUNS[-4:]])
 def test_a_state_dict_resumes_bit_for_bit_as_an_unrounded_copy(front, name, dtype, options):
     optimizer = start(front, name, dtype=dtype, **options)
     train(front, optimizer, range(3))

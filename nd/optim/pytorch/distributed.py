@@ -1,0 +1,202 @@
+"""The two ways in which PyTorch shares a model's update among processes.
+
+FSDP2 and tensor parallelism split each parameter, as a DTensor. ZeroRedundancyOptimizer deals
+whole parameters to one optimizer in each process. Neither is imported until a program has done so.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import math
+import sys
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any, Self
+
+import torch
+from torch import distributed
+
+from nd.optim.pytorch.memory import dtype_of, shape_of, shared, tensor_over
+from nd.optim.roster import Groups
+from nd.optim.states import State
+from opreg.core.errors import OpregValueError
+from opreg.core.inference import Shape
+from opreg.runtime.compute import Step
+from opreg.runtime.totals import Results
+from opreg.storage import Dense, Storage
+
+_TENSORS, _ZERO = "torch.distributed.tensor", "torch.distributed.optim.zero_redundancy_optimizer"
+
+
+def is_split(tensor: object) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get(_TENSORS), "DTensor", ()))
+
+
+def local(tensor: Any) -> Any:
+    """This process's shard of a DTensor, and any other tensor itself."""
+    if not is_split(tensor):
+        return tensor
+    shard = tensor._local_tensor
+    return shard.wait() if hasattr(shard, "wait") else shard  # It may still be on its way.
+
+
+@dataclasses.dataclass(frozen=True)
+class Ranks:
+    """The processes that some groups span between them, and the device that they talk on."""
+
+    groups: tuple[Any, ...]
+    device: torch.device
+
+    def combining(self, results: Results) -> Step:
+        """Every rank folds all shares in the same order, so all get the very same numbers."""
+        parts = [tensor_over(each).view(-1) for _, each in results]
+        sizes = [len(part) for part in parts]
+        maxima = torch.tensor([name == "tensor_max" for name, _ in results], device=self.device)
+        maxima = maxima.repeat_interleave(torch.tensor(sizes, device=self.device))
+
+        def combine() -> None:
+            own = torch.cat(parts).to(self.device, torch.float64)
+            for group in self.groups:
+                shares = own.new_empty(group.size(), len(own))
+                distributed.all_gather(list(shares), own, group)
+                own = torch.where(maxima, shares.amax(0), shares.sum(0))
+            torch._foreach_copy_(parts, own.to(parts[0].device).split(sizes))  # type: ignore[no-untyped-call]
+
+        return combine
+
+
+class Zero:
+    """The other ranks of a ZeroRedundancyOptimizer, whose parameters the global sums must span."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self._empty, self._state = torch.empty(0, 1, device=ranks.device), State()
+        self._empty.grad = torch.empty_like(self._empty)
+
+    @classmethod
+    def calling(cls) -> Self | None:
+        """It tells its optimizer nothing, so only the stack shows that one is making ours."""
+        frame = inspect.currentframe() if _ZERO in sys.modules else None
+        while frame:
+            zero: Any = frame.f_globals.get("__name__") == _ZERO and frame.f_locals.get("self")
+            if hasattr(zero, "process_group"):
+                return cls(Ranks((zero.process_group,), zero._default_device))
+            frame = frame.f_back
+        return None
+
+    @contextlib.contextmanager
+    def joined(self, groups: Groups, states: MutableMapping[Any, Any]) -> Iterator[Groups]:
+        """Adds an empty parameter, so that a rank with no gradient still takes part in the sums."""
+        states[self._empty] = self._state
+        try:
+            yield [*groups, {**groups[0], "params": [self._empty], "param_names": ()}]
+        finally:
+            del states[self._empty]
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """How a DTensor lies on its mesh. The engine knows it as a Shard."""
+
+    mesh: Any
+    placements: tuple[Any, ...]
+    shape: Shape
+
+    @classmethod
+    def of(cls, param: Any) -> Self:
+        if any(each.is_partial() for each in param.placements):
+            raise OpregValueError("it is a DTensor that awaits a reduction; redistribute it")
+        return cls(param.device_mesh, tuple(param.placements), shape_of(param))
+
+    def _cuts(self) -> dict[int, int]:
+        """For each dimension of the mesh that splits the tensor, the axis along which."""
+        placed = enumerate(self.placements)
+        return {n: each.dim for n, each in placed if hasattr(each, "dim") and self.mesh.size(n) > 1}
+
+    @property
+    def axes(self) -> frozenset[int]:
+        return frozenset(self._cuts().values())
+
+    @property
+    def number(self) -> int:
+        place, sizes = self.mesh.get_coordinate(), self.mesh.shape
+        return sum(place[n] * math.prod(sizes[:n]) for n in self._cuts())
+
+    @property
+    def peers(self) -> Ranks:
+        groups = tuple(map(self.mesh.get_group, self._cuts()))
+        return Ranks(groups, torch.device(self.mesh.device_type))
+
+    def of_state(self, shape_for: Callable[[Shape], Shape]) -> Self:
+        shape = shape_for(self.shape)
+
+        def followed(placement: Any) -> Any:
+            """A state is split along the axis that grows with the parameter's, if it has one."""
+            axis = getattr(placement, "dim", None)
+            grown = shape_for(tuple(size + (at == axis) for at, size in enumerate(self.shape)))
+            moved = [at for at, size in enumerate(shape) if grown[at] != size]
+            if moved == [axis]:
+                return placement
+            if not moved:
+                return _replicated()
+            strided = {n: getattr(placement, n) for n in ["split_factor"] if hasattr(placement, n)}
+            return type(placement)(*moved, **strided)
+
+        return type(self)(self.mesh, tuple(map(followed, self.placements)), shape)
+
+    def spread(self, local: Any) -> Any:
+        """Single numbers stay plain tensors, as in PyTorch's optimizers."""
+        return self._distributed(local, self.placements) if self.shape else local
+
+    def fitted(self, array: Any) -> Any:
+        if not isinstance(array, torch.Tensor) or shape_of(array) != self.shape:
+            return array  # Whoever uses it says what is wrong.
+        if not is_split(array):
+            return self._cut(array) if self.shape else array
+        if not self.shape or array.device_mesh != self.mesh:  # type: ignore[attr-defined]
+            return self.fitted(array.full_tensor())  # type: ignore[attr-defined]
+        return alike(array, self.placements)
+
+    def gather(self, local: Storage) -> Storage:
+        part = tensor_over(_dense(local)).to(self.mesh.device_type).contiguous()
+        whole = self._distributed(part, self.placements).full_tensor()
+        whole = whole.to(tensor_over(_dense(local)).device).contiguous()
+        return shared(whole.wait() if hasattr(whole, "wait") else whole, dtype_of(whole))
+
+    def scatter(self, whole: Storage, local: Storage) -> None:
+        tensor_over(_dense(local)).copy_(self._cut(tensor_over(_dense(whole)))._local_tensor)
+
+    def _cut(self, whole: torch.Tensor) -> Any:
+        """Every process has the whole, so this needs no exchange."""
+        everywhere = self._distributed(whole, (_replicated(),) * self.mesh.ndim)
+        return alike(everywhere, self.placements)
+
+    def _distributed(self, part: torch.Tensor, placements: tuple[Any, ...]) -> Any:
+        """DTensor.from_local would move an offloaded shard to the mesh's device."""
+        from torch.distributed.tensor import DTensor
+        from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+        whole = torch.empty(self.shape[: part.dim()], dtype=part.dtype, device="meta")
+        spec = DTensorSpec(
+            self.mesh, placements, TensorMeta(whole.shape, whole.stride(), part.dtype)
+        )
+        return DTensor(part, spec, requires_grad=False)
+
+
+def alike(tensor: Any, placements: tuple[Any, ...]) -> Any:
+    """The DTensor itself if it is placed so, and otherwise a copy that is."""
+    if tensor.placements == placements:
+        return tensor
+    with torch.no_grad():
+        return tensor.redistribute(placements=placements)
+
+
+def _replicated() -> Any:
+    return sys.modules[_TENSORS].Replicate()
+
+
+def _dense(storage: Storage) -> Dense:
+    if not isinstance(storage, Dense):
+        raise OpregValueError("a DTensor's gradient must be dense")
+    return storage

@@ -1,0 +1,102 @@
+"""torch.optim's class of the same name, which steps the parameters that kernels cannot."""
+
+import collections
+import importlib.util
+import inspect
+from collections.abc import Callable, Container, Mapping
+from typing import Any
+
+import torch
+
+from nd.optim.members import STEP
+from nd.optim.pytorch.distributed import local
+from nd.optim.pytorch.memory import obstacle
+from nd.optim.roster import Groups
+
+NO_CUPY = "CUDA needs CuPy, from the extra cuda12 or cuda13"
+ANY_WAY = ("foreach", "fused")
+"""They choose among PyTorch's implementations, and each of our steps is both."""
+
+
+class Namesake:
+    def __init__(self, kind: Any) -> None:
+        self.kind = kind
+        self.positional = inspect.getfullargspec(kind.__init__).args[2:]
+        self.defaults: dict[str, Any] = self.made([_any_matrix()], {}).defaults
+        """Has the keys of its groups."""
+        self.counts = kind.__name__ not in ("SGD", "Muon")
+        self.sparse_only = kind is torch.optim.SparseAdam
+        """It counts in an int, and leaves alone each element that a gradient does not list."""
+
+    def made(self, params: list[Any], options: Mapping[str, Any]) -> Any:
+        """An instance, with those of the options that its constructor takes."""
+        known = inspect.signature(self.kind).parameters.keys() - {"params", *ANY_WAY}
+        return self.kind(params, **{name: options[name] for name in known & options.keys()})
+
+    def refusal(self, options: Mapping[str, Any]) -> str | None:
+        """What its constructor says against some options."""
+        try:
+            self.made([_any_matrix()], options)
+        except (ValueError, TypeError, RuntimeError, IndexError) as error:
+            return str(error)
+        return None
+
+    def step(self, optimizer: torch.optim.Optimizer, groups: Groups) -> None:
+        """Steps these groups on the optimizer's states, without its hooks."""
+        stand_in = object.__new__(self.kind)
+        vars(stand_in).update(vars(optimizer), param_groups=groups)
+        for group in groups if self.sparse_only else ():
+            for state in filter(None, map(optimizer.state.get, group["params"])):
+                state[STEP] = int(state[STEP])
+        step = self.kind.step
+        (step.__wrapped__ if getattr(step, "hooked", False) else step)(stand_in)
+
+
+def _any_matrix() -> torch.Tensor:
+    return torch.zeros(1, 1, device="cpu")
+
+
+def obstacles(
+    groups: Groups,
+    states: Mapping[Any, Any],
+    beyond_kernels: Callable[[Mapping[str, Any]], str | None],
+    *,
+    by_element: bool,
+) -> dict[Any, str]:
+    """The parameters that kernels cannot step, each with the reason.
+
+    by_element says that a gradient which lists single elements must not touch the rest of a row.
+    """
+    listed = collections.Counter(param for group in groups for param in group["params"])
+    counts = collections.Counter(id(states.get(param, {}).get(STEP)) for param in listed)
+
+    def reason(param: Any, option: str | None) -> str | None:
+        count, grad = states.get(param, {}).get(STEP), param.grad if by_element else None
+        if option:
+            return f"{option} is not supported by the kernels"
+        if listed[param] > 1:
+            return "it is listed twice"
+        if isinstance(count, torch.Tensor) and counts[id(count)] > 1:
+            return "it shares its count with another parameter"
+        if not (param.is_floating_point() or param.is_complex()) or param.itemsize < 2:
+            return f"{param.dtype} is not supported"
+        if type(grad) is torch.Tensor and grad.is_sparse and grad.sparse_dim() != 1:
+            return "its gradient lists single elements"
+        if param.is_cuda and not importlib.util.find_spec("cupy"):
+            return NO_CUPY
+        return obstacle(local(param))
+
+    options = zip(groups, map(beyond_kernels, groups), strict=True)
+    found = ((p, reason(p, option)) for group, option in options for p in group["params"])
+    return {param: why for param, why in found if why}
+
+
+def narrowed(groups: Groups, params: Container[Any], *, within: bool) -> Groups:
+    """The groups with only these parameters, or with only the others."""
+
+    def narrow(group: Mapping[str, Any]) -> dict[str, Any]:
+        kept = [at for at, param in enumerate(group["params"]) if (param in params) == within]
+        lists = [key for key in ("params", "param_names") if key in group]
+        return {**group, **{key: [group[key][at] for at in kept] for key in lists}}
+
+    return list(map(narrow, groups))

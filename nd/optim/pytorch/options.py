@@ -1,0 +1,137 @@
+"""A class's options, as PyTorch treats them: only a constructor checks their ranges."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from nd.optim.method import Method
+from nd.optim.pytorch.namesake import ANY_WAY, Namesake
+from opreg.core.errors import OpregError, did_you_mean, warn
+from opreg.core.params import Param
+from opreg.core.parsers import Float
+from opreg.rules.recipes import Recipe
+
+_SPANNING = {"max_grad_norm": None, "skip_nonfinite": False}
+# PyTorch and its schedulers put these in groups.
+_THEIRS = {"params", "param_names", "initial_lr", "max_lr", "min_lr", "swa_lr"}
+_THEIRS |= {"max_momentum", "base_momentum", "decoupled_weight_decay"}
+
+
+class Group(dict[str, Any]):
+    """A parameter group, in which an option that is left unset can still be read."""
+
+    unset: Mapping[str, Any]
+
+    def __missing__(self, name: str) -> Any:
+        return self.unset[name]
+
+
+class Options:
+    def __init__(self, declared: Method, namesake: Namesake | None, *, lenient: bool) -> None:
+        self._declared, self._namesake = declared, namesake
+        positional = namesake.positional if namesake else declared.positional
+        self.method = _lenient(declared, positional) if lenient else declared
+        """Reads the groups."""
+        theirs = namesake.defaults if namesake else {}
+        self.fixed = {k: v for k, v in theirs.items() if k not in (*declared.params, *ANY_WAY)}
+        self.fixed.pop("differentiable", None)
+        """What the namesake has in its groups and never changes, as AdamW's kind of decay."""
+        self._only_theirs = {"differentiable": False, **self.fixed}
+        self.extras = {**dict.fromkeys(ANY_WAY), **self._only_theirs}
+        ours = {**declared.defaults, **self.extras} if namesake else {}
+        self.only_ours = {name: value for name, value in ours.items() if name not in theirs}
+        """Groups leave these out while they are unset, since checkpoints must match key by key."""
+
+    def checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A constructor's defaults. They are refused only if PyTorch would refuse them too."""
+        defaults = {k: _as_tuple(v, self.method.defaults.get(k)) for k, v in given.items()}
+        try:
+            if self.method.params.keys() <= defaults.keys():  # Or groups must bring the rest.
+                self._declared.read(defaults)
+        except OpregError as error:
+            if not self._namesake:
+                raise
+            if refusal := self._namesake.refusal(defaults):
+                raise type(error)(f"{error}. In PyTorch's words: {refusal}") from None
+            self.method.read(defaults)
+        return defaults
+
+    def point_out_slips(self, group: Mapping[str, Any], optimizer: str) -> None:
+        """Groups may carry keys of the user's own, so nothing is refused."""
+        for name in group.keys() - self.method.params.keys() - self.extras.keys() - _THEIRS:
+            if hint := did_you_mean(name, self.method.params):
+                warn(f"{optimizer} ignores the group's key {name!r}{hint}")
+        flat = any(hasattr(param, "_fsdp_flattened") for param in group["params"])
+        if flat and (asked := self.spanning(group)):
+            warn(f"under FSDP1, {asked} sees only this rank's shards; use fully_shard")
+
+    def group(self, entries: Mapping[str, Any]) -> Group:
+        group = Group(entries)
+        group.unset = self.only_ours
+        self.trim(group, self.only_ours)
+        return group
+
+    def trim(self, group: dict[str, Any], names: Iterable[str]) -> None:
+        """Removes those of these options, all only ours, that have their defaults."""
+        for name in names:
+            if name in group and _is_default(group[name], self.only_ours[name]):
+                del group[name]
+
+    def beyond_kernels(self, group: Mapping[str, Any]) -> str | None:
+        """An option that only the namesake's step honours, if the group sets one."""
+        return _asked_for(group, self._only_theirs)
+
+    def beyond_namesake(self, group: Mapping[str, Any]) -> str | None:
+        """And one that only ours does."""
+        ignored = (*self.extras, "capturable", "seed")
+        return _asked_for(group, {k: v for k, v in self.only_ours.items() if k not in ignored})
+
+    def spanning(self, group: Mapping[str, Any]) -> str | None:
+        """And one that needs the gradients of all groups."""
+        return _asked_for(group, _SPANNING)
+
+
+def _is_default(value: object, default: object) -> bool:
+    return value is default or (isinstance(value, int | float | str) and value == default)
+
+
+def _asked_for(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> str | None:
+    for name, default in defaults.items():
+        if (value := group.get(name)) is not None and not _is_default(value, default):
+            return f"{name}={value!r}"
+    return None
+
+
+def _as_tuple(value: Any, default: object) -> Any:
+    """Configuration libraries have sequences of their own, which no checkpoint should hold."""
+    foreign = isinstance(value, Iterable) and not isinstance(value, tuple | list | str)
+    with contextlib.suppress(TypeError):  # Arrays of rank 0 only seem to be iterable.
+        return tuple(value) if foreign and isinstance(default, tuple) else value
+    return value
+
+
+def _lenient(method: Method, positional: Iterable[str]) -> Method:
+    """The same optimizer, which takes what schedulers and users leave in PyTorch's groups."""
+
+    def recipe(**options: Any) -> Recipe:
+        if options.get("nesterov") and options.get("momentum") == 0:
+            options["nesterov"] = False  # There is no difference.
+        return method.recipe(**options)
+
+    return Method(method.name, recipe, list(map(_unbounded, method.own)), list(positional))
+
+
+def _unbounded(param: Param) -> Param:
+    def parse(value: Any) -> Any:
+        try:
+            return param.parser(_as_tuple(value, param.default))
+        except OpregError:
+            if isinstance(param.default, bool) and not isinstance(value, str):
+                return bool(value)
+            # A negative eps can only put a zero in a denominator.
+            if not isinstance(param.default, float) or param.name == "eps":
+                raise
+        return Float(finite=True)(value)
+
+    return dataclasses.replace(param, parser=parse)

@@ -1,0 +1,90 @@
+"""State dicts, in the form that torch.optim's class of the same name writes and reads."""
+
+import copy
+from collections.abc import Container, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_map
+
+from nd.optim import saved
+from nd.optim.members import STEP
+from nd.optim.method import Method
+from nd.optim.pytorch import memory, tensors
+from nd.optim.pytorch.namesake import Namesake
+from nd.optim.roster import Groups
+from nd.optim.states import State, States
+from opreg.core.dtypes import DType
+from opreg.core.inference import Shape
+
+_BUFFER = "momentum_buffer"
+
+
+def export(
+    packed: dict[str, Any], groups: Groups, namesake: Namesake | None, sparse: Container[Any]
+) -> None:
+    """Edits what PyTorch has packed. Its tensors stay the live ones, so they can load in place."""
+    states = packed["state"]
+    for group, keys in zip(groups, packed["param_groups"], strict=True):
+        for param, key in zip(group["params"], keys["params"], strict=True):
+            if namesake and states.get(key):
+                states[key] = _as_theirs(states[key], group, namesake, sparse=param in sparse)
+                if not states[key]:
+                    del states[key]
+    states.update({key: dict(each) for key, each in states.items() if isinstance(each, State)})
+
+
+def _as_theirs(
+    state: Mapping[str, Any], group: Mapping[str, Any], namesake: Namesake, *, sparse: bool
+) -> dict[str, Any]:
+    own = dict(state)
+    seeds_noise = group.get("stochastic_rounding") or group.get("state_dtype")
+    if not (namesake.counts or seeds_noise):
+        own.pop(STEP, None)
+    if namesake.sparse_only and STEP in own:
+        own[STEP] = int(own[STEP])
+    # PyTorch's Nesterov step cannot add a dense buffer to a sparse gradient.
+    if sparse and namesake.kind is torch.optim.SGD and own.get(_BUFFER) is not None:
+        own[_BUFFER] = own[_BUFFER] if own[_BUFFER].is_sparse else own[_BUFFER].to_sparse(1)
+    return own
+
+
+class Loaded(NamedTuple):
+    groups: list[dict[str, Any]]
+    """As PyTorch's load_state_dict takes them."""
+    states: States
+    sparse: list[Any]
+    """The parameters whose states were saved sparse."""
+
+
+def loaded(method: Method, groups: Groups, source: Any) -> Loaded:
+    """Checks a state dict and copies its states, in their own precision."""
+    matched = saved.match(method, groups, source, _described, tolerant=True)
+    states, sparse = States(copy.deepcopy(matched.others)), []
+    for param, state in matched.states:
+        states[param] = State(
+            (name, tensors.new_count(value) if name == STEP else _copy_for(value, param))
+            for name, value in state.items()
+        )
+        if any(getattr(value, "is_sparse", False) for value in state.values()):
+            sparse.append(param)
+    pairs = zip(matched.options, groups, strict=True)
+    packed = [{**options, "params": list(range(len(own["params"])))} for options, own in pairs]
+    return Loaded(packed, states, sparse)
+
+
+def _described(value: Any) -> tuple[Shape, DType]:
+    tensor = torch.tensor(value, device="cpu") if isinstance(value, float) else value
+    dtype = memory.dtype_of(tensor)
+    return memory.shape_of(tensor), dtype
+
+
+def _copy_for(entry: Any, param: torch.Tensor) -> Any:
+    """Wrappers keep entries of their own in a state, which may be or hold anything."""
+
+    def copy_of(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return copy.deepcopy(value)
+        return tensors.copy_for(value, param)
+
+    return tree_map(copy_of, entry)
