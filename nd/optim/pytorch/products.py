@@ -10,6 +10,10 @@ from opreg.kernel.matrices import Product
 from opreg.rules.products import Matrices
 from opreg.runtime.compute import Step
 
+# Sizes, in multiplications. Unless it is tiny, PyTorch hands a 16-bit product to a library, which
+# takes longer to set a small one up than float32 takes to do it.
+_TINY, _SMALL, _LARGE, _STRIPS = 1 << 12, 1 << 18, 1 << 30, 4
+
 
 def with_pytorch(product: Product, matrices: Matrices) -> Step:
     out, left, right, *addend = (tensor_over(each) for each in matrices if each)
@@ -25,12 +29,25 @@ def with_pytorch(product: Product, matrices: Matrices) -> Step:
         wide = [each.float() for each in operands]
         out.copy_(multiply(*wide, out=wide[0]))
 
-    emulated = out.is_cpu and out.itemsize == 2 and not _has_instructions(product.dtype)
-    return widened if emulated else natively
+    def by_halves() -> None:
+        """A matrix times its own transpose is symmetric, so strips above the diagonal will do."""
+        height = -(-len(out) // _STRIPS)
+        for top in range(0, len(out), height):
+            rows, below = slice(top, top + height), slice(top + height, None)
+            multiply(out[rows, top:], first[rows], second[:, top:], out=out[rows, top:])
+            out[below, rows] = out[rows, below].T
+
+    if not out.is_cpu:
+        return natively
+    terms = out.numel() * first.shape[-1]
+    if out.itemsize == 2 and terms > _TINY and (terms <= _SMALL or not _is_native(product.dtype)):
+        return widened
+    symmetric = matrices.left is matrices.right and sum(product.across) == 1 and not addend
+    return by_halves if symmetric and out.ndim == 2 and terms >= _LARGE else natively
 
 
 @functools.cache
-def _has_instructions(dtype: str) -> bool:
-    """Without them, a product in float32 is many times faster, and is rounded to the same."""
+def _is_native(dtype: str) -> bool:
+    """Whether the processor multiplies in it. If not, float32 is many times faster."""
     names = ("avx512_bf16", "amx_bf16", "bf16") if dtype == "bfloat16" else ("amx_fp16",)
     return any(map(torch.cpu.get_capabilities().get, names))

@@ -129,6 +129,17 @@ def test_muon_is_pytorchs(front, seed):
         assert_close(front.read(ours.state[mine][name]), TORCH.read(theirs.state[other][name]))
 
 
+@pytest.mark.parametrize("shape", [(70, 90), (90, 70)])
+def test_muon_multiplies_large_matrices_in_strips(shape, monkeypatch):
+    monkeypatch.setattr("nd.optim.pytorch.products._LARGE", 0)
+    monkeypatch.setattr("nd.optim.pytorch.products._is_native", lambda dtype: True)
+    found, expected = (
+        train(side, start(side, "Muon", [shape], lr=1, weight_decay=1), [0])
+        for side in (DROP_IN, TORCH)
+    )
+    assert np.linalg.norm(found - expected) < 0.015 * np.linalg.norm(expected)
+
+
 def test_lamb_follows_its_paper(front):
     optimizer = start(front, "LAMB", [(5, 3)], lr=0.05, weight_decay=0.1)
     w, m, v = normal(0, 5, 3), 0, 0
