@@ -13,6 +13,7 @@ from nd.ndarray import NDArray, storage_of, wrap
 from nd.optim import Optimizer
 from nd.tables.keyed.core import KeyedTable
 from nd.tables.keyed.files import Options, close
+from nd.tables.reach import mixes_rows
 from nd.tables.table import Table
 from opreg import Array
 from opreg.core.dtypes import as_dtype
@@ -80,6 +81,7 @@ class ShardedTable:
                     raise OpregValueError(
                         "the optimizer must hold the array it is given, and no other"
                     )
+                self._check_rule()
             on_failure.pop_all()
         # Tables that are alike must not be taken for each other.
         world.tables += 1
@@ -90,6 +92,14 @@ class ShardedTable:
         """What is behind the shard, if that is keyed or in files."""
         table = self.shard._table if isinstance(self.shard, Table) else None
         return table if isinstance(table, KeyedTable) else None
+
+    def _check_rule(self) -> None:
+        method, spec = self.optimizer._method, self._spec.but(shape=self.shard.shape)
+        for group in self.optimizer.param_groups:
+            if group["params"] and mixes_rows(method.read(group), spec):
+                raise OpregValueError(
+                    "this optimizer sums over all rows, but each rank sees only its own"
+                )
 
     def _progress(self) -> str:
         """Ranks that stopped at different steps must not go on from their files."""

@@ -90,6 +90,8 @@ class KeyedTable(TableCore):
         rows.on_growth, rows.on_eviction = self.refresh, self._check_eviction
         self.rows, self.lag, self.seed, self.unseen = rows, None, head.seed, head.unseen
         self.weight = rows.columns[WEIGHT].dense
+        self.reused = Log()
+        """The places that have passed to other ids since the last step or load."""
         self.states.restart(head)
 
     @contextlib.contextmanager
@@ -222,6 +224,7 @@ class KeyedTable(TableCore):
     def _check_eviction(self, places: Ids) -> None:
         if np.isin(places, self._graded.sorted()).any():
             raise self._too_small()
+        self.reused.add(places)
 
     def _too_small(self) -> Exception:
         return OpregRuntimeError(
@@ -264,6 +267,6 @@ class KeyedTable(TableCore):
         return run
 
     def stepped(self, idle: Idle | None) -> None:
-        self._graded = Log()
+        self._graded, self.reused = Log(), Log()
         if idle:
             self.unseen.advance(idle, widened(self.weight.spec.dtype))

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nd.files import safetensors
 from opreg import Array
 from opreg.core.dtypes import DType, as_dtype, is_float
@@ -186,7 +188,14 @@ def _checked(head: Head) -> Head:
             raise OpregValueError(f"{name!r:.80} names no part of a table")
     weight = head.columns[WEIGHT]
     for name, (row, dtype, initial) in head.columns.items():
-        suits = (row, dtype, initial) == ((), MARK, 0) if name == MARKS else is_float(dtype)
+        if name == MARKS:
+            suits = (row, dtype, initial) == ((), MARK, 0)
+        elif name == WEIGHT or dtype.kind != "i":
+            suits = is_float(dtype)
+        else:  # The codes or the scales of a state in 8 bits.
+            suits = (
+                initial != WEIGHT and np.iinfo(dtype).min <= float(initial) <= np.iinfo(dtype).max
+            )
         if not suits or len(weight.row) != 1 or (initial == WEIGHT and row != weight.row):
             raise OpregValueError(f"the column {name} cannot have rows of {dtype}{list(row)}")
     return head

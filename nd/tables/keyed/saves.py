@@ -23,7 +23,7 @@ from opreg.storage.changes import Save
 from opreg.storage.id_map import Ids
 from opreg.storage.keyed import IDS, LAST_USED
 
-EVICTED = "evicted"
+EVICTED, PLACES = "evicted", "places"
 
 
 def files_of(folder: Path, save: Save) -> Iterator[Path]:
@@ -52,6 +52,7 @@ def write_rows(folder: Path, rows: KeyedRows) -> list[Save]:
         for span, path in zip(spans, files_of(folder, save), strict=True):
             at = span if places is None else places[span]
             arrays = {name: each.read(at) for name, each in (rows.books | rows.columns).items()}
+            arrays |= {} if places is None else {PLACES: at}
             safetensors.write(path, arrays | {EVICTED: evicted[: 0 if span.start else None]}, {})
         with naming(folder):
             sync(folder)
@@ -128,6 +129,7 @@ def _checked_file(path: Path, head: Head) -> tuple[Ids, Ids, int]:
     with safetensors.opened(path) as file:
         ids, evicted = file.read(IDS), file.read(EVICTED)
         books = [IDS] if head.capacity is None else [IDS, LAST_USED]
+        books += [PLACES] * (PLACES in file.layout)
         layout = {name: ((ids.size, *row), dtype) for name, (row, dtype, _) in head.columns.items()}
         layout |= dict.fromkeys(books, ((ids.size,), INT64)) | {EVICTED: ((evicted.size,), INT64)}
         if file.layout != layout:
@@ -137,6 +139,23 @@ def _checked_file(path: Path, head: Head) -> tuple[Ids, Ids, int]:
         if head.behind:
             checked_indices(file.read(MARKS), head.arrays[HISTORY].shape[2], "mark")
         return ids, evicted, int(file.read(LAST_USED).max(initial=0)) if head.capacity else 0
+
+
+def saved_places(pieces: Sequence[Piece], count: int) -> Iterator[Ids] | None:
+    """Where each piece's rows were, if they are all of one table's and its saves tell."""
+
+    def places() -> Iterator[Ids]:
+        start = 0
+        for piece in pieces:
+            with safetensors.opened(piece.path) as file:
+                listed = PLACES in file.layout
+            yield piece.read(PLACES) if listed else start + np.flatnonzero(piece.wanted)
+            start += len(piece.wanted)
+
+    filled = np.zeros(count, np.bool_)
+    for each in places():
+        filled[each[(each >= 0) & (each < count)]] = True
+    return places() if filled.all() else None
 
 
 def most_recent(pieces: Sequence[Piece], capacity: int) -> None:

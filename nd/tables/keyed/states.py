@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import TYPE_CHECKING, Any
 
-from nd.optim.members import MASTER, STEP, count_of, state_specs
+from nd.optim.members import STEP, count_of
 from nd.optim.method import Setup
+from nd.optim.precision import MASTER, other_forms, recoded, state_specs
 from nd.optim.states import State
 from nd.tables.catch_up import Trained
 from nd.tables.core import Trainer
 from nd.tables.keyed.head import STATE, WEIGHT, Head, Progress, Unseen
+from nd.tables.reach import counts_rows
 from opreg import Array
 from opreg.core.errors import OpregValueError, warn
 from opreg.device.context import CPU, moved
 from opreg.kernel.expression import Axes
+from opreg.rules import variants
 from opreg.rules.layouts import Layout
 from opreg.storage import Dense, Spec, assign
 from opreg.storage.id_map import Ids
@@ -22,6 +26,10 @@ if TYPE_CHECKING:
     from nd.tables.keyed.core import KeyedTable
 
 _SCHEDULE = "schedule_step"
+
+
+def _has_rows(layout: Layout) -> bool:
+    return layout.axes in (Axes.ELEMENT, Axes.ROW)
 
 
 class TableStates:
@@ -101,7 +109,7 @@ class TableStates:
                 return
         elif not state:
             return
-        self._take(trainer, trainer.method.read(trainer.group), state, complete=False)
+        self._take(trainer, trainer.method.read(trainer.group), state)
 
     def _hand_over(self, trainer: Trainer, stored: Progress) -> None:
         state = State({STEP: stored.step, **self.arrays})
@@ -122,48 +130,89 @@ class TableStates:
 
     def complete(self, setup: Setup) -> None:
         """Makes the states that a step needs, so that the optimizer finds nothing to make."""
-        if trainer := self._trainer:
-            state = trainer.states.setdefault(trainer.param, State())
-            self._take(trainer, setup, state, complete=True)
-
-    def _take(self, trainer: Trainer, setup: Setup, state: dict[str, Any], complete: bool) -> None:
-        table = self._table
-        if self._stored and not state:
-            warn(f"the table's states are {self._stored.optimizer}'s, so they start afresh")
-        wanted = {
-            layout.name: (layout, spec)
-            for layout, spec in state_specs(setup, table.weight.spec)
-            if layout.axes in (Axes.ELEMENT, Axes.ROW)
-        }
-        self._trainer = None  # Reading a view of a state settles the table, which comes back here.
-        try:
-            given = {n: trainer.front.storage(state[n]) for n in wanted if state.get(n) is not None}
-        finally:
-            self._trainer = trainer
-        for name, found in given.items():
-            if found.spec.shape != wanted[name][1].shape:
-                raise OpregValueError(
-                    f"{name} has shape {found.spec.shape}, but the table needs "
-                    f"{wanted[name][1].shape}; load the table before its optimizer"
-                )
-        if complete and not state:
+        if not (trainer := self._trainer):
+            return
+        table, weight = self._table, self._table.weight.spec
+        if table.limit is None and counts_rows(setup, weight):
+            raise OpregValueError(
+                "this update depends on the number of rows, which a keyed table does not fix; "
+                "give the table another optimizer"
+            )
+        specs = [pair for pair in state_specs(setup, weight) if _has_rows(pair[0])]
+        state = trainer.states.setdefault(trainer.param, State())
+        if not state:
+            if self._stored:
+                warn(f"the table's states are {self._stored.optimizer}'s, so they start afresh")
             state[STEP], table.unseen = 0, Unseen(table.unseen.weight)
-        for name in [name for name, own in self.arrays.items() if state.get(name) is not own]:
-            table.end_lag()
-            table.rows.drop_column(STATE + name)
-            del self.arrays[name], self.initials[name]
-        for name, (layout, spec) in wanted.items():
-            source = given.get(name)
-            if name in self.arrays and (not complete or self._dense(name).spec is spec):
-                continue
-            if complete or source:
-                self._make(layout, source.spec if source and not complete else spec, source)
-                state[name] = self.arrays[name]
+        self._take(trainer, setup, state)
+        self._recode(setup, specs, state)
+        for layout, spec in specs:
+            old = self._dense(layout.name) if layout.name in self.arrays else None
+            if old is None or old.spec is not spec:
+                state[layout.name] = self._make(layout, spec, old)
         self._own(trainer, state)
 
-    def _make(self, layout: Layout, spec: Spec, source: Dense | None) -> None:
+    def _take(self, trainer: Trainer, setup: Setup, state: dict[str, Any]) -> None:
+        """Makes the columns just those of the dict's states, at the precision that they have."""
+        weight, stacked = self._table.weight.spec, setup.recipe.op.rule.stacked
+        layouts = [*setup.recipe.states(weight.shape), variants.MASTER.named(MASTER)]
+        layouts += itertools.chain(*other_forms(setup, weight.shape).values())
+        self._trainer = None  # Reading a view of a state settles the table, which comes back here.
+        try:
+            given = [
+                (each, trainer.front.storage(array))
+                for each in filter(_has_rows, layouts)
+                if (array := state.get(each.name)) is not None
+                and array is not self.arrays.get(each.name)
+            ]
+        finally:
+            self._trainer = trainer
+        for layout, found in given:
+            if found.spec.shape != (shape := layout.shape_for(weight.shape, stacked=stacked)):
+                raise OpregValueError(
+                    f"{layout.name} has shape {found.spec.shape}, but the table needs {shape}; "
+                    "load the table before its optimizer"
+                )
+        for name in [name for name, own in self.arrays.items() if state.get(name) is not own]:
+            self._drop(name)
+        for layout, source in given:
+            state[layout.name] = self._make(layout, source.spec, source)
+        self._own(trainer, state)
+
+    def _recode(
+        self, setup: Setup, specs: list[tuple[Layout, Spec]], state: dict[str, Any]
+    ) -> None:
+        """Converts the states that are to go into 8 bits or out of them, a block at a time."""
+        weight, rows = self._table.weight.spec, self._table.rows
+        for name, pair in other_forms(setup, weight.shape).items():
+            forms = {name, *(each.name for each in pair)}
+            wanted = {each.name: (each, spec) for each, spec in specs if each.name in forms}
+            if not (held := (forms - wanted.keys()) & self.arrays.keys()):
+                continue
+            made = {each: self._make(*wanted[each], None) for each in wanted}
+            for span in rows.blocks():
+                old = {each: Dense(self._dense(each).array[span]) for each in held}
+                new = {each: Dense(self._dense(each).array[span]) for each in wanted}
+                block = weight.but(shape=(span.stop - span.start, weight.width))
+                targets = {each: dense.spec for each, dense in new.items()}
+                for each, values in recoded(old, setup, block, targets, lambda it: it).items():
+                    assign(new[each], values)
+            state.update(made)
+            for each in held:
+                del state[each]
+                self._drop(each)
+
+    def _drop(self, name: str) -> None:
+        self._table.end_lag()
+        self._table.rows.drop_column(STATE + name)
+        del self.arrays[name], self.initials[name]
+
+    def _make(self, layout: Layout, spec: Spec, source: Dense | None) -> Any:
+        """A column, in place of any other of its name, and its array."""
         table, name, initial = self._table, layout.name, layout.initial
         table.end_lag()
+        if name in self.arrays:
+            self._drop(name)
         source = source or (table.weight if initial == WEIGHT else None)
         number = 0 if source or isinstance(initial, str) else initial
         column = table.rows.add_column(STATE + name, spec.shape[1:], spec.dtype, number)
@@ -171,6 +220,7 @@ class TableStates:
             column.write(span, source and source.array[span])
         column.initial, self.initials[name] = table.initial_of(STATE + name), initial
         self.arrays[name] = table.array_over(column.dense)
+        return self.arrays[name]
 
     def described(self) -> tuple[Progress | None, dict[str, Array]]:
         """The counts, and the states that are no columns, for a head."""

@@ -30,6 +30,7 @@ from nd.tables.keyed.saves import (
     pieces_of,
     remove_other_rows,
     remove_rows,
+    saved_places,
     write_rows,
 )
 from opreg.core.dtypes import widened
@@ -38,6 +39,7 @@ from opreg.core.files import PathLike, naming, sync
 from opreg.rules.idle import Idle
 from opreg.storage.changes import Changes, Save
 from opreg.storage.folder import LOCK
+from opreg.storage.id_map import Ids
 from opreg.storage.keyed import LAST_USED
 
 HEAD = "checkpoint.safetensors"
@@ -162,14 +164,16 @@ def prepare_load(table: KeyedTable, folder: Path, sources: Sequence[Source]) -> 
     if table.capacity is not None:
         most_recent(pieces, table.capacity)
     count = sum(int(piece.wanted.sum()) for piece in pieces)
-    whole = not sources[0].claim and (count, table.capacity) == (first.count, first.capacity)
+    # Arrays that were saved beside the table, such as a state_dict, go by the places of its rows.
+    whole = not sources[0].claim and count == first.count
+    places = saved_places(pieces, count) if whole else None
 
     def step() -> None:
         with writing, table.replacing(_without_lag(first), count):
             for share, history in zip(shares, histories, strict=True):
                 table.end_lag()  # Each share has a history of its own.
-                _append(table, share, history)
-        if whole:
+                _append(table, share, history, places)
+        if places and table.capacity == first.capacity:
             note_saved(table, first.saves)
 
     return step
@@ -180,13 +184,19 @@ def _without_lag(head: Head) -> Head:
     return dataclasses.replace(head, columns=columns)
 
 
-def _append(table: KeyedTable, pieces: Sequence[Piece], history: History | None) -> None:
+def _append(
+    table: KeyedTable,
+    pieces: Sequence[Piece],
+    history: History | None,
+    places: Iterator[Ids] | None,
+) -> None:
     rows = table.rows
     if history:
         table.begin_lag(table.states.trained(), history)
     for piece in pieces:
-        span = slice(rows.count, rows.count + int(piece.wanted.sum()))
+        count = rows.count + int(piece.wanted.sum())
+        at = next(places) if places else np.arange(rows.count, count)
         for name, column in (rows.books | rows.columns).items():
             untimed = name == LAST_USED and piece.head.capacity is None
-            column.write(span, np.arange(span.start, span.stop) if untimed else piece.read(name))
-        rows.count = span.stop
+            column.write(at, at if untimed else piece.read(name))
+        rows.count = count

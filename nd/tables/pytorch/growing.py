@@ -89,6 +89,7 @@ def _renew_states(
     seen[table], (size, width) = (state, ids.copy()), table.weight.spec.shape
     fresh = torch.arange(size) >= len(before)
     fresh[: len(before)] = torch.from_numpy(before != ids[: len(before)])
+    fresh[table.reused.sorted()] = True  # States that were loaded come with no ids to compare.
     # Of PyTorch's states, only Adagrad's and Rprop's do not start at zero.
     initials = {"sum": group.get("initial_accumulator_value", 0), "step_size": group.get("lr", 0)}
     for name, value in state.items():

@@ -3,12 +3,16 @@
 import contextlib
 import errno
 import itertools
+import mmap
 import os
+import re
 import resource
 import shutil
 import signal
+import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,6 +26,7 @@ from opreg import torch_nn
 from tests.nd.files.making import STORED
 from tests.nd.tables.keyed import stored
 from tests.nd.tables.keyed.training import ArrayRun, TorchRun, assert_same
+from tests.paths import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -122,6 +127,43 @@ def test_disk_use_follows_the_rows_touched(tmp_path):
     shutil.rmtree(tmp_path)
 
 
+@contextlib.contextmanager
+def memory_cap(extra):
+    """Lets the process map only so many more bytes of private memory."""
+    used = int(re.search(r"VmData:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (used + extra, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+@pytest.mark.parametrize("rows", [None, 50_000_000])
+def test_a_layer_trains_more_rows_than_a_memory_cap_would_hold(rows, tmp_path):
+    layer = torch_nn.EmbeddingBag(
+        rows, 512, path=tmp_path, init=lambda ids: np.ones((len(ids), 512))
+    )
+    optimizer = opreg.torch_optim.AdamW(layer.parameters(), lr=0.5, weight_decay=0)
+    batches = (torch.arange(24_000) * 2000).view(-1, 250, 4)
+
+    def step(ids):
+        optimizer.zero_grad()
+        layer(ids).sum().backward()
+        optimizer.step()
+
+    step(batches[0])
+    with memory_cap(64 << 20):
+        with pytest.raises(OSError, match="Cannot allocate memory"):
+            mmap.mmap(-1, 128 << 20, flags=mmap.MAP_PRIVATE)
+        for ids in batches[1:]:
+            step(ids)
+        assert (layer(batches[-1]) < 1).all() and (layer(batches[-1] + 1) == 1).all()
+    assert 128 << 20 < disk_use(tmp_path) < 170 << 20
+    layer.close()
+    shutil.rmtree(tmp_path)
+
+
 def test_files_open_only_for_one_table_of_their_kind(tmp_path):
     table = nd.Table(None, 2, path=tmp_path / "t", seed=1)
     with pytest.raises(opreg.OpregError, match="another table has these files open"):
@@ -188,6 +230,16 @@ def test_a_full_disk_is_an_error_that_loses_nothing(full_disk, tmp_path, monkeyp
     assert sorted(os.listdir(tmp_path / "saved")) == files
     assert_array_equal(stepped(*pairs[0], many)(many).asnumpy(), tables[1](many).asnumpy())
     tables[0].close(), nd.Table(5, 64, path=tmp_path / "new").close()
+
+
+@pytest.mark.slow
+def test_a_disk_that_really_fills_does_not_kill_the_process(tmp_path):
+    """It mounts a small file system, which only its own child process sees."""
+    mounting = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=40m tmpfs "$0" && "$@"']
+    if not shutil.which("unshare") or subprocess.run([*mounting, tmp_path, "true"]).returncode:
+        pytest.skip("this user cannot mount a file system")
+    command = [*mounting, tmp_path, sys.executable, "-m", "tests.nd.tables.keyed.filling", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True)
 
 
 def status_of(function, kill_after=None):

@@ -37,8 +37,6 @@ OPTIMIZERS = [
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("name", "options", "path"), OPTIMIZERS)
 def test_each_kind_gives_pytorchs_numbers(Run, kind, name, options, path, tmp_path):
-    if not hasattr(nd.optim, name):
-        name, options = "Adam", {"betas": (0.9, 0.5)}
     ours = Run(kind, tmp_path, name, **options).train(0, 14)
     assert ours.table.update_path.startswith(path)
     assert_same(ours, TorchRun("oracle", None, name, **options).train(0, 14))

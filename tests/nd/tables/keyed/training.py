@@ -33,12 +33,13 @@ def arguments(kind, folder):
 class TorchRun:
     def __init__(self, kind, folder=None, name="AdamW", sparse=False, library=None, **options):
         rows, more, self.keys = arguments(kind, folder)
+        dtype = getattr(torch, options.pop("dtype", "float64"))
         if kind == "oracle":
             self.table = torch.nn.Embedding.from_pretrained(
                 torch.tensor(START), freeze=False, sparse=sparse
             )
         else:
-            self.table = torch_nn.Embedding(rows, WIDTH, sparse=sparse, dtype=torch.float64, **more)
+            self.table = torch_nn.Embedding(rows, WIDTH, sparse=sparse, dtype=dtype, **more)
         library = library or (torch.optim if kind == "oracle" else torch_optim)
         self.optimizer = getattr(library, name)(self.table.parameters(), **{"lr": 0.05, **options})
 
@@ -65,15 +66,16 @@ class TorchRun:
 class ArrayRun:
     def __init__(self, kind, folder=None, name="AdamW", sparse=False, **options):
         rows, more, self.keys = arguments(kind, folder)
+        dtype = options.pop("dtype", "float64")
         if kind == "plain":
-            self.table = nd.Table.from_array(START, sparse)
+            self.table = nd.Table.from_array(START.astype(dtype), sparse)
         else:
-            self.table = nd.Table(rows, WIDTH, sparse=sparse, dtype="float64", **more)
+            self.table = nd.Table(rows, WIDTH, sparse=sparse, dtype=dtype, **more)
         self.table.attach_grad("add")
         self.optimizer = getattr(nd.optim, name)([self.table], **{"lr": 0.05, **options})
 
     def loss(self, rows):
-        targets = nd.array(TARGETS[rows], dtype="float64")
+        targets = nd.array(TARGETS[rows], dtype=self.table.dtype)
         return ((self.table(self.keys[rows]) - targets) ** 2).mean()
 
     def train(self, start, stop):
