@@ -1,5 +1,7 @@
 """A test skips where a tool is missing, as on a laptop. conftest.py makes that a failure in CI."""
 
+import os
+
 import pytest
 
 PREFIXES = ("needs ", "could not import ")
@@ -9,3 +11,7 @@ PREFIXES = ("needs ", "could not import ")
 def needs(tool, found):
     if not found:
         pytest.skip(PREFIXES[0] + tool, allow_module_level=True)
+
+
+def needs_table_files():
+    needs("posix_fallocate, for tables in files", hasattr(os, "posix_fallocate"))

@@ -3,6 +3,7 @@
 Files of rows never change, and count only once a head lists them. So a checkpoint is whole.
 """
 
+import contextlib
 import os
 import secrets
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -28,6 +29,19 @@ EVICTED, PLACES = "evicted", "places"
 
 def files_of(folder: Path, save: Save) -> Iterator[Path]:
     return (folder / f"{save.name}.{number}.safetensors" for number in range(save.files))
+
+
+@contextlib.contextmanager
+def taking_turns(folder: Path, *, writes: bool) -> Iterator[None]:
+    """Keeps a save apart from other saves and loads, whose files it may remove."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError, OSError):  # Windows and NFS cannot lock a folder.
+            import fcntl
+
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX if writes else fcntl.LOCK_SH)
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # for forked children too
+        yield
 
 
 def write_rows(folder: Path, rows: KeyedRows) -> list[Save]:

@@ -31,6 +31,7 @@ from nd.tables.keyed.saves import (
     remove_other_rows,
     remove_rows,
     saved_places,
+    taking_turns,
     write_rows,
 )
 from opreg.core.dtypes import widened
@@ -122,7 +123,8 @@ def save(table: KeyedTable, path: PathLike, metadata: Any) -> None:
         folder = Path(path)
         if (folder / LOCK).exists():
             raise OpregValueError("a checkpoint needs a folder apart from a table's working files")
-    with writing:
+        folder.mkdir(parents=True, exist_ok=True)
+    with taking_turns(folder, writes=True), writing:
         with written(table, folder, folder / HEAD, metadata) as head:
             pass
         with naming(folder):
@@ -134,8 +136,9 @@ def save(table: KeyedTable, path: PathLike, metadata: Any) -> None:
 def load(table: KeyedTable, path: PathLike) -> Any:
     with naming(path):
         folder = Path(path)
-    head = read_head(folder / HEAD, CHECKPOINT)
-    prepare_load(table, folder, [Source(head, table.limit)])()
+    with taking_turns(folder, writes=False):
+        head = read_head(folder / HEAD, CHECKPOINT)
+        prepare_load(table, folder, [Source(head, table.limit)])()
     return head.metadata
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import opreg as mx
 from tests.nd.kvstore import checks, keyed, stored
+from tests.needs import needs_table_files
 from tests.paths import ROOT
 
 nd = mx.nd
@@ -20,6 +21,7 @@ def test_what_holds_on_many_ranks_holds_locally(check):
 
 @pytest.mark.parametrize("check", keyed.CHECKS)
 def test_so_does_what_holds_of_keyed_tables(check, tmp_path):
+    needs_table_files()
     check(mx.kv.create("local"), tmp_path, None)
 
 
@@ -141,6 +143,7 @@ def test_a_stored_checkpoint_of_three_ranks_still_loads():
 
 def test_a_stored_checkpoint_of_keyed_tables_still_loads(tmp_path):
     """`mpiexec -n 3 python stored.py FOLDER WORKING_FOLDER` wrote it."""
+    needs_table_files()
     loaded, trained = (stored.keyed_parts(mx.kv.create(), tmp_path / name) for name in "ab")
     assert mx.kv.load_checkpoint(STORED.with_name("sharded_keyed"), loaded) == {"step": 2}
     stored.keyed_steps(loaded, stored.BATCHES[2:])

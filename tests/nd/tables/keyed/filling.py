@@ -28,10 +28,14 @@ def fill(folder, rows, left):
             batch = [np.arange(1000 * step, 1000 * step + 1500) * 7]
             train(*ours, batch), train(*twin, batch)
     with pytest.raises(OSError, match="No space left"):
+        (folder / "rest").write_bytes(bytes(64 << 20))
+    with pytest.raises(OSError, match="No space left"):
         tables[0].save(folder / "saved")
+    assert not list(folder.glob("saved/*"))
+    tables[0](tables[1].ids)  # Rows that are behind catch up, on the disk that they have.
+    tables[1](tables[1].ids)
     (folder / "other").unlink()
-    if left < 20 << 20:
-        train(*ours, batch), train(*twin, batch)
+    train(*ours, batch), train(*twin, batch)
     tables[0].close()
     reopened = nd.Table(rows, 64, path=folder / "t")
     ids = tables[1].ids
@@ -40,7 +44,7 @@ def fill(folder, rows, left):
 
 
 if __name__ == "__main__":
-    for rows, left in itertools.product((None, 10**6), (0, 3 << 20, 5 << 20, 9 << 20, 40 << 20)):
+    for rows, left in itertools.product((None, 10**6), (0, 3 << 20, 5 << 20, 9 << 20, 30 << 20)):
         folder = Path(sys.argv[1], "run")
         fill(folder, rows, left)
         shutil.rmtree(folder)

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import itertools
 import mmap
+import multiprocessing
 import os
 import re
 import resource
@@ -26,8 +27,10 @@ from opreg import torch_nn
 from tests.nd.files.making import STORED
 from tests.nd.tables.keyed import stored
 from tests.nd.tables.keyed.training import ArrayRun, TorchRun, assert_same
+from tests.needs import needs_table_files
 from tests.paths import ROOT
 
+needs_table_files()
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
 
@@ -180,6 +183,7 @@ def test_files_open_only_for_one_table_of_their_kind(tmp_path):
         "has any number of rows": lambda: nd.Table(9, 2, path=tmp_path / "t"),
         "has the seed 1, not 2": lambda: nd.Table(None, 2, path=tmp_path / "t", seed=2),
         "something other than": lambda: nd.Table(None, 2, path=tmp_path),
+        "id 9 is outside": lambda: nd.Table(9, 2, path=tmp_path / "fixed")([9]),
         "a folder apart": lambda: nd.Table(None, 2).save(tmp_path / "t"),
     }.items():
         with pytest.raises(opreg.OpregError, match=message):
@@ -235,7 +239,7 @@ def test_a_full_disk_is_an_error_that_loses_nothing(full_disk, tmp_path, monkeyp
 @pytest.mark.slow
 def test_a_disk_that_really_fills_does_not_kill_the_process(tmp_path):
     """It mounts a small file system, which only its own child process sees."""
-    mounting = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=40m tmpfs "$0" && "$@"']
+    mounting = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs "$0" && "$@"']
     if not shutil.which("unshare") or subprocess.run([*mounting, tmp_path, "true"]).returncode:
         pytest.skip("this user cannot mount a file system")
     command = [*mounting, tmp_path, sys.executable, "-m", "tests.nd.tables.keyed.filling", tmp_path]
@@ -255,6 +259,27 @@ def status_of(function, kill_after=None):
         time.sleep(kill_after)
         os.kill(child, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def test_processes_that_save_and_load_one_folder_take_turns(tmp_path):
+    def saving(value):
+        table = nd.Table(None, 2, init=lambda ids: np.full((len(ids), 2), value))
+        with nd.autograd.train_mode():
+            table([1, 2, 3])
+        for _ in range(25):
+            table.save(tmp_path, value)
+            loaded = nd.Table(None, 2)
+            assert loaded.load(tmp_path) == loaded([2]).asnumpy()[0, 0]
+
+    saving(0)
+    children = [
+        multiprocessing.get_context("fork").Process(target=saving, args=[n]) for n in (1, 2)
+    ]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+    assert [child.exitcode for child in children] == [0, 0]
 
 
 def work(folder, steps):

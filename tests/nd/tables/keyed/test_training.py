@@ -195,7 +195,6 @@ def test_what_cannot_work_is_refused(tmp_path):
         "init gave the shape": lambda: torch_nn.Embedding(None, 2, init=abs)(ids),
         "cannot be scripted": lambda: torch.jit.script(layer),
         "shares a weight only with": lambda: other(ids),
-        "id 9 is outside": lambda: nd.Table(9, 2, path=tmp_path)([9]),
         "keyed, or has a path": lambda: nd.Table(9, 2).save(tmp_path),
     }.items():
         with pytest.raises(opreg.OpregError, match=message):

@@ -5,6 +5,7 @@ import torch
 
 import nd
 from opreg import torch_nn, torch_optim
+from tests.needs import needs_table_files
 
 ROWS, WIDTH = 200, 4
 KEYS = np.random.default_rng(0).integers(-(2**63), 2**63, ROWS)
@@ -24,6 +25,8 @@ def batch(step):
 
 def arguments(kind, folder):
     """The number of rows, the other arguments, and the id of each of the oracle's rows."""
+    if "files" in kind:
+        needs_table_files()
     path = {"path": folder} if "files" in kind else {}
     if "keyed" in kind:
         return None, {"init": from_keys, **path}, KEYS
