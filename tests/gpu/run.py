@@ -5,9 +5,11 @@ since one CUDA error spoils all that follows it. Without a GPU it runs over the 
 """
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -18,6 +20,8 @@ ROOT = Path(__file__).resolve().parents[2]
 LIBRARIES = ["numpy", "scipy", "llvmlite", "ml_dtypes", "cupy", "torch", "pytest"]
 NO_GPU = "THIS WAS NO GPU: it all ran on the CPU, over a stand-in for CuPy. The times mean nothing."
 BENCHMARK_SHARE = 0.4  # of the time
+GRACE = 5  # seconds in which a process that is out of time can say where it was, and what failed
+FAILURE = re.compile(r"(?m)^(tests/gpu/\S+::.*?) (?:FAILED|ERROR) ")
 
 PROBE = """
 import json, benchmarks.gpu as benchmark, opreg
@@ -73,6 +77,9 @@ class Part:
             self.outcome = f"FAILED with status {status}" if status else "passed"
         except subprocess.TimeoutExpired:
             self.outcome = "OUT OF TIME"
+            self.process.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(max(0, deadline + GRACE - time.monotonic()))
         finally:
             self.stop()
         self.output = self.log.read_text(errors="replace").strip()
@@ -123,6 +130,12 @@ def tally(part):
     return ", ".join(f"{count} {word.lower()}" for word, count in counts.items() if count)
 
 
+def trouble(part):
+    """What a part that did not pass has said, without the lines of its single tests."""
+    said = re.sub(r"(?m)^tests/gpu/\S+::.* (PASSED|SKIPPED) .*\n", "", part.output)
+    return f"\n## {part.name}: {part.outcome}\n\n```\n{said}\n```"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to pytest.")
     parser.add_argument("--out", type=Path, default=Path("gpu-results"), help="the folder")
@@ -146,8 +159,10 @@ def main():
     lines = [f"# {device or NO_GPU}", "", "| Part | Outcome | Tests |", "|---|---|---|"]
     lines += [f"| {part.name} | {part.outcome} | {tally(part)} |" for part in parts]
     lines += ["", f"It took {time.monotonic() - start:.0f} s.", "", "```", versions.output, "```"]
-    lines += [f"\n{part.output}" for part in timed if device]
-    (folder / "summary.md").write_text("\n".join([*lines, ""]))
+    lines += [f"\n{part.output}" for part in timed if device and part.outcome == "passed"]
+    troubles = [trouble(part) for part in parts if part.outcome != "passed"]
+    (folder / "summary.md").write_text("\n".join([*lines, *troubles, ""]))
+    lines += [f"FAILED {name}" for part in tested for name in FAILURE.findall(part.output)]
     print("", *lines, "", f"The results are in {folder}.", device or NO_GPU, sep="\n")
     sys.exit(any(part.outcome != "passed" for part in parts))
 

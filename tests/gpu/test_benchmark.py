@@ -59,3 +59,4 @@ def test_the_command_ends_in_time_and_reports_each_part(tmp_path):
     assert done.returncode == 1
     assert summary.startswith("# THIS WAS NO GPU")
     assert "| tests-0 | OUT OF TIME |" in summary
+    assert "## tests-0: OUT OF TIME" in summary

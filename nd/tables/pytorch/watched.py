@@ -137,7 +137,9 @@ class Watched(TableTensor):
         return plain
 
     data_ptr, untyped_storage = _on_plain("data_ptr"), _on_plain("untyped_storage")
-    const_data_ptr, __dlpack__ = _on_plain("const_data_ptr"), _on_plain("__dlpack__")
+    __dlpack__ = _on_plain("__dlpack__")
+    if hasattr(torch.Tensor, "const_data_ptr"):  # PyTorch 2.11, as in many GPU images, lacks it.
+        const_data_ptr = _on_plain("const_data_ptr")
     numpy, tolist, apply_ = _on_plain("numpy"), _on_plain("tolist"), _on_plain("apply_")
     __reduce_ex__, __repr__ = _on_plain("__reduce_ex__"), _on_plain("__repr__")  # type: ignore[assignment]
 
