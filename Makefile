@@ -27,6 +27,7 @@ test-versions:
 generated: $(VENV)/test
 	$(BIN)/python -m opreg.tools.stubs
 	$(BIN)/python -m opreg ops --markdown > docs/operators.md
+	$(BIN)/python docs/write_reference.py
 	$(BIN)/python -m tests.public_api > $(VENV)/public_api.txt
 	mv $(VENV)/public_api.txt tests/
 
