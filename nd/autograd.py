@@ -44,41 +44,108 @@ Scope = contextlib.AbstractContextManager[None]
 
 
 def record(train_mode: bool = True) -> Scope:
-    """A block whose calls are recorded, so that backward() can differentiate them."""
+    """A `with` block whose calls are recorded, so that `backward` can differentiate them.
+
+    Args:
+        train_mode: Whether ops such as Dropout act as in training inside it.
+
+    Example:
+        >>> x = nd.array([3])
+        >>> x.attach_grad()
+        >>> with mx.autograd.record():
+        ...     y = x * x
+        >>> y.backward()
+        >>> float(x.grad)
+        6.0
+    """
     return tape.switched(recording=True, training=bool(train_mode))
 
 
 def pause(train_mode: bool = False) -> Scope:
-    """A block whose calls are not recorded."""
+    """A `with` block whose calls are not recorded.
+
+    Args:
+        train_mode: Whether ops such as Dropout act as in training inside it.
+
+    Example:
+        >>> with mx.autograd.record(), mx.autograd.pause():
+        ...     mx.autograd.is_recording()
+        False
+    """
     return tape.switched(recording=False, training=bool(train_mode))
 
 
 def train_mode() -> Scope:
-    """A block in which ops such as Dropout act as in training, recorded or not."""
+    """A block in which ops such as Dropout act as in training, recorded or not.
+
+    Example:
+        >>> with mx.autograd.train_mode():
+        ...     float(nd.Dropout(nd.ones(100), p=0.5).max())
+        2.0
+    """
     return tape.switched(training=True)
 
 
 def predict_mode() -> Scope:
-    """A block in which ops such as Dropout act as in prediction, recorded or not."""
+    """A block in which ops such as Dropout act as in prediction, recorded or not.
+
+    Example:
+        >>> with mx.autograd.record(), mx.autograd.predict_mode():
+        ...     nd.Dropout(nd.ones(3), p=0.5)
+        [1. 1. 1.]
+        <NDArray 3 float32 @cpu(0)>
+    """
     return tape.switched(training=False)
 
 
 def is_recording() -> bool:
+    """Whether this thread's calls are being recorded.
+
+    Example:
+        >>> with mx.autograd.record():
+        ...     mx.autograd.is_recording()
+        True
+    """
     return mode.recording
 
 
 def is_training() -> bool:
+    """Whether this thread is in train mode, which ops such as Dropout and BatchNorm follow.
+
+    Example:
+        >>> with mx.autograd.record(train_mode=False):
+        ...     mx.autograd.is_training()
+        False
+    """
     return mode.training
 
 
 def set_recording(is_recording: bool) -> bool:
-    """Turns recording on or off for this thread, and returns what it was."""
+    """Turns recording on or off for this thread, and returns what it was.
+
+    Args:
+        is_recording: Whether to record from now on.
+
+    Example:
+        >>> before = mx.autograd.set_recording(True)
+        >>> mx.autograd.set_recording(before)
+        True
+    """
     before, mode.recording = mode.recording, bool(is_recording)
     return before
 
 
 def set_training(train_mode: bool) -> bool:
-    """Turns train mode on or off for this thread, and returns what it was."""
+    """Turns train mode on or off for this thread, and returns what it was.
+
+    Args:
+        train_mode: Whether to be in train mode from now on.
+
+    Example:
+        >>> before = mx.autograd.set_training(True)
+        >>> mx.autograd.set_training(before)
+        True
+    """
     before, mode.training = mode.training, bool(train_mode)
     return before
 
@@ -92,7 +159,22 @@ def attach(array: Handle, request: str, stype: str | None) -> None:
 
 
 def mark_variables(variables: Any, gradients: Any, grad_reqs: Any = "write") -> None:
-    """Makes backward() write, or add, each variable's gradient to an array of the caller's."""
+    """Does what `attach_grad` does, with arrays of your own for the gradients.
+
+    Args:
+        variables: An array, or a list of them.
+        gradients: An array for the gradient of each. Two may share memory only if both add.
+        grad_reqs: "write", "add" or "null": one for all, or a list with one for each.
+
+    Example:
+        >>> x, total = nd.array([3]), nd.ones(1)
+        >>> mx.autograd.mark_variables([x], [total], "add")
+        >>> with mx.autograd.record():
+        ...     y = x * x
+        >>> y.backward()
+        >>> float(total)
+        7.0
+    """
     arrays, buffers = _listed(variables), _listed(gradients)
     requests = [grad_reqs] * len(arrays) if isinstance(grad_reqs, str) else _listed(grad_reqs)
     if not len(arrays) == len(buffers) == len(requests):
@@ -115,10 +197,22 @@ def mark_variables(variables: Any, gradients: Any, grad_reqs: Any = "write") -> 
 def backward(
     heads: Any, head_grads: Any = None, retain_graph: bool = False, train_mode: bool = True
 ) -> None:
-    """Sets `grad` of every variable that heads were computed from.
+    """Sets `grad` of every variable that the heads were computed from.
 
-    head_grads are the gradients of the heads, ones by default. The tape behind the heads is
-    freed, unless retain_graph is set.
+    Args:
+        heads: A recorded array, or a list of them.
+        head_grads: The gradient of each head, by default ones.
+        retain_graph: Whether to keep the record of the calls, for another backward pass.
+        train_mode: Whether the gradients are computed in train mode.
+
+    Example:
+        >>> x = nd.array([3])
+        >>> x.attach_grad()
+        >>> with mx.autograd.record():
+        ...     losses = [x * x, 4 * x]
+        >>> mx.autograd.backward(losses)
+        >>> float(x.grad)
+        10.0
     """
     seeds = _seeds(heads, head_grads)
     nodes = _behind(seeds)
@@ -148,10 +242,24 @@ def grad(
     create_graph: bool = False,
     train_mode: bool = True,
 ) -> list[NDArray]:
-    """The gradients of heads with respect to variables, as new arrays. No `grad` changes.
+    """Returns a list of gradients, as new arrays. No array's `grad` changes.
 
-    With create_graph they are recorded in their turn, so they can be differentiated again.
-    retain_graph is by default the same as create_graph.
+    Args:
+        heads: A recorded array, or a list of them.
+        variables: The array, or the list of arrays, to differentiate with respect to.
+        head_grads: The gradient of each head, by default ones.
+        retain_graph: Whether to keep the record of the calls. By default it is `create_graph`.
+        create_graph: Whether to record the gradients too, so that they can be differentiated.
+        train_mode: Whether the gradients are computed in train mode.
+
+    Example:
+        >>> x = nd.array([1])
+        >>> x.attach_grad()
+        >>> with mx.autograd.record():
+        ...     (slope,) = mx.autograd.grad(x**3, [x], create_graph=True)
+        >>> slope.backward()
+        >>> float(slope), float(x.grad)
+        (3.0, 6.0)
     """
     seeds, arrays = _seeds(heads, head_grads), _listed(variables)
     nodes = _behind(seeds)

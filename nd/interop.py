@@ -102,7 +102,17 @@ class _Producer:
 
 
 def from_dlpack(source: Any) -> NDArray:
-    """An array over the memory of a NumPy, PyTorch or CuPy array, or of a DLPack capsule."""
+    """An array that shares its memory with another library's.
+
+    Args:
+        source: A NumPy, PyTorch or CuPy array, or a DLPack capsule.
+
+    Example:
+        >>> tensor = torch.zeros(2)
+        >>> nd.from_dlpack(tensor)[:] = 5
+        >>> tensor
+        tensor([5., 5.])
+    """
     if isinstance(source, Handle):
         return wrap(_dense(source._storage))
     if isinstance(source, np.ndarray):
@@ -125,19 +135,49 @@ def from_dlpack(source: Any) -> NDArray:
 
 
 def to_dlpack_for_read(data: NDArray) -> Any:
-    """A DLPack capsule over an array's memory. Most libraries now take the array itself."""
+    """A DLPack capsule over an array's memory. Most libraries now take the array itself.
+
+    Args:
+        data: A dense array.
+
+    Example:
+        >>> torch.from_dlpack(nd.to_dlpack_for_read(nd.ones(2)))
+        tensor([1., 1.])
+    """
     return capsule_of(storage_of(data), {})
 
 
 def to_dlpack_for_write(data: NDArray) -> Any:
-    """The same, and autograd takes the array to be overwritten."""
+    """A DLPack capsule over an array's memory, which autograd then takes to be overwritten.
+
+    Args:
+        data: A dense array.
+
+    Example:
+        >>> x = nd.zeros(2)
+        >>> torch.from_dlpack(nd.to_dlpack_for_write(x))[0] = 5
+        >>> x
+        [5. 0.]
+        <NDArray 2 float32 @cpu(0)>
+    """
     capsule = to_dlpack_for_read(data)
     note_writes([storage_of(data).memory])
     return capsule
 
 
 def from_numpy(ndarray: Any, zero_copy: bool = True) -> NDArray:
-    """An array with the dtype of a NumPy array and, with zero_copy, its memory."""
+    """An array with the values and the dtype of a NumPy array.
+
+    Args:
+        ndarray: The NumPy array.
+        zero_copy: Whether to share its memory, rather than copy it.
+
+    Example:
+        >>> values = np.zeros(2)
+        >>> nd.from_numpy(values)[:] = 5
+        >>> values
+        array([5., 5.])
+    """
     if not isinstance(ndarray, np.ndarray):
         raise OpregTypeError(f"from_numpy takes a NumPy array, not {type(ndarray).__name__}")
     return wrap(Dense(ndarray) if zero_copy else Dense.copy_of(ndarray))
@@ -149,7 +189,12 @@ def synchronize(ctx: Context) -> None:
 
 
 def waitall() -> None:
-    """Returns once every array is computed. On the CPU they always are."""
+    """Returns once every array is computed. On the CPU they always are.
+
+    Example:
+        >>> product = nd.dot(nd.ones((64, 64)), nd.ones((64, 64)))
+        >>> nd.waitall()  # before reading a clock
+    """
     if "cupy" in sys.modules:
         for number in range(num_gpus()):
             synchronize(gpu(number))

@@ -50,7 +50,22 @@ def _in_place(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
 
 class NDArray(Handle, Arithmetic, holds=Dense):
-    """An array on one device. `grad` holds its gradient, if it has one, and may be assigned."""
+    """An array on one device. `nd.array`, `nd.zeros` and the ops make them.
+
+    It takes Python's operators and NumPy's indexing. docs/arrays.md says where it differs from a
+    NumPy array.
+
+    Attributes:
+        grad: Its gradient, or None. `backward()` sets it, optimizers read it, and you may assign
+            it.
+
+    Example:
+        >>> x = nd.array([[1, 2], [3, 4]])
+        >>> x[0] *= 10
+        >>> (x + 1).sum(axis=1)
+        [32.  9.]
+        <NDArray 2 float32 @cpu(0)>
+    """
 
     __slots__ = ()
     _broadcasts = True
@@ -68,16 +83,19 @@ class NDArray(Handle, Arithmetic, holds=Dense):
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis."""
         shape: Shape = self._storage.spec.shape
         return shape
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         size: int = self._storage.spec.size
         return size
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
@@ -93,6 +111,7 @@ class NDArray(Handle, Arithmetic, holds=Dense):
 
     @property
     def context(self) -> Context:
+        """The device that holds the array."""
         ctx: Context = self._storage.spec.ctx
         return ctx
 
@@ -177,15 +196,21 @@ class NDArray(Handle, Arithmetic, holds=Dense):
         )
 
     def copy(self) -> NDArray:
+        """A copy, on the same device and with the same storage type."""
         return self._converted()
 
     def astype(self, dtype: Any, copy: bool = True) -> NDArray:
-        """The values in another dtype, and the same storage type."""
+        """The values in another dtype, and the same storage type.
+
+        Args:
+            dtype: The new element type.
+            copy: Whether to copy an array that has that type already.
+        """
         dtype = as_dtype(dtype)
         return self._converted(dtype=dtype) if copy or dtype != self.dtype else self
 
     def tostype(self, stype: str) -> NDArray:
-        """A copy with another storage type."""
+        """A copy with the storage type "default", "row_sparse" or "csr"."""
         result: NDArray = call("cast_storage", self, stype=stype)
         return result
 
@@ -209,7 +234,17 @@ class NDArray(Handle, Arithmetic, holds=Dense):
         )
 
     def reshape(self, *sizes: Any, shape: Any = None, reverse: bool = False) -> NDArray:
-        """A view with another shape, which may hold the special sizes of nd.reshape."""
+        """A view with another shape, which may hold the special sizes of the op `reshape`.
+
+        Args:
+            *sizes, shape: The new shape, as separate sizes or as one tuple. A size of -1 is
+                inferred, and 0 keeps the size of that axis.
+            reverse: Whether special sizes are matched to the old axes from the right.
+
+        Example:
+            >>> nd.arange(6).reshape(2, -1).shape
+            (2, 3)
+        """
         if (shape is None) == (not sizes):
             raise OpregTypeError("reshape: give the shape once, as sizes or as a tuple")
         if shape is None:
@@ -263,7 +298,13 @@ class NDArray(Handle, Arithmetic, holds=Dense):
     # Autograd
 
     def attach_grad(self, grad_req: str = "write", stype: str | None = None) -> None:
-        """Makes backward() set `grad`, which starts as zeros, by default of the array's stype."""
+        """Makes `backward()` set `grad`, which starts as zeros.
+
+        Args:
+            grad_req: Whether each backward pass replaces the gradient ("write"), adds to it ("add")
+                or leaves it ("null").
+            stype: The gradient's storage type, by default the array's.
+        """
         autograd.attach(self, grad_req, stype)
 
     def detach(self) -> NDArray:
@@ -273,5 +314,21 @@ class NDArray(Handle, Arithmetic, holds=Dense):
     def backward(
         self, out_grad: NDArray | None = None, retain_graph: bool = False, train_mode: bool = True
     ) -> None:
-        """Sets the gradients of the arrays that this one was computed from."""
+        """Sets the gradients of the arrays that this one was computed from.
+
+        Args:
+            out_grad: The gradient of this array, by default ones.
+            retain_graph: Whether to keep the record of the calls, for another backward pass.
+            train_mode: Whether the gradients are computed in train mode.
+
+        Example:
+            >>> x = nd.array([1, 2])
+            >>> x.attach_grad()
+            >>> with mx.autograd.record():
+            ...     loss = (x * x).sum()
+            >>> loss.backward()
+            >>> x.grad
+            [2. 4.]
+            <NDArray 2 float32 @cpu(0)>
+        """
         autograd.backward([self], [out_grad], retain_graph, train_mode)

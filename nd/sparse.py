@@ -45,7 +45,13 @@ __all__ = [
 
 
 class BaseSparseNDArray(NDArray):
-    """An array that stores some of its elements; the others are zero."""
+    """An array that stores some of its elements; the others are zero.
+
+    Example:
+        >>> x = nd.array([[0, 5], [0, 0]]).tostype("csr")
+        >>> isinstance(x, nd.sparse.BaseSparseNDArray), x.data.size
+        (True, 1)
+    """
 
     __slots__ = ()
 
@@ -77,7 +83,19 @@ class BaseSparseNDArray(NDArray):
 
 
 class RowSparseNDArray(BaseSparseNDArray, holds=RowSparse):
-    """An array that stores some of its rows, as the gradient of a large table does."""
+    """An array that stores some of its rows, as the gradient of a large table does.
+
+    `row_sparse_array` and `tostype("row_sparse")` make one. It is assigned whole, with `x[:] = y`.
+
+    Example:
+        >>> x = nd.array([[0, 0], [1, 2], [3, 4]]).tostype("row_sparse")
+        >>> x.indices
+        [1 2]
+        <NDArray 2 int64 @cpu(0)>
+        >>> x.retain(nd.array([2])).data
+        [[3. 4.]]
+        <NDArray 1x2 float32 @cpu(0)>
+    """
 
     __slots__ = ()
 
@@ -93,7 +111,18 @@ class RowSparseNDArray(BaseSparseNDArray, holds=RowSparse):
 
 
 class CSRNDArray(BaseSparseNDArray, holds=Csr):
-    """A matrix in compressed sparse row form."""
+    """A matrix in compressed sparse row form.
+
+    `csr_matrix` and `tostype("csr")` make one. Indexing gives a copy of a row or of a run of rows,
+    and it is assigned whole, with `x[:] = y`.
+
+    Example:
+        >>> x = nd.array([[0, 5, 0], [1, 0, 2]]).tostype("csr")
+        >>> nd.dot(x, nd.ones((3, 1)))
+        [[5.]
+         [3.]]
+        <NDArray 2x1 float32 @cpu(0)>
+    """
 
     __slots__ = ()
 
@@ -142,17 +171,50 @@ def _is_everything(key: Any) -> bool:
 
 
 def zeros(stype: str, shape: Any, ctx: Context | None = None, dtype: Any = None) -> NDArray:
-    """An array of zeros with a storage type. A sparse one stores nothing."""
+    """An array of zeros with a storage type. A sparse one stores nothing.
+
+    Args:
+        stype: The storage type: "default", "row_sparse" or "csr".
+        shape: A size, or a tuple of sizes.
+        ctx: The device, by default the current one.
+        dtype: The element type, by default float32.
+
+    Example:
+        >>> nd.sparse.zeros("row_sparse", (1_000_000, 64)).data.shape
+        (0, 64)
+    """
     return creation.zeros(shape, ctx, dtype, stype)
 
 
 def empty(stype: str, shape: Any, ctx: Context | None = None, dtype: Any = None) -> NDArray:
-    """An array with a storage type, whose values are not set."""
+    """An array with a storage type, whose values are not set.
+
+    Args:
+        stype: The storage type: "default", "row_sparse" or "csr".
+        shape: A size, or a tuple of sizes.
+        ctx: The device, by default the current one.
+        dtype: The element type, by default float32.
+
+    Example:
+        >>> x = nd.sparse.empty("csr", (2, 2))
+        >>> x[:] = nd.eye(2)
+    """
     return creation.empty(shape, ctx, dtype, stype)
 
 
 def array(source_array: Any, ctx: Context | None = None, dtype: Any = None) -> NDArray:
-    """A copy of a sparse NDArray or a SciPy sparse matrix."""
+    """A copy of a sparse NDArray or a SciPy sparse matrix.
+
+    Args:
+        source_array: The sparse array or matrix.
+        ctx: The device, by default the current one.
+        dtype: The element type, by default the source's.
+
+    Example:
+        >>> import scipy.sparse
+        >>> nd.sparse.array(scipy.sparse.eye(3, format="csr")).stype
+        'csr'
+    """
     if not (isinstance(source_array, BaseSparseNDArray) or is_matrix(source_array)):
         kind = type(source_array).__name__
         raise OpregTypeError(f"sparse.array takes a sparse array, not {kind}; see tostype()")
@@ -162,10 +224,20 @@ def array(source_array: Any, ctx: Context | None = None, dtype: Any = None) -> N
 def row_sparse_array(
     arg1: Any, shape: Any = None, ctx: Context | None = None, dtype: Any = None
 ) -> NDArray:
-    """A row_sparse array from (data, indices), from another array, or empty from a shape.
+    """Makes a row_sparse array.
 
-    Rows may come in any order, and repeated ones are summed. Without a shape, the last row is
-    the highest index. The dtype is that of the values, or float32 if they are a list.
+    Args:
+        arg1: A pair `(data, indices)` of rows and their numbers, which may come in any order.
+            Repeated rows are summed. It may also be another array, or the shape of an empty one.
+        shape: The whole array's shape. By default the highest index is the last row.
+        ctx: The device, by default the current one.
+        dtype: The element type. By default it is that of the values, or float32 for a list.
+
+    Example:
+        >>> nd.sparse.row_sparse_array(([[1, 2], [3, 4]], [2, 0]), shape=(3, 2)).asnumpy()
+        array([[3., 4.],
+               [0., 0.],
+               [1., 2.]], dtype=float32)
     """
     ctx = as_context(ctx)
     if not isinstance(arg1, tuple) or _is_shape(arg1):
@@ -182,10 +254,20 @@ def row_sparse_array(
 def csr_matrix(
     arg1: Any, shape: Any = None, ctx: Context | None = None, dtype: Any = None
 ) -> NDArray:
-    """A csr array from parts, from another array or a SciPy matrix, or empty from a shape.
+    """Makes a csr array.
 
-    The parts are (data, indices, indptr) or (data, (rows, columns)). Elements may come in any
-    order, and repeated ones are summed. The dtype is that of the values, or float32 for a list.
+    Args:
+        arg1: The parts `(data, indices, indptr)` or `(data, (rows, columns))`. Elements may come in
+            any order, and repeated ones are summed. It may also be another array, a SciPy matrix,
+            or the shape of an empty array.
+        shape: The matrix's shape, by default the smallest that holds the elements.
+        ctx: The device, by default the current one.
+        dtype: The element type. By default it is that of the values, or float32 for a list.
+
+    Example:
+        >>> nd.sparse.csr_matrix(([5, 7], ([0, 1], [2, 0])), shape=(2, 3)).asnumpy()
+        array([[0., 0., 5.],
+               [7., 0., 0.]], dtype=float32)
     """
     ctx = as_context(ctx)
     if not isinstance(arg1, tuple) or _is_shape(arg1):

@@ -38,6 +38,24 @@ __all__ = [
 _NUMBERS = (float, int, numbers.Real, np.bool_)  # the common ones first, for speed
 _SMALL = 256  # Every float type holds the integers up to this.
 
+_FORMULAS = {
+    "add": "lhs + rhs", "subtract": "lhs - rhs", "multiply": "lhs * rhs", "divide": "lhs / rhs",
+    "modulo": "lhs % rhs", "power": "lhs ** rhs", "hypot": "sqrt(lhs**2 + rhs**2)",
+    "maximum": "max(lhs, rhs)", "minimum": "min(lhs, rhs)",
+    "equal": "lhs == rhs", "greater": "lhs > rhs", "greater_equal": "lhs >= rhs",
+    "not_equal": "lhs != rhs", "lesser": "lhs < rhs", "lesser_equal": "lhs <= rhs",
+    "logical_and": "lhs and rhs", "logical_or": "lhs or rhs", "logical_xor": "lhs xor rhs",
+}  # fmt: skip
+_DOC = """{meaning}.
+
+Args:
+    lhs, rhs: Two arrays, which broadcast, or two symbols of one shape. Either may be a number.
+
+Example:
+    >>> float(nd.{name}(nd.array([6]), 8))
+    {result}
+"""
+
 
 class _Spellings(NamedTuple):
     """The ops behind one operator, as MXNet's fronts call them: nodes are named after these."""
@@ -49,7 +67,7 @@ class _Spellings(NamedTuple):
 
 
 def _function(
-    name: str, on_numbers: Callable[[Any, Any], Any], ops: _Spellings
+    name: str, meaning: str, on_numbers: Callable[[Any, Any], Any], ops: _Spellings
 ) -> Callable[[Any, Any], Any]:
     def function(lhs: Any, rhs: Any) -> Any:
         if isinstance(lhs, Arithmetic):
@@ -65,7 +83,7 @@ def _function(
         return on_numbers(_number(name, lhs), _number(name, rhs))
 
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"Elementwise {name}, with a number on either side. Arrays broadcast."
+    function.__doc__ = _DOC.format(name=name, meaning=meaning, result=float(on_numbers(6, 8)))
     return function
 
 
@@ -92,7 +110,8 @@ def _arithmetic(
     name: str, on_numbers: Callable[[Any, Any], Any], stem: str, broadcast: str, mirror: str = ""
 ) -> Callable[[Any, Any], Any]:
     scalars = f"_{stem}Scalar", f"_{mirror or stem}Scalar"
-    return _function(name, on_numbers, _Spellings(f"_{stem}", f"broadcast_{broadcast}", *scalars))
+    ops = _Spellings(f"_{stem}", f"broadcast_{broadcast}", *scalars)
+    return _function(name, f"`{_FORMULAS[name]}` for each element", on_numbers, ops)
 
 
 def _test(
@@ -100,7 +119,8 @@ def _test(
 ) -> Callable[[Any, Any], Any]:
     scalars = f"_{name}_scalar", f"_{mirror or name}_scalar"
     ops = _Spellings(f"_{name}", f"broadcast_{name}", *scalars)
-    return _function(name, lambda a, b: int(bool(holds(a, b))), ops)
+    meaning = f"1 where `{_FORMULAS[name]}` holds, and 0 elsewhere"
+    return _function(name, meaning, lambda a, b: int(bool(holds(a, b))), ops)
 
 
 add = _arithmetic("add", operator.add, "Plus", "add")
@@ -124,7 +144,18 @@ logical_xor = _test("logical_xor", lambda a, b: bool(a) != bool(b))
 
 
 def split_v2(ary: Any, indices_or_sections: Any, axis: int = 0, squeeze_axis: bool = False) -> Any:
-    """Splits into so many equal parts, or before each of some indices, as NumPy's split does."""
+    """Splits an array or a symbol along an axis, as NumPy's `split` does.
+
+    Args:
+        ary: The array or symbol.
+        indices_or_sections: The number of equal parts, or the indices before which to cut.
+        axis: The axis.
+        squeeze_axis: Whether to drop that axis from the parts, where its size must then be 1.
+
+    Example:
+        >>> [part.shape for part in nd.split_v2(nd.arange(5), (1, 3))]
+        [(1,), (2,), (2,)]
+    """
     if not isinstance(ary, Arithmetic):
         raise OpregTypeError(f"split_v2 takes an array or a symbol, not {type(ary).__name__}")
     if isinstance(indices_or_sections, list | tuple):
@@ -143,7 +174,7 @@ def _fluent(name: str) -> Callable[..., Any]:
         return self._apply(name, *args, **params)
 
     method.__name__, method.__qualname__ = name, f"Arithmetic.{name}"
-    method.__doc__ = f"The op {name}, with this as its first input."
+    method.__doc__ = f"Calls the op `{name}`, with this as its first input."
     return method
 
 

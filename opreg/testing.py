@@ -30,23 +30,39 @@ _SHAPE = (5, 7)  # Its 35 elements fill some vectors and leave a tail.
 
 
 class CheckError(OpregError, AssertionError):
-    """An op has failed one of check_op's checks."""
+    """An op has failed one of check_op's checks.
+
+    Example:
+        >>> @mx.elementwise_op(gradient=lambda forward, grad: [grad])  # A factor of 2 is missing.
+        ... def doubled(x: mx.Tensor):
+        ...     return 2 * x
+        >>> mx.testing.check_op("doubled")
+        Traceback (most recent call last):
+        opreg.testing.CheckError: doubled fails the gradient check: ...
+    """
 
 
 def check_op(
     op: Any, inputs: Sequence[Any] | None = None, *, skip: Collection[str] = (), **params: Any
 ) -> None:
-    """Calls an op in many ways, and raises CheckError at the first that shows a fault.
+    """Calls an op in many ways, and raises `CheckError` at the first that shows a fault.
 
-    op is a name, an Op, or a rule that update_op has returned. inputs are NumPy arrays or
-    NDArrays, which are not changed; for update and elementwise ops they can be left out. skip
-    names checks to leave out, such as "gradient" for a loss that defines its own:
+    - "inference": what is inferred, from all or part of the inputs, is what the op computes.
+    - "writes": it fills its outputs, and changes and reads only the inputs that it says it does.
+    - "backends": compiled kernels agree with NumPy.
+    - "fronts": `sym` agrees with `nd`, in outputs, states and gradients.
+    - "gradient": the gradient agrees with finite differences, so keep inputs away from kinks.
 
-    - inference: what is inferred, from all or part of the inputs, is what the op computes
-    - writes: it fills its outputs, and changes and reads only the inputs that it says it does
-    - backends: compiled kernels agree with NumPy
-    - fronts: sym agrees with nd, in outputs, states and gradients
-    - gradient: the gradient agrees with finite differences, so keep inputs away from kinks
+    Args:
+        op: A name, an `Op`, or a rule that `update_op` has returned.
+        inputs: NumPy arrays or NDArrays, which are not changed. For update ops and elementwise ops
+            they can be left out.
+        skip: The checks to leave out, such as "gradient" for a loss that defines its own.
+        **params: The op's parameters.
+
+    Example:
+        >>> mx.testing.check_op("signum_update", lr=0.1, momentum=0.9)
+        >>> mx.testing.check_op("dot", [np.ones((2, 3)), np.ones((3, 4))])
     """
     op = get_op(op) if isinstance(op, str) else getattr(op, "op", op)
     if not isinstance(op, Op):

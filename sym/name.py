@@ -8,7 +8,13 @@ __all__ = ["NameManager", "Prefix"]
 
 
 class NameManager:
-    """Numbers unnamed nodes by their op. Inside `with NameManager():` counting starts anew."""
+    """Numbers unnamed nodes by their op. Inside `with NameManager():` counting starts anew.
+
+    Example:
+        >>> with mx.name.NameManager():
+        ...     [sym.relu(sym.var("x")).name for _ in range(2)]
+        ['relu0', 'relu1']
+    """
 
     def __init__(self) -> None:
         self._counts: collections.Counter[str] = collections.Counter()
@@ -29,7 +35,16 @@ class NameManager:
 
 
 class Prefix(NameManager):
-    """Puts a prefix on the name of every node made inside its `with` block."""
+    """Puts a prefix on the name of every node made inside its `with` block.
+
+    Args:
+        prefix: The text to put first.
+
+    Example:
+        >>> with mx.name.Prefix("encoder_"):
+        ...     sym.relu(sym.var("x")).name
+        'encoder_relu0'
+    """
 
     def __init__(self, prefix: str) -> None:
         super().__init__()

@@ -33,7 +33,19 @@ Inferred = tuple[list[Any], list[Any], list[Any]] | tuple[None, None, None]
 
 
 class Symbol(Arithmetic):
-    """Some outputs of a graph. Symbols never change; calling an op on them makes new ones."""
+    """Some outputs of a graph. `sym.var` makes the first symbols, and calling ops makes more.
+
+    A symbol never changes. It takes Python's operators, which do not broadcast. `symbol[key]` picks
+    outputs by position or name, and `symbol(name=other)` is a copy with a variable replaced. See
+    docs/graphs.md.
+
+    Example:
+        >>> net = sym.FullyConnected(sym.var("data"), num_hidden=3, name="fc")
+        >>> net.list_arguments()
+        ['data', 'fc_weight', 'fc_bias']
+        >>> net.simple_bind(data=(8, 5)).forward()[0].shape
+        (8, 3)
+    """
 
     __slots__ = ("_heads",)
     _broadcasts = False
@@ -99,6 +111,7 @@ class Symbol(Arithmetic):
         return nodes.pop().name if len(nodes) == 1 else None
 
     def list_arguments(self) -> list[str]:
+        """The names of the variables that the graph only reads: its data and its weights."""
         return split_variables(walk(self._heads))[0]
 
     def list_auxiliary_states(self) -> list[str]:
@@ -110,6 +123,7 @@ class Symbol(Arithmetic):
         return list(variables_of(walk(self._heads)))
 
     def list_outputs(self) -> list[str]:
+        """The name of each output."""
         return [node.output_name(position) for node, position in self._heads]
 
     def get_internals(self) -> Symbol:
@@ -123,6 +137,7 @@ class Symbol(Arithmetic):
         return Symbol(children) if children else None
 
     def attr(self, key: str) -> str | None:
+        """A parameter or attribute of the symbol's own node, as text, or None."""
         return self.list_attr().get(attributes.stored_key(key))
 
     def list_attr(self) -> dict[str, str]:
@@ -138,7 +153,21 @@ class Symbol(Arithmetic):
         return table
 
     def infer_shape(self, *args: Any, **shapes: Any) -> Inferred:
-        """All shapes, from some. 0 is an unknown size. If any stays unknown, gives three Nones."""
+        """Infers every shape from some of them, both forwards and backwards.
+
+        Args:
+            *args, **shapes: The known shapes, in the order of `list_arguments()` or by name. A size
+                of 0 is unknown.
+
+        Returns:
+            Three lists of shapes: of the arguments, the outputs and the auxiliary states. If any
+            shape stays unknown, there is a warning, and three Nones.
+
+        Example:
+            >>> net = sym.FullyConnected(sym.var("data"), num_hidden=3, name="fc")
+            >>> net.infer_shape(data=(8, 5))
+            ([(8, 5), (3, 5), (3,)], [(8, 3)], [])
+        """
         return self._infer(SHAPE, self._by_name(args, shapes), partial=False)
 
     def infer_shape_partial(self, *args: Any, **shapes: Any) -> Inferred:
@@ -146,7 +175,7 @@ class Symbol(Arithmetic):
         return self._infer(SHAPE, self._by_name(args, shapes), partial=True)
 
     def infer_type(self, *args: Any, **types: Any) -> Inferred:
-        """All dtypes, from some. If any stays unknown, gives three Nones."""
+        """As `infer_shape`, for dtypes."""
         return self._infer(TYPE, self._by_name(args, types), partial=False)
 
     def infer_type_partial(self, *args: Any, **types: Any) -> Inferred:
@@ -198,7 +227,24 @@ class Symbol(Arithmetic):
         *,
         optimize: bool = True,
     ) -> Executor:
-        """An executor that works in the given arrays. A dict of args may hold the states too."""
+        """An executor that works in the given arrays.
+
+        Args:
+            ctx: The device.
+            args: An array for each argument, by name or in the order of `list_arguments()`. A dict
+                may hold the auxiliary states too.
+            args_grad: Arrays for the gradients that you want, in the same way.
+            grad_req: Whether a backward pass replaces a gradient ("write"), adds to it ("add") or
+                skips it ("null"). Give one for all arguments, or a dict or a list.
+            aux_states: An array for each auxiliary state, by name or in order.
+            optimize: Whether to merge, fuse and reuse buffers, as docs/graphs.md describes.
+
+        Example:
+            >>> x = nd.array([1, 2])
+            >>> (sym.var("x") * 3).bind(mx.cpu(), {"x": x}).forward()[0]
+            [3. 6.]
+            <NDArray 2 float32 @cpu(0)>
+        """
         return bound_executor(self, ctx, args, args_grad, grad_req, aux_states, optimize)
 
     def simple_bind(
@@ -211,12 +257,21 @@ class Symbol(Arithmetic):
         optimize: bool = True,
         **shapes: Any,
     ) -> Executor:
-        """An executor with arrays of zeros, whose shapes are inferred from those given."""
+        """An executor with new arrays of zeros, whose shapes are inferred from those given.
+
+        Args:
+            ctx: The device, by default the current one.
+            grad_req: Whether a backward pass replaces a gradient ("write"), adds to it ("add") or
+                skips it ("null"). Give one for all arguments, or a dict or a list.
+            type_dict, stype_dict: The dtypes and the storage types of variables, by name.
+            optimize: Whether to merge, fuse and reuse buffers, as docs/graphs.md describes.
+            **shapes: The shapes of variables, by name.
+        """
         types, stypes = type_dict or {}, stype_dict or {}
         return simple_executor(self, ctx, grad_req, shapes, types, stypes, optimize)
 
     def eval(self, ctx: Context | None = None, **arrays: NDArray) -> list[NDArray]:
-        """Binds and runs once."""
+        """Binds the arrays that are given by name, runs once, and returns the list of outputs."""
         return self.bind(ctx, arrays).forward()
 
     def tojson(self) -> str:
@@ -257,7 +312,15 @@ _SPELLINGS: dict[Aspect, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
 
 
 def load_json(json_str: str | bytes) -> Symbol:
-    """The symbol that some JSON describes, in any of MXNet's dialects."""
+    """The symbol that some JSON describes, in any of MXNet's dialects.
+
+    Args:
+        json_str: The JSON, as text or bytes.
+
+    Example:
+        >>> sym.load_json(sym.relu(sym.var("x"), name="top").tojson())
+        <Symbol top>
+    """
     return Symbol(serialization.from_json(json_str))
 
 

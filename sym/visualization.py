@@ -29,8 +29,27 @@ def print_summary(
 ) -> None:
     """Prints each layer's output shape without its batch axis, its parameters and its inputs.
 
-    shape gives the inputs' shapes. positions are where the four columns end, as fractions of
-    line_length or else in characters.
+    The counts of parameters come from the inferred shapes. They leave out auxiliary states, and
+    count a shared weight once.
+
+    Args:
+        symbol: The graph.
+        shape: The shapes of its inputs, by name.
+        line_length: The table's width in characters.
+        positions: Where the four columns end, as fractions of that width or in characters.
+
+    Example:
+        >>> net = sym.FullyConnected(sym.var("data"), num_hidden=3, name="fc")
+        >>> mx.viz.print_summary(net, shape={"data": (1, 4)}, line_length=70)
+        ______________________________________________________________________
+        Layer (type)                  Output Shape  Param  Previous Layer
+        ======================================================================
+        data(null)                    4             0
+        ______________________________________________________________________
+        fc(FullyConnected)            3             15     data
+        ======================================================================
+        Total params: 15
+        ______________________________________________________________________
     """
     length, ends = Int(1)(line_length), Tuple(Float(0, finite=True))(positions)
     if len(ends) != len(_TITLES) or list(ends) != sorted(ends):
@@ -64,10 +83,21 @@ def plot_network(
     node_attrs: Mapping[str, str] | None = None,
     hide_weights: bool = True,
 ) -> Any:
-    """The graph as a graphviz.Digraph. Its render() needs the Graphviz programs.
+    """Draws a graph, as a `graphviz.Digraph`. Nodes that cannot run are red.
 
-    Given the inputs' shape or dtype, edges show what they carry. node_attrs are Graphviz's
-    attributes for every node. Nodes that cannot run are red.
+    It needs the extra `plot`, and the result's `render()` needs the Graphviz programs.
+
+    Args:
+        symbol: The graph.
+        title, save_format: The picture's name, and the format that it is rendered in.
+        shape, dtype: The shapes and dtypes of the inputs, by name. Edges then show what they carry.
+        node_attrs: Graphviz's attributes for every node.
+        hide_weights: Whether to leave out the layers' weights.
+
+    Example:
+        >>> net = sym.FullyConnected(sym.var("data"), num_hidden=3, name="fc")
+        >>> mx.viz.plot_network(net, shape={"data": (1, 4)}).save("net.dot")
+        'net.dot'
     """
     graphviz = import_extra("graphviz", "plot")
 

@@ -31,10 +31,19 @@ def checked_spec(shape: Any, ctx: Any, dtype: Any, stype: str | None = None) -> 
 
 
 def array(source_array: Any, ctx: Context | None = None, dtype: Any = None) -> NDArray:
-    """A copy of a list, a NumPy or CuPy array, an NDArray or a SciPy sparse matrix.
+    """Makes an array that holds a copy of some values.
 
-    As in MXNet the dtype is float32, unless the source is an NDArray or sparse. There is a
-    warning if that changes an integer.
+    Args:
+        source_array: A list, a NumPy or CuPy array, an NDArray or a SciPy sparse matrix.
+        ctx: The device, by default the current one.
+        dtype: The element type. As in MXNet the default is float32, unless the source is an NDArray
+            or sparse. There is a warning if that changes an integer.
+
+    Example:
+        >>> nd.array([[1, 2], [3, 4]], dtype="int64")
+        [[1 2]
+         [3 4]]
+        <NDArray 2x2 int64 @cpu(0)>
     """
     ctx = as_context(ctx)
     if is_matrix(source_array):
@@ -50,7 +59,19 @@ def array(source_array: Any, ctx: Context | None = None, dtype: Any = None) -> N
 def empty(
     shape: Any, ctx: Context | None = None, dtype: Any = None, stype: str | None = None
 ) -> NDArray:
-    """An array whose values are not set."""
+    """An array whose values are not set.
+
+    Args:
+        shape: A size, or a tuple of sizes.
+        ctx: The device, by default the current one.
+        dtype: The element type, by default float32.
+        stype: The storage type: "default", "row_sparse" or "csr".
+
+    Example:
+        >>> nd.add_n(nd.ones(2), nd.ones(2), out=nd.empty(2))
+        [2. 2.]
+        <NDArray 2 float32 @cpu(0)>
+    """
     return wrap(storage.empty(checked_spec(shape, ctx, dtype, stype)))
 
 
@@ -62,7 +83,20 @@ def zeros(
     *,
     out: NDArray | None = None,
 ) -> NDArray:
-    """An array of zeros, float32 by default."""
+    """An array of zeros.
+
+    Args:
+        shape: A size, or a tuple of sizes.
+        ctx: The device, by default the current one.
+        dtype: The element type, by default float32.
+        stype: The storage type: "default", "row_sparse" or "csr".
+        out: An array to fill and return, in place of a new one.
+
+    Example:
+        >>> nd.zeros(3, dtype="bfloat16")
+        [0 0 0]
+        <NDArray 3 bfloat16 @cpu(0)>
+    """
     if out is not None:
         return full(shape, 0, ctx, dtype, out)
     return wrap(storage.zeros(checked_spec(shape, ctx, dtype, stype)))
@@ -71,7 +105,19 @@ def zeros(
 def ones(
     shape: Any, ctx: Context | None = None, dtype: Any = None, *, out: NDArray | None = None
 ) -> NDArray:
-    """An array of ones, float32 by default."""
+    """An array of ones.
+
+    Args:
+        shape: A size, or a tuple of sizes.
+        ctx: The device, by default the current one.
+        dtype: The element type, by default float32.
+        out: An array to fill and return, in place of a new one.
+
+    Example:
+        >>> nd.ones((1, 3))
+        [[1. 1. 1.]]
+        <NDArray 1x3 float32 @cpu(0)>
+    """
     return full(shape, 1, ctx, dtype, out)
 
 
@@ -82,7 +128,20 @@ def full(
     dtype: Any = None,
     out: NDArray | None = None,
 ) -> NDArray:
-    """An array with val in every element, float32 by default."""
+    """An array with one value in every element.
+
+    Args:
+        shape: A size, or a tuple of sizes.
+        val: The value.
+        ctx: The device, by default the current one.
+        dtype: The element type, by default float32.
+        out: An array to fill and return, in place of a new one.
+
+    Example:
+        >>> nd.full(2, 0.5)
+        [0.5 0.5]
+        <NDArray 2 float32 @cpu(0)>
+    """
     value = values_of(val)
     if out is None:
         out = empty(shape, ctx, chosen_dtype(value, dtype))
@@ -97,7 +156,19 @@ def full(
 
 
 def reset_arrays(*data: NDArray, num_arrays: int | None = None) -> None:
-    """Sets each array to zero, in place. num_arrays, which MXNet asks for, must count them."""
+    """Sets each array to zero, in place.
+
+    Args:
+        *data: The arrays.
+        num_arrays: How many there are. MXNet asks for this, and opreg checks it if it is given.
+
+    Example:
+        >>> a, b = nd.ones(2), nd.ones(3)
+        >>> nd.reset_arrays(a, b)
+        >>> a
+        [0. 0.]
+        <NDArray 2 float32 @cpu(0)>
+    """
     if num_arrays not in (None, len([*map(storage_of, data)])):
         raise OpregValueError(f"reset_arrays: num_arrays is {num_arrays}, for {len(data)} arrays")
     for each in data:
@@ -112,7 +183,21 @@ def arange(
     ctx: Context | None = None,
     dtype: Any = None,
 ) -> NDArray:
-    """Evenly spaced values from start up to stop, each repeated; from 0, given one bound."""
+    """A vector of values a fixed step apart.
+
+    Args:
+        start, stop: The first value, and the bound, which is left out. Given only one number, the
+            values go from 0 up to it.
+        step: The distance between two values.
+        repeat: How often each value appears.
+        ctx: The device, by default the current one.
+        dtype: The element type, by default float32.
+
+    Example:
+        >>> nd.arange(2, 8, step=3, repeat=2)
+        [2. 2. 5. 5.]
+        <NDArray 4 float32 @cpu(0)>
+    """
     bounds = {"start": start, "stop": stop, "step": step}
     result: NDArray = call("_arange", **bounds, repeat=repeat, ctx=ctx, dtype=dtype)
     return result
@@ -126,13 +211,39 @@ def linspace(
     ctx: Context | None = None,
     dtype: Any = None,
 ) -> NDArray:
-    """num evenly spaced values from start to stop."""
+    """A vector of so many evenly spaced values.
+
+    Args:
+        start, stop: The first value and the last.
+        num: How many there are.
+        endpoint: Whether `stop` is among them.
+        ctx: The device, by default the current one.
+        dtype: The element type, by default float32.
+
+    Example:
+        >>> nd.linspace(0, 1, 5)
+        [0.   0.25 0.5  0.75 1.  ]
+        <NDArray 5 float32 @cpu(0)>
+    """
     bounds = {"start": start, "stop": stop, "endpoint": endpoint}
     result: NDArray = call("_linspace", **bounds, num=num, ctx=ctx, dtype=dtype)
     return result
 
 
 def eye(N: int, M: int = 0, k: int = 0, ctx: Context | None = None, dtype: Any = None) -> NDArray:
-    """N rows and M (or N) columns, with ones on diagonal k."""
+    """A matrix with ones on one diagonal, and zeros elsewhere.
+
+    Args:
+        N, M: The numbers of rows and of columns. With M=0 the matrix is square.
+        k: The diagonal: 0 is the main one, and positive ones lie above it.
+        ctx: The device, by default the current one.
+        dtype: The element type, by default float32.
+
+    Example:
+        >>> nd.eye(2, 3, k=1)
+        [[0. 1. 0.]
+         [0. 0. 1.]]
+        <NDArray 2x3 float32 @cpu(0)>
+    """
     result: NDArray = call("_eye", N=N, M=M, k=k, ctx=ctx, dtype=dtype)
     return result

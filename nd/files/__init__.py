@@ -17,16 +17,37 @@ __all__ = ["convert", "kind_of", "load", "load_frombuffer", "save"]
 
 
 def load(fname: PathLike) -> Any:
-    """The arrays of a file, on the CPU: a dict if they were saved with names, otherwise a list.
+    """Loads the arrays of a file, on the CPU.
 
-    The content tells the format. An array that MXNet saved before it had a shape comes as None.
+    Args:
+        fname: The path of a .params, safetensors or npz file. Its content tells the format.
+
+    Returns:
+        A dict if the arrays were saved with names, and otherwise a list. An array that MXNet saved
+        before it had a shape comes as None.
+
+    Example:
+        >>> nd.save("net.params", {"bias": nd.ones(2)})
+        >>> nd.load("net.params")["bias"]
+        [1. 1.]
+        <NDArray 2 float32 @cpu(0)>
     """
     with formats.opened(fname) as contents:
         return _arrays_of(contents)
 
 
 def load_frombuffer(buf: bytes) -> Any:
-    """As load(), from the bytes of a .params file."""
+    """Loads arrays from memory, as `load` does from a file.
+
+    Args:
+        buf: The bytes of a .params file.
+
+    Example:
+        >>> nd.save("list.params", [nd.ones(2), nd.zeros(3)])
+        >>> with open("list.params", "rb") as file:
+        ...     len(nd.load_frombuffer(file.read()))
+        2
+    """
     if not isinstance(buf, bytes | bytearray | memoryview):
         raise OpregTypeError(f"load_frombuffer takes bytes, not {type(buf).__name__}")
     return _arrays_of(params.scan(io.BytesIO(buf)))
@@ -43,9 +64,17 @@ def save(
     *,
     format: str = "params",
 ) -> None:
-    """Saves an array, a list of them or a dict of them, whole or not at all.
+    """Saves arrays to a file. If that fails, the old file stays as it was.
 
-    Whatever the file's name, the bytes are MXNet's unless format is "safetensors" or "npz".
+    Args:
+        fname: The path. Its suffix has no effect on the format.
+        data: An array, a list of arrays, or a dict of them by name.
+        format: "params", which is MXNet's, "safetensors" or "npz".
+
+    Example:
+        >>> nd.save("net.safetensors", {"bias": nd.ones(2)}, format="safetensors")
+        >>> list(nd.load("net.safetensors"))
+        ['bias']
     """
     if isinstance(data, NDArray):
         data = [data]
@@ -72,9 +101,19 @@ def convert(
     overwrite: bool = False,
     drop_metadata: bool = False,
 ) -> None:
-    """Writes a file's arrays in another format: by default, the one that target's suffix names.
+    """Writes a file's arrays in another format. What that cannot hold is refused, never lost.
 
-    Nothing is lost. What the format cannot hold is refused, as is a target that exists.
+    Args:
+        source, target: The paths to read and to write.
+        format: "params", "safetensors" or "npz". By default the target's suffix names it.
+        overwrite: Whether to replace a target that exists, rather than raise an error.
+        drop_metadata: Whether to leave out the text metadata, which .params cannot hold.
+
+    Example:
+        >>> nd.save("old.params", {"bias": nd.ones(2)})
+        >>> nd.files.convert("old.params", "new.npz", overwrite=True)
+        >>> np.load("new.npz")["bias"]
+        array([1., 1.], dtype=float32)
     """
     with naming(target):
         if format is None:

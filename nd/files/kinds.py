@@ -22,7 +22,16 @@ _FOREIGN = {
 
 
 def kind_of(path: PathLike) -> str:
-    """What a file is, by its content: "params", "safetensors", "npz" or "symbol"."""
+    """What a file is, by its content: "params", "safetensors", "npz" or "symbol".
+
+    Args:
+        path: The file. One of any other kind raises an error that says what it seems to be.
+
+    Example:
+        >>> nd.save("model.bin", [nd.ones(2)], format="npz")
+        >>> nd.files.kind_of("model.bin")
+        'npz'
+    """
     with reading(path) as file:
         cursor = Cursor(file)
         return kind_of_head(cursor.take(min(HEAD, cursor.left), "its start"))

@@ -14,9 +14,18 @@ _REQUESTS = Choice("write", "inplace", "add", "null")
 
 
 class CustomOp:
-    """Computes an op. One instance serves a call and its gradient, so it may keep what it likes.
+    """Computes an op that is written in Python, in MXNet's manner. A `CustomOpProp` makes it.
 
-    Each argument but is_train is a list. Outputs and gradients start as zeros.
+    One instance serves a call and its gradient, so it may keep what it likes. Each argument of its
+    methods but `is_train` is a list. Outputs and gradients start as zeros.
+
+    Example:
+        >>> class Square(mx.operator.CustomOp):
+        ...     def forward(self, is_train, req, in_data, out_data, aux):
+        ...         self.assign(out_data[0], req[0], in_data[0] ** 2)
+        ...
+        ...     def backward(self, req, out_grad, in_data, out_data, in_grad, aux):
+        ...         self.assign(in_grad[0], req[0], 2 * in_data[0] * out_grad[0])
     """
 
     def forward(
@@ -42,22 +51,36 @@ class CustomOp:
 
 
 class CustomOpProp:
-    """Describes an op. A subclass's constructor gets the keywords of a call, as text.
+    """Describes an op that is written in Python, in MXNet's manner.
 
-    With need_top_grad=False the op is a loss: its backward() gets an empty out_grad.
-    Inference starts once the first input is known; an unknown shape is then [], and a type None.
+    A subclass's constructor gets the keywords of a call, as text. Inference starts once the first
+    input is known. An unknown shape is then [], and an unknown type None.
+
+    Args:
+        need_top_grad: False declares a loss, whose `backward` gets an empty `out_grad`.
+
+    Example:
+        >>> class DistanceProp(mx.operator.CustomOpProp):
+        ...     def list_arguments(self):
+        ...         return ["left", "right"]
+        ...
+        ...     def infer_shape(self, in_shape):
+        ...         return [in_shape[0], in_shape[0]], [in_shape[0][:1]], []
     """
 
     def __init__(self, need_top_grad: bool = True) -> None:
         self.need_top_grad_ = need_top_grad
 
     def list_arguments(self) -> Sequence[str]:
+        """The names of the inputs: by default, only "data"."""
         return ["data"]
 
     def list_outputs(self) -> Sequence[str]:
+        """The names of the outputs: by default, only "output"."""
         return ["output"]
 
     def list_auxiliary_states(self) -> Sequence[str]:
+        """The names of the states that the op writes: by default, none."""
         return []
 
     def infer_shape(self, in_shape: Sequence[Any]) -> Lists:
@@ -89,4 +112,5 @@ class CustomOpProp:
     def create_operator(
         self, ctx: Context, in_shapes: Sequence[Any], in_dtypes: Sequence[Any]
     ) -> CustomOp:
+        """The `CustomOp` for inputs of these shapes and types. A subclass must define it."""
         raise NotImplementedError

@@ -28,7 +28,23 @@ _operators: dict[int, tuple[CustomOp, list[NDArray]]] = {}
 
 
 def register(reg_name: str) -> Callable[[_Prop], _Prop]:
-    """A decorator for a CustomOpProp, which `Custom(..., op_type=reg_name)` calls from then on."""
+    """A decorator for a subclass of `CustomOpProp`, which makes it available to the op `Custom`.
+
+    Args:
+        reg_name: The name that calls give as `op_type`.
+
+    Example:
+        >>> class Double(mx.operator.CustomOp):
+        ...     def forward(self, is_train, req, in_data, out_data, aux):
+        ...         self.assign(out_data[0], req[0], 2 * in_data[0])
+        >>> @mx.operator.register("double")
+        ... class DoubleProp(mx.operator.CustomOpProp):
+        ...     def create_operator(self, ctx, in_shapes, in_dtypes):
+        ...         return Double()
+        >>> nd.Custom(nd.array([1, 2]), op_type="double")
+        [2. 4.]
+        <NDArray 2 float32 @cpu(0)>
+    """
 
     def decorate(prop_cls: _Prop) -> _Prop:
         if not (isinstance(prop_cls, type) and issubclass(prop_cls, CustomOpProp)):

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from nd.ndarray import NDArray, storage_of, wrap
 from nd.optimizer.base import Index, Optimizer
+from nd.optimizer.docstrings import docstring_of
 from nd.runtime.invoke import function_of
 from operators.dialects.mxnet import Row
 from opreg.core.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean, placed
@@ -202,5 +203,5 @@ def class_of(name: str, row: Row, base: type[Fused] | None = None) -> type[Fused
 
     listed = [kinds("self", kinds.POSITIONAL_OR_KEYWORD), *own, kinds("common", kinds.VAR_KEYWORD)]
     initialize.__signature__ = inspect.Signature(listed)  # type: ignore[attr-defined]
-    fields = {"__init__": initialize, "__doc__": row.doc, "__module__": "nd.optimizer", "_row": row}
-    return type(name, (base or Fused,), fields)
+    fields = {"__init__": initialize, "__module__": "nd.optimizer", "_row": row}
+    return type(name, (base or Fused,), {**fields, "__doc__": docstring_of(name, row)})

@@ -13,7 +13,26 @@ from opreg.core.record import Input, Op
 
 
 class Function:
-    """Subclass it with forward() and backward(), and call a new instance for each use."""
+    """A function on arrays whose gradient you write yourself.
+
+    Subclass it with `forward` and `backward`, and call a new instance for each use. `create_graph`
+    cannot pass through it.
+
+    Example:
+        >>> class RoundStraightThrough(mx.autograd.Function):
+        ...     def forward(self, x):
+        ...         return x.round()
+        ...
+        ...     def backward(self, grad):
+        ...         return grad
+        >>> x = nd.array([0.3])
+        >>> x.attach_grad()
+        >>> with mx.autograd.record():
+        ...     y = 3 * RoundStraightThrough()(x)
+        >>> y.backward()
+        >>> float(y), float(x.grad)
+        (0.0, 3.0)
+    """
 
     saved_tensors: tuple[Any, ...] = ()
     _recorded = False

@@ -186,22 +186,22 @@ CLASSES = {
         _with_momentum(sgd.nag_mom_update), {"momentum": 0.0},
     ),
     "LARS": Row(
-        "SGD whose step is eta times the rate times the weight's norm, except for names that end "
-        "in gamma, beta or bias. momentum_correction scales the momentum when the rate changes.",
+        "SGD whose step has a length in proportion to the weight's norm, except for names that end "
+        "in gamma, beta or bias.",
         _lars,
         {"momentum": 0.0, "lazy_update": True, "eta": 0.001, "eps": 0, "momentum_correction": True},
         singly=True,
     ),
     "LBSGD": Row(
-        "SGD on the mean of batch_scale gradients, at a rate that warms up to batch_scale times "
-        "its own: linear, power2 or sqrt. The strategy lars scales it by the norms instead.",
+        "SGD on the mean of several gradients, at a rate that warms up to so many times its own.",
         _lbsgd,
         {"momentum": 0.0, "multi_precision": False, "warmup_strategy": "linear", "warmup_epochs": 5}
         | {"batch_scale": 1, "updates_per_epoch": 32, "begin_epoch": 0, "num_epochs": 60},
         reads=("begin_num_update",), singly=True, lags=True,
     ),
     "DCASGD": Row(
-        "SGD that adds lamda*grad**2 times the weight's last change to the gradient. Never lazy.",
+        "SGD for stale gradients, to which it adds `lamda * grad**2` times the weight's last "
+        "change. It is never lazy.",
         _dcasgd, {"momentum": 0.0, "lamda": 0.04}, singly=True,
     ),
     "SGLD": Row(
@@ -217,11 +217,11 @@ CLASSES = {
         lion_update, {"learning_rate": 1e-4, "beta1": 0.9, "beta2": 0.99},
     ),
     "Adam": Row(
-        "adam_update with bias correction, which here leaves epsilon unscaled.",
+        "Adam, by adam_update. Its bias correction scales the rate, and leaves epsilon as it is.",
         _adam, {**_ADAM, "lazy_update": True},
     ),
     "AdamW": Row(
-        "Adam whose decay, learning_rate*wd*weight, bypasses the averages. By adamw_update.",
+        "Adam whose decay, `learning_rate*wd*weight`, bypasses the averages, by adamw_update.",
         _adamw, _ADAM,
     ),
     "Adamax": Row(
@@ -248,11 +248,11 @@ CLASSES = {
         _group_adagrad, {"eps": 1e-5}, attributes=_STABLE,
     ),
     "AdaDelta": Row(
-        "adadelta_update, which has no use for a learning rate.",
+        "Scales each step by the size of recent ones, by adadelta_update. It has no learning rate.",
         _adadelta, {"rho": 0.9, "epsilon": 1e-5},
     ),
     "RMSProp": Row(
-        "rmsprop_update or, if centered, rmspropalex_update, which alone reads gamma2.",
+        "Divides by the gradient's recent size, by rmsprop_update or rmspropalex_update.",
         _rmsprop,
         {"learning_rate": 0.001, "gamma1": 0.9, "gamma2": 0.9, "epsilon": 1e-8}
         | {"centered": False, "clip_weights": None},

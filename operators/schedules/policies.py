@@ -48,9 +48,18 @@ NUMBERED = re.compile(r"sub_policy_(0|[1-9][0-9]{0,8})_(\w+)")
 
 
 class Schedule:
-    """A policy of the op learning_rate, with its arguments checked. None stands for an absent one.
+    """A learning-rate schedule: a policy of the op `learning_rate`, with its arguments checked.
 
-    `schedule(t, base_lr)` is the rate at iteration t.
+    `schedule(t, base_lr)` is the rate at iteration t, which counts from 0.
+
+    Args:
+        policy: The name of one of the policies in docs/schedules.md.
+        **args: The policy's arguments. One that is None counts as absent.
+
+    Example:
+        >>> schedule = nd.optim.Schedule("step", stepsize=10, gamma=0.5)
+        >>> [schedule(t, base_lr=0.1) for t in (0, 10, 25)]
+        [0.1, 0.05, 0.025]
     """
 
     def __init__(self, policy: str, **args: Any) -> None:

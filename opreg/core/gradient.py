@@ -60,9 +60,21 @@ class Forward:
 
 
 def per_input(*functions: Callable[..., Any] | None) -> Gradient:
-    """A gradient from one function (forward, *output_gradients) for each input.
+    """Makes an op's gradient from one function for each input. Only those that are needed run.
 
-    Only those that are needed run. None, or a missing function, means a gradient of zero.
+    Args:
+        *functions: Each takes the forward call and the gradient of each output, and gives its
+            input's gradient. The call has the inputs, the parameters, `output` and `ops` as
+            attributes. None, or a missing function, means a gradient of zero.
+
+    Example:
+        >>> slope = mx.per_input(lambda forward, grad: 3 * forward.x**2 * grad)
+        >>> @mx.elementwise_op(gradient=slope)
+        ... def cube(x: mx.Tensor):
+        ...     return x * x * x
+        >>> sym.grad(sym.cube(sym.var("x")), "x").eval(x=nd.array([2]))[0]
+        [12.]
+        <NDArray 1 float32 @cpu(0)>
     """
 
     def gradient(forward: Forward, *gradients: Any) -> list[Any]:

@@ -104,9 +104,23 @@ same_float_type = same_type_except(floats=True)
 
 
 def output_shape(function: Callable[..., Any], *, partial: bool = False) -> InferShape:
-    """A forward-only rule from function(params, *input_shapes), which gives a shape or a list.
+    """Makes an op's `infer_shape` from a function that gives the output's shape.
 
-    The function waits until every size is known or, if partial, until every rank is.
+    Such inference runs only forwards, from the inputs to the outputs.
+
+    Args:
+        function: Takes the parameters and each input's shape. It gives one shape for all outputs,
+            or a list with one for each.
+        partial: Whether to call it once every rank is known, with None for unknown sizes. Otherwise
+            it waits until every size is known.
+
+    Example:
+        >>> square = mx.output_shape(lambda params, data: (data[0], data[0]))
+        >>> @mx.array_op(infer_shape=square, gradient=None)
+        ... def similarities(xp, data: mx.Array):
+        ...     return xp.dot(data, data.T)
+        >>> sym.similarities(sym.var("x")).infer_shape(x=(5, 3))[1]
+        [(5, 5)]
     """
 
     def infer(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shapes, Shapes]:

@@ -26,16 +26,28 @@ MODE = "is_train"
 
 @dataclass(frozen=True)
 class Param:
-    """One keyword of an op."""
+    """One keyword of an op.
+
+    Args:
+        name: The keyword.
+        parser: What checks and converts its value, such as one of `opreg.parsers`.
+        default: Its value in a call that omits it. Without a default it is required.
+        doc: Its line of documentation.
+        runtime: Whether it is a number that affects neither inference nor the choice of kernel.
+        accepts_array: Whether a one-element array or symbol may stand for the number.
+
+    Example:
+        >>> shift = mx.Param("shift", mx.parsers.Int(0), default=1, doc="How far rows move.")
+        >>> shift.parser("2")
+        2
+    """
 
     name: str
     parser: Parser
     default: Any = REQUIRED
     doc: str = ""
     runtime: bool = False
-    """The number affects neither inference nor the choice of kernel."""
     accepts_array: bool = False
-    """A one-element array or symbol may stand for the number."""
 
 
 class Params(Mapping[str, Any]):

@@ -84,7 +84,16 @@ class _Bounded:
 
 @dataclass(frozen=True)
 class Float(_Bounded):
-    """A real number between two inclusive bounds. Only an unbounded one may be NaN."""
+    """Parses a real number. Only one without bounds may be NaN.
+
+    Args:
+        low, high: The inclusive bounds.
+        finite: Whether to refuse infinities and NaN.
+
+    Example:
+        >>> mx.parsers.Float(0, 1)("0.9")
+        0.9
+    """
 
     finite: bool = False
 
@@ -123,7 +132,15 @@ class Number(Float):
 
 @dataclass(frozen=True)
 class Int(_Bounded):
-    """A 64-bit integer between two inclusive bounds. A whole float will do."""
+    """Parses a 64-bit integer. A whole float will do.
+
+    Args:
+        low, high: The inclusive bounds.
+
+    Example:
+        >>> mx.parsers.Int(1, 8)("3")
+        3
+    """
 
     def __str__(self) -> str:
         return "int" + self._range()
@@ -142,7 +159,12 @@ class Int(_Bounded):
 
 @dataclass(frozen=True)
 class Bool:
-    """True or False; also 1 or 0."""
+    """Parses True or False, and also 1 or 0.
+
+    Example:
+        >>> mx.parsers.Bool()("true")
+        True
+    """
 
     def __str__(self) -> str:
         return "bool"
@@ -157,7 +179,12 @@ class Bool:
 
 @dataclass(frozen=True)
 class Text:
-    """Any string."""
+    """Accepts any string.
+
+    Example:
+        >>> mx.parsers.Text()("relu")
+        'relu'
+    """
 
     def __str__(self) -> str:
         return "str"
@@ -169,7 +196,15 @@ class Text:
 
 
 class Choice:
-    """One of some strings."""
+    """Accepts one of some strings.
+
+    Args:
+        *options: The strings.
+
+    Example:
+        >>> mx.parsers.Choice("sum", "mean")("mean")
+        'mean'
+    """
 
     def __init__(self, *options: str) -> None:
         self.options = options
@@ -185,7 +220,12 @@ class Choice:
 
 @dataclass(frozen=True)
 class DataType:
-    """An element type, by name or as NumPy gives it."""
+    """Parses an element type, by name or as NumPy gives it.
+
+    Example:
+        >>> mx.parsers.DataType()("float16")
+        dtype('float16')
+    """
 
     def __str__(self) -> str:
         return "dtype"
@@ -196,7 +236,15 @@ class DataType:
 
 @dataclass(frozen=True)
 class Tuple:
-    """A flat tuple of items. A bare item is a tuple of one."""
+    """Parses a flat tuple. A bare item is a tuple of one.
+
+    Args:
+        item: The parser of each item, by default `Int()`.
+
+    Example:
+        >>> mx.parsers.Tuple()("(3, 3)")
+        (3, 3)
+    """
 
     item: Parser = Int()
 
@@ -222,7 +270,15 @@ class Tuple:
 
 @dataclass(frozen=True)
 class Optional:
-    """None, or what another parser takes."""
+    """Accepts None, or what another parser takes.
+
+    Args:
+        parser: The other parser.
+
+    Example:
+        >>> [mx.parsers.Optional(mx.parsers.Int())(text) for text in ("None", "2")]
+        [None, 2]
+    """
 
     parser: Parser
 

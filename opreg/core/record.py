@@ -30,24 +30,35 @@ MAX_ARITY = 100_000
 
 @dataclass(frozen=True)
 class Input:
-    """One array that an op takes."""
+    """One array that an op takes.
+
+    Args:
+        name: Its name, which is also its keyword in a call.
+        doc: Its line of documentation.
+        mutated: Whether the op writes to it. In a graph it is then an auxiliary state.
+        shape_only: Whether the op needs only its shape and dtype, and never its values.
+        on_cpu: Whether it stays on the CPU wherever the op runs.
+        when: For an optional input, a function of the parameters that says whether a call has it.
+        variadic: Whether it repeats, as often as the parameter `num_args` says.
+        init: The initializer of the variable that a graph makes for it, as `dumps()` gives it.
+        or_number: A parameter that takes a plain number given in the input's place. That
+            parameter's name then stands for both.
+
+    Example:
+        >>> bias = mx.Input("bias", "Added at the end.", when=lambda params: not params.no_bias)
+        >>> [each.name for each in mx.get_op("sgd_mom_update").inputs if each.mutated]
+        ['mom']
+    """
 
     name: str = ""
     doc: str = ""
     mutated: bool = False
-    """The op writes to it. In a graph it is an auxiliary state."""
     shape_only: bool = False
-    """The op needs its shape and type, never its values."""
     on_cpu: bool = False
-    """It stays on the CPU wherever the op runs."""
     when: Callable[[Params], bool] | None = None
-    """For an optional input: whether a call with these parameters has it."""
     variadic: bool = False
-    """It repeats num_args times."""
     init: str = ""
-    """The initializer, as its dumps() gives it, of the variable that a graph makes for it."""
     or_number: str = ""
-    """A parameter that takes a plain number given in its place. Its name stands for both."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +73,54 @@ class WhenGiven:
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Op:
-    """All that is known of an operator. docs/custom-operators.md explains the fields."""
+    """The record of an operator, from which both fronts, inference and documentation are made.
+
+    `update_op`, `elementwise_op` and `array_op` fill it in from a function's signature.
+
+    Args:
+        name, aliases: Its name, and further names for it.
+        doc: Its documentation.
+        inputs: An `Input` for each array that it takes.
+        params: A `Param` for each of its keywords.
+        outputs: The names of its outputs, or a function of the parameters that gives them.
+        visible_outputs: A function of the parameters that says how many outputs users see. The rest
+            serve the gradient.
+        infer_shape, infer_type: Functions `(params, inputs, outputs) -> (inputs, outputs)` that
+            fill in all that follows from what is known. An unknown size, shape or dtype is None. By
+            default, all inputs and outputs are alike.
+        infer_storage: A function `(params, stypes)` that gives the outputs' storage types, to pick
+            the sparse compute function, or None, to pick the dense one.
+        storage_by_value: Whether `infer_storage` reads run-time numbers, as that of `x > 0.5` does.
+        compute: A compute function for each pair of a device ("cpu" or "gpu") and a storage
+            ("dense" or "sparse"), as `on_every_device` gives them.
+        gradient: A function `(forward, *output_gradients)` that gives a value or None for each
+            input. None in its place declares that the op cannot be differentiated.
+        random: Whether two calls differ, so that graphs neither merge nor drop it.
+        check: A function that raises an error if parameters, each valid, do not fit together.
+        find_param: A function that gives the `Param` for an open-ended keyword, such as a numbered
+            one, or None.
+        count_inputs: A function that gives the parameters that so many arrays imply, unless the
+            call gives them. For a variadic op that is `num_args`.
+        list_inputs: A function of the parameters that gives the inputs of a call, where `when` and
+            `variadic` cannot describe them.
+        rule: The traced rule behind the op, if it has one.
+
+    Example:
+        >>> def rolled(xp, data, *, shift):
+        ...     return xp.roll(data, shift)
+        >>> op = mx.Op(
+        ...     name="rolled",
+        ...     inputs=(mx.Input("data"),),
+        ...     params=(mx.Param("shift", mx.parsers.Int(), 1),),
+        ...     compute=mx.on_every_device(mx.array_compute(rolled)),
+        ...     gradient=None,
+        ... )
+        >>> mx.register(op)
+        <Op rolled>
+        >>> nd.rolled(nd.arange(3), shift=2)
+        [1. 2. 0.]
+        <NDArray 3 float32 @cpu(0)>
+    """
 
     name: str
     doc: str = ""
@@ -71,27 +129,18 @@ class Op:
     params: tuple[Param, ...] = ()
     outputs: tuple[str, ...] | Callable[[Params], Sequence[str]] = ("output",)
     visible_outputs: Callable[[Params], int] | None = None
-    """How many outputs users see; the rest serve the gradient."""
     infer_shape: InferShape = same_shape
     infer_type: InferType = same_type
     infer_storage: InferStorage = dense_only
     storage_by_value: bool = False
-    """infer_storage reads run-time numbers, as that of `x > scalar` does."""
     compute: Mapping[tuple[str, str], Compute]
-    """By device ("cpu" or "gpu") and storage ("dense" or "sparse")."""
     gradient: Gradient | None
-    """None declares that the op cannot be differentiated."""
     random: bool = False
     check: Callable[[Params], None] | None = None
-    """Raises if parameters that are each valid do not fit together."""
     find_param: Callable[[str], Param | None] | None = None
-    """Declares open-ended keywords, such as numbered ones."""
     count_inputs: Callable[[int], Mapping[str, Any]] | None = None
-    """The parameters that so many arrays imply, unless given. For variadic ops: num_args."""
     list_inputs: Callable[[Params], Sequence[Input]] | None = None
-    """The inputs of a call, where `when` and `variadic` cannot describe them."""
     rule: Any = None
-    """The traced rule behind the op, if it has one."""
     plans: dict[Any, Any] = field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:

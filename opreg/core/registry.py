@@ -24,7 +24,20 @@ watchers: list[Callable[[], None]] = []
 
 
 def register(op: Op, *, replace: bool = False) -> Op:
-    """Adds op to the registry, and so to both fronts. A taken name needs replace=True."""
+    """Adds an op to the registry, and so to `nd` and `sym`. Returns the op.
+
+    Args:
+        op: The op's whole record.
+        replace: Whether to replace an op of the same name, rather than raise an error.
+
+    Example:
+        >>> import dataclasses
+        >>> mx.register(dataclasses.replace(mx.get_op("relu"), name="ramp", aliases=()))
+        <Op ramp>
+        >>> nd.ramp(nd.array([-1, 2]))
+        [0. 2.]
+        <NDArray 2 float32 @cpu(0)>
+    """
     if not isinstance(op, Op):
         raise OpregTypeError(f"register takes an Op, not {type(op).__name__}")
     _check_declaration(op)
@@ -71,7 +84,15 @@ def hint_about(name: str, known: Iterable[str], prefix: str = "") -> str:
 
 
 def get_op(name: str) -> Op:
-    """The op with this name or alias."""
+    """The record of an op.
+
+    Args:
+        name: The op's name, or one of its aliases.
+
+    Example:
+        >>> mx.get_op("adam_update").mutated_inputs
+        ('mean', 'var')
+    """
     op = find_op(name)
     if op is None:
         raise OpregValueError(f"there is no op {name!r}{hint_about(name, _ops)}")
@@ -79,7 +100,15 @@ def get_op(name: str) -> Op:
 
 
 def list_ops(*, aliases: bool = False) -> list[str]:
-    """The names of all ops, sorted. Those that start with an underscore serve other ops."""
+    """The names of all ops, sorted. Those that start with an underscore serve other ops.
+
+    Args:
+        aliases: Whether to list the aliases too.
+
+    Example:
+        >>> "signum_update" in mx.list_ops()
+        True
+    """
     _load_built_ins()
     _load_plugins()
     return sorted(name for name, op in _ops.items() if aliases or name == op.name)

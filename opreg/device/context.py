@@ -27,7 +27,16 @@ class _WithDefault(type):
 
 @dataclass(frozen=True, eq=False, init=False)
 class Context(metaclass=_WithDefault):
-    """A device. Inside `with context:` it is the default for new arrays."""
+    """A device. Inside `with context:` it is the default for new arrays.
+
+    Args:
+        device_type: "cpu" or "gpu", or another Context.
+        device_id: The number of the GPU.
+
+    Example:
+        >>> mx.Context("gpu", 1) == mx.gpu(1)
+        True
+    """
 
     device_type: str
     device_id: int = 0
@@ -70,7 +79,15 @@ _defaults = contextvars.ContextVar[tuple[Context, ...]]("default contexts", defa
 
 
 def cpu(device_id: int = 0) -> Context:
-    """The host. Every number gives cpu(0)."""
+    """The host, as a device.
+
+    Args:
+        device_id: Has no effect, since all cores share one memory.
+
+    Example:
+        >>> nd.ones(3, ctx=mx.cpu()).context
+        cpu(0)
+    """
     return CPU
 
 
@@ -78,12 +95,25 @@ cpu_pinned = cpu_shared = cpu
 
 
 def gpu(device_id: int = 0) -> Context:
-    """A CUDA device, used through CuPy."""
+    """A CUDA device, which opreg uses through CuPy. See docs/gpu.md.
+
+    Args:
+        device_id: Its number, from 0.
+
+    Example:
+        >>> x = nd.ones(3, ctx=mx.gpu(0) if mx.num_gpus() else mx.cpu())
+    """
     return Context("gpu", device_id)
 
 
 def current_context() -> Context:
-    """The default device for new arrays."""
+    """The default device for new arrays.
+
+    Example:
+        >>> with mx.gpu(1):
+        ...     mx.current_context()
+        gpu(1)
+    """
     return _defaults.get()[-1]
 
 

@@ -76,7 +76,11 @@ def refuse_capture(reason: str) -> None:
 
 
 def num_gpus() -> int:
-    """How many GPUs can be used: 0 without CuPy, a driver or a device."""
+    """How many GPUs can be used: 0 without CuPy, a driver or a device.
+
+    Example:
+        >>> devices = [mx.gpu(number) for number in range(mx.num_gpus())] or [mx.cpu()]
+    """
     try:
         return _found()[1]
     except OpregRuntimeError:

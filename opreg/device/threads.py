@@ -46,7 +46,12 @@ after_fork(_pool.forget_threads)
 
 
 def get_num_threads() -> int:
-    """How many threads a large kernel may use, the caller's included."""
+    """How many threads a large kernel may use, the caller's included.
+
+    Example:
+        >>> mx.get_num_threads() >= 1
+        True
+    """
     return _override.get()[0] or _pool.wanted
 
 
@@ -80,7 +85,16 @@ def team_was_absent(seconds: float) -> None:
 
 
 def set_num_threads(count: int) -> None:
-    """Sets how many threads a large kernel may use. Results do not depend on it."""
+    """Sets how many threads a large kernel may use. Results do not depend on it.
+
+    Args:
+        count: From 1 to 1024, the calling thread included.
+
+    Example:
+        >>> mx.set_num_threads(1)
+        >>> mx.get_num_threads()
+        1
+    """
     try:
         _pool.wanted = Int(1, 1024)(count)
     except OpregError as error:

@@ -27,7 +27,20 @@ def _divided(total: Tensor, count: str) -> Tensor:
 
 
 def column_sum(x: Value) -> Tensor:
-    """The sum of x down the column that each element is in."""
+    """The sum of x down the column that each element is in.
+
+    Args:
+        x: A value in an update rule.
+
+    Example:
+        >>> @mx.update_op
+        ... def column_shares(weight: mx.Tensor, grad: mx.Tensor):
+        ...     return weight - grad / mx.kernel.column_sum(grad)
+        >>> nd.column_shares(nd.ones((2, 2)), nd.array([[1, 2], [3, 2]]))
+        [[0.75 0.5 ]
+         [0.25 0.5 ]]
+        <NDArray 2x2 float32 @cpu(0)>
+    """
     node = in_rows("column_sum", x)
     if not _varies(x, Axes.ROW):
         return Tensor(node)
@@ -35,12 +48,38 @@ def column_sum(x: Value) -> Tensor:
 
 
 def column_mean(x: Value) -> Tensor:
-    """The mean of x down the column that each element is in."""
+    """The mean of x down the column that each element is in.
+
+    Args:
+        x: A value in an update rule.
+
+    Example:
+        >>> @mx.update_op
+        ... def center_columns(weight: mx.Tensor, grad: mx.Tensor):
+        ...     return weight - (grad - mx.kernel.column_mean(grad))
+        >>> nd.center_columns(nd.zeros((2, 2)), nd.array([[1, 2], [3, 2]]))
+        [[ 1.  0.]
+         [-1.  0.]]
+        <NDArray 2x2 float32 @cpu(0)>
+    """
     return _divided(column_sum(x), "height") if _varies(x, Axes.ROW) else column_sum(x)
 
 
 def tensor_sum(x: Value) -> Tensor:
-    """The sum of x over the whole parameter."""
+    """The sum of x over the whole parameter.
+
+    Args:
+        x: A value in an update rule. As in NumPy, each value counts once, so that of a row's state
+            is not counted for every element of the row.
+
+    Example:
+        >>> @mx.update_op
+        ... def shares(weight: mx.Tensor, grad: mx.Tensor):
+        ...     return weight - grad / mx.kernel.tensor_sum(abs(grad))
+        >>> nd.shares(nd.zeros(2), nd.array([1, -3]))
+        [-0.25  0.75]
+        <NDArray 2 float32 @cpu(0)>
+    """
     if as_expression(x).axes <= Axes.TENSOR:
         return Tensor(as_expression(x))
     total = _reduced("tensor_sum", x, Axes.TENSOR)
@@ -50,7 +89,19 @@ def tensor_sum(x: Value) -> Tensor:
 
 
 def tensor_mean(x: Value) -> Tensor:
-    """The mean of x over the whole parameter."""
+    """The mean of x over the whole parameter.
+
+    Args:
+        x: A value in an update rule.
+
+    Example:
+        >>> @mx.update_op
+        ... def scaled_sign(weight: mx.Tensor, grad: mx.Tensor):
+        ...     return weight - mx.kernel.tensor_mean(abs(grad)) * mx.kernel.sign(grad)
+        >>> nd.scaled_sign(nd.zeros(2), nd.array([1, -3]))
+        [-2.  2.]
+        <NDArray 2 float32 @cpu(0)>
+    """
     if (axes := as_expression(x).axes) <= Axes.TENSOR:
         return Tensor(as_expression(x))
     mean = _divided(_reduced("tensor_sum", x, Axes.TENSOR), "elements")
@@ -60,17 +111,58 @@ def tensor_mean(x: Value) -> Tensor:
 
 
 def tensor_max(x: Value) -> Tensor:
-    """The largest x in the whole parameter; NaN if any is."""
+    """The largest x in the whole parameter, or NaN if any is NaN.
+
+    Args:
+        x: A value in an update rule.
+
+    Example:
+        >>> @mx.update_op
+        ... def bounded_step(weight: mx.Tensor, grad: mx.Tensor):
+        ...     return weight - grad / mx.kernel.tensor_max(abs(grad))
+        >>> nd.bounded_step(nd.zeros(2), nd.array([1, -4]))
+        [-0.25  1.  ]
+        <NDArray 2 float32 @cpu(0)>
+    """
     return _reduced("tensor_max", x, Axes.TENSOR)
 
 
 def norm(x: Value) -> Tensor:
-    """The root of the sum of x's squares over the whole parameter."""
+    """The Euclidean norm of x over the whole parameter: the root of the sum of its squares.
+
+    Args:
+        x: A value in an update rule.
+
+    Example:
+        >>> @mx.update_op
+        ... def unit_step(weight: mx.Tensor, grad: mx.Tensor):
+        ...     return weight - grad / mx.kernel.norm(grad)
+        >>> nd.unit_step(nd.zeros(2), nd.array([3, 4]))
+        [-0.6 -0.8]
+        <NDArray 2 float32 @cpu(0)>
+    """
     return sqrt(tensor_sum(square(x)))
 
 
 def global_sum(x: Value) -> Tensor:
-    """The sum of x over all parameters of an optimizer's step. A call of an op has only one."""
+    """The sum of x over all parameters of an optimizer's step.
+
+    When the rule is called as an op, there is only one parameter, and this is `tensor_sum`.
+
+    Args:
+        x: A value in an update rule.
+
+    Example:
+        >>> @mx.update_op
+        ... def global_shares(weight: mx.Tensor, grad: mx.Tensor):
+        ...     return weight - grad / mx.kernel.global_sum(abs(grad))
+        >>> a, b = nd.zeros(1), nd.zeros(1)
+        >>> a.grad, b.grad = nd.array([1]), nd.array([3])
+        >>> nd.optim.from_rule(global_shares)([a, b]).step()
+        >>> nd.concatenate([a, b])
+        [-0.25 -0.75]
+        <NDArray 2 float32 @cpu(0)>
+    """
     tracing = current_tracing(GLOBAL_SUM)
     tracing.global_sums += 1  # Its number pairs it with the same sum of the other parameters.
     part = tensor_sum(x).expression

@@ -98,7 +98,20 @@ def _operator(
 
 
 class Tensor(Mistakes):
-    """Inside a rule: one element of an input, a run-time parameter, or a result made of them."""
+    """Annotates an input that a rule only reads. Inside the rule, it stands for one element.
+
+    The rule's numeric parameters, and all that it computes, are Tensors too. They take Python's
+    arithmetic and comparisons, `&`, `|`, `~` and the functions of `opreg.kernel`. The rule is
+    traced once for all values, so it cannot branch on one: use `where`.
+
+    Example:
+        >>> @mx.update_op
+        ... def descend(weight: mx.Tensor, grad: mx.Tensor, *, lr: mx.Rate):
+        ...     return weight - lr * grad
+        >>> nd.descend(nd.ones(2), nd.array([1, 2]), lr=0.5)
+        [0.5 0. ]
+        <NDArray 2 float32 @cpu(0)>
+    """
 
     __slots__ = ("expression",)
     _axes: ClassVar[Axes] = Axes.ELEMENT
@@ -226,7 +239,22 @@ class Size(Tensor):
 
 
 class State(Tensor):
-    """An input that the rule updates in place, by `state[...] = value` or `state += value`."""
+    """Annotates an input with the weight's shape, which the rule updates in place.
+
+    Write it with `state[...] = value` or `state += value`. A state that is annotated `State | None`
+    is optional, and is None in a call that does not give it.
+
+    Example:
+        >>> @mx.update_op
+        ... def accumulate(weight: mx.Tensor, grad: mx.Tensor, total: mx.State):
+        ...     total += grad
+        ...     return weight - total
+        >>> total = nd.ones(2)
+        >>> weight = nd.accumulate(nd.zeros(2), nd.array([1, 2]), total)
+        >>> total
+        [2. 3.]
+        <NDArray 2 float32 @cpu(0)>
+    """
 
     __slots__ = ("_assigned",)
 
@@ -264,28 +292,77 @@ class State(Tensor):
 
 
 class RowState(State):
-    """A state with one value for each row of the weight. Assign it row_mean() or row_sum()."""
+    """A state with one value for each row of the weight. Assign it `row_mean` or `row_sum`.
+
+    Example:
+        >>> @mx.update_op
+        ... def by_row(weight: mx.Tensor, grad: mx.Tensor, size: mx.RowState):
+        ...     size[...] = mx.kernel.row_mean(abs(grad))
+        ...     return weight - grad / size
+        >>> size = nd.zeros(2)
+        >>> weight = nd.by_row(nd.zeros((2, 2)), nd.array([[1, 3], [4, 6]]), size)
+        >>> size
+        [2. 5.]
+        <NDArray 2 float32 @cpu(0)>
+    """
 
     __slots__ = ()
     _axes = Axes.ROW
 
 
 class ColumnState(State):
-    """A state with one value for each column. Assign it column_mean() or column_sum()."""
+    """A state with one value for each column. Assign it `column_mean` or `column_sum`.
+
+    Example:
+        >>> @mx.update_op
+        ... def by_column(weight: mx.Tensor, grad: mx.Tensor, size: mx.ColumnState):
+        ...     size[...] = mx.kernel.column_mean(abs(grad))
+        ...     return weight - grad / size
+        >>> size = nd.zeros(2)
+        >>> weight = nd.by_column(nd.zeros((2, 2)), nd.array([[1, 3], [5, 7]]), size)
+        >>> size
+        [3. 5.]
+        <NDArray 2 float32 @cpu(0)>
+    """
 
     __slots__ = ()
     _axes = Axes.COLUMN
 
 
 class TensorState(State):
-    """A state of one number for each parameter. Assign it what norm() or tensor_sum() give."""
+    """A state of one number for each parameter. Assign it a reduction such as `norm`.
+
+    Example:
+        >>> @mx.update_op
+        ... def by_peak(weight: mx.Tensor, grad: mx.Tensor, peak: mx.TensorState):
+        ...     peak[...] = mx.kernel.maximum(peak, mx.kernel.norm(grad))
+        ...     return weight - grad / peak
+        >>> peak = nd.zeros(1)
+        >>> weight = nd.by_peak(nd.zeros(2), nd.array([3, 4]), peak)
+        >>> peak
+        [5.]
+        <NDArray 1 float32 @cpu(0)>
+    """
 
     __slots__ = ()
     _axes = Axes.TENSOR
 
 
 class GlobalState(State):
-    """A state of one number for the whole optimizer. Assign it what global_sum() gives."""
+    """A state of one number for the whole optimizer. Assign it what `global_sum` gives.
+
+    Example:
+        >>> @mx.update_op
+        ... def adagrad_norm(weight: mx.Tensor, grad: mx.Tensor, total: mx.GlobalState):
+        ...     total += mx.kernel.global_sum(grad * grad)
+        ...     return weight - grad / mx.kernel.sqrt(total)
+        >>> a, b = nd.zeros(1), nd.zeros(1)
+        >>> a.grad, b.grad = nd.array([3]), nd.array([4])
+        >>> nd.optim.from_rule(adagrad_norm)([a, b]).step()
+        >>> nd.concatenate([a, b])
+        [-0.6 -0.8]
+        <NDArray 2 float32 @cpu(0)>
+    """
 
     __slots__ = ()
     _axes = Axes.GLOBAL

@@ -21,11 +21,28 @@ def array_op(
     replace: bool = False,
     **fields: Any,
 ) -> Callable[[F], F]:
-    """Registers function(xp, *inputs, *, **params) as an op for the CPU and the GPU.
+    """Registers a function on whole arrays as an op for the CPU and the GPU.
 
-    The signature is the schema; `array_compute` explains the calling convention. `sparse` is a
-    second function, on storage, for the calls that infer_storage picks it for; with on_storage,
-    the function itself serves them by default. Other keywords are fields of the Op.
+    The function first takes `xp`, which is NumPy or CuPy. Its other positional arguments are the
+    op's inputs, which you may annotate as `Array`, and its keyword-only ones are parameters.
+    `array_compute` explains how it is called.
+
+    Args:
+        name: The op's name, by default the function's.
+        gradient: The op's gradient, such as `per_input` makes, or None if it has none.
+        sparse: A second function, on storage, for the calls that `infer_storage` picks it for.
+        on_storage: Whether the function itself takes storage. It then serves those calls by
+            default.
+        replace: Whether to replace an op of the same name, rather than raise an error.
+        **fields: Further fields of the `Op`, such as `infer_shape`.
+
+    Example:
+        >>> @mx.array_op(gradient=None)
+        ... def running_total(xp, data: mx.Array, *, axis: int = 0):
+        ...     return xp.cumsum(data, axis)
+        >>> nd.running_total(nd.array([1, 2, 3]))
+        [1. 3. 6.]
+        <NDArray 3 float32 @cpu(0)>
     """
 
     def declare(function: F) -> F:

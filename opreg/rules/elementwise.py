@@ -123,10 +123,26 @@ def elementwise_op(
     replace: bool = False,
     **fields: Any,
 ) -> Callable[[F], F]:
-    """Registers a rule on traced values as an op. The signature is the schema.
+    """Registers a function of one element of each input as an op, which graphs can fuse.
 
-    Other keywords are fields of the Op. An infer_storage that gives a sparse result promises that
-    the rule gives zero wherever its sparse inputs all hold zero.
+    Positional arguments of the function are the op's inputs, and keyword-only ones its parameters.
+
+    Args:
+        name: The op's name, by default the function's.
+        gradient: The op's gradient, such as `per_input` makes, or None if it has none.
+        broadcast: Whether the inputs broadcast, as in NumPy. Otherwise they have one shape.
+        sparse: The compute function for sparse inputs. The default runs the same kernel.
+        replace: Whether to replace an op of the same name, rather than raise an error.
+        **fields: Further fields of the `Op`. An `infer_storage` that gives a sparse result promises
+            that the function gives zero wherever its sparse inputs all hold zero.
+
+    Example:
+        >>> @mx.elementwise_op(gradient=None)
+        ... def blend(a: mx.Tensor, b: mx.Tensor, *, share: float = 0.5):
+        ...     return a + share * (b - a)
+        >>> nd.blend(nd.zeros(2), nd.array([4, 8]), share=0.25)
+        [1. 2.]
+        <NDArray 2 float32 @cpu(0)>
     """
 
     def declare(function: F) -> F:

@@ -35,9 +35,24 @@ class Encoding(enum.Enum):
 
 @dataclass(frozen=True)
 class Initial:
-    """Annotates a state with its first value in an optimizer: a number, or "weight" for a copy.
+    """Annotates a state with the value that an optimizer starts it at, in place of zero.
 
-    For example, `average: Annotated[State, Initial("weight")]`.
+    Args:
+        value: A number, or "weight" for a copy of the weight.
+
+    Example:
+        >>> from typing import Annotated
+        >>> Start = Annotated[mx.State, mx.Initial("weight")]
+        >>> @mx.update_op
+        ... def anchored(weight: mx.Tensor, grad: mx.Tensor, mean: Start, *, lr: mx.Rate):
+        ...     mean[...] = 0.9 * mean + 0.1 * weight
+        ...     return weight - lr * (grad + weight - mean)
+        >>> weight = nd.ones(2)
+        >>> weight.grad = nd.ones(2)
+        >>> nd.optim.from_rule(anchored)([weight], lr=0.5).step()
+        >>> weight
+        [0.5 0.5]
+        <NDArray 2 float32 @cpu(0)>
     """
 
     value: float | Literal["weight"]

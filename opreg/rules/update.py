@@ -49,13 +49,36 @@ def update_op(
     replace: bool = False,
     stacked: bool = False,
 ) -> F | Callable[[F], F]:
-    """Registers rule(weight, grad, *states, *, **params), which returns the new weight, as an op.
+    """Registers an optimizer's rule as an op, which becomes one fused kernel.
 
-    The signature is the schema: positional arguments are inputs, those annotated as a kind of
-    State are mutated, and keyword-only ones are parameters. With lazy_rows, a row_sparse
-    gradient updates only the rows it lists, unless the call says lazy_update=False. A row is
-    all but the first axis or, with stacked, the last axis of a stack of matrices.
-    The rule itself is returned, so that other rules can call it. It also has the op, as `.op`.
+    The rule takes the weight, its gradient and any states, and returns the new weight. Its
+    signature is the op's schema: positional arguments are inputs, those annotated as a kind of
+    `State` are written in place, and keyword-only ones are parameters. See
+    docs/custom-operators.md.
+
+    Args:
+        function: The rule, when the decorator is used without arguments.
+        name: The op's name, by default the rule's.
+        aliases: Further names for the op.
+        lazy_rows: Whether a row_sparse gradient updates only the rows that it lists. A call can
+            then turn that off with `lazy_update=False`.
+        outputs: The names of the values that the rule returns.
+        replace: Whether to replace an op of the same name, rather than raise an error.
+        stacked: Whether a row is the last axis of a stack of matrices. Otherwise it is all but the
+            first axis.
+
+    Returns:
+        The rule itself, so that other rules can call it. Its attribute `op` holds the op.
+
+    Example:
+        >>> @mx.update_op(lazy_rows=True)
+        ... def heavy_ball(weight: mx.Tensor, grad: mx.Tensor, speed: mx.State, *, lr: mx.Rate):
+        ...     speed[...] = 0.9 * speed + grad
+        ...     return weight - lr * speed
+        >>> weight = nd.ones(2)
+        >>> nd.heavy_ball(weight, nd.array([1, 2]), nd.zeros(2), lr=0.25, out=weight)
+        [0.75 0.5 ]
+        <NDArray 2 float32 @cpu(0)>
     """
 
     def declare(rule: F) -> F:

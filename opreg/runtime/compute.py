@@ -80,11 +80,23 @@ Compute: TypeAlias = Callable[[Call], Runner]
 
 
 def array_compute(function: Callable[..., Any], *, on_storage: bool = False) -> Compute:
-    """A compute function from function(xp, *arrays, **params), where xp is NumPy or CuPy.
+    """Makes a compute function, for an `Op`, from a function on NumPy or CuPy arrays.
 
-    The function returns its output, or a tuple of them, and takes only the keywords it names.
-    It may name `out`, a buffer that it can fill and return, and `ctx`. An absent input is None,
-    a shape-only one a Spec. With on_storage, inputs come as Storage, and outputs may.
+    Args:
+        function: It is called as `function(xp, *arrays, **params)`, where `xp` is NumPy or CuPy,
+            and gets only the keywords that it names. Those may include `ctx`, and `out`, a buffer
+            that it can fill and return. An absent input is None, and a shape-only one has just a
+            shape and a dtype. It returns its output, or a tuple of them.
+        on_storage: Whether the inputs come as opreg's storage objects, as the outputs then may.
+
+    Example:
+        >>> backwards = mx.array_compute(lambda xp, data: xp.flip(data, 0))
+        >>> compute = mx.on_every_device(backwards)
+        >>> mx.register(mx.Op(name="back", inputs=(mx.Input("x"),), compute=compute, gradient=None))
+        <Op back>
+        >>> nd.back(nd.arange(3))
+        [2. 1. 0.]
+        <NDArray 3 float32 @cpu(0)>
     """
     parameters = inspect.signature(function).parameters.values()
     named = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
@@ -168,7 +180,16 @@ def _borrowed(array: Any, others: Sequence[Storage]) -> bool:
 def on_every_device(
     dense: Compute, sparse: Compute | None = None
 ) -> dict[tuple[str, str], Compute]:
-    """An op's table of compute functions, where the same code serves the CPU and the GPU."""
+    """The `compute` field of an `Op` whose compute functions serve both the CPU and the GPU.
+
+    Args:
+        dense: The compute function for dense inputs.
+        sparse: The one for the calls that `infer_storage` picks it for, if there is one.
+
+    Example:
+        >>> sorted(mx.on_every_device(mx.array_compute(lambda xp, data: xp.sort(data))))
+        [('cpu', 'dense'), ('gpu', 'dense')]
+    """
     given = {"dense": dense, "sparse": sparse}
     return {
         (device, storage): compute

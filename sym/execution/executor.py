@@ -28,10 +28,25 @@ if TYPE_CHECKING:
 
 
 class Executor:
-    """Runs one graph in fixed arrays. Symbol.bind and Symbol.simple_bind make it.
+    """Runs one graph in fixed arrays. `Symbol.bind` and `Symbol.simple_bind` make it.
 
-    Write to the arrays in arg_dict and aux_dict, as in `arg_dict["x"][:] = value`; the executor
-    does not notice an entry being replaced. forward() reuses the arrays in `outputs`.
+    Write into its arrays, as in `arg_dict["x"][:] = value`. It does not notice when an entry of a
+    dict is replaced.
+
+    Attributes:
+        arg_dict, aux_dict: The array of each argument and of each auxiliary state, by name.
+        grad_dict: The gradient of each argument, or None where none is wanted.
+        outputs: The list of results. Each `forward` writes into the same arrays.
+
+    Example:
+        >>> executor = sym.square(sym.var("x")).simple_bind(x=(2,))
+        >>> executor.forward(is_train=True, x=[1, 3])[0]
+        [1. 9.]
+        <NDArray 2 float32 @cpu(0)>
+        >>> executor.backward(nd.ones(2))
+        >>> executor.grad_dict["x"]
+        [2. 6.]
+        <NDArray 2 float32 @cpu(0)>
     """
 
     def __init__(
@@ -105,25 +120,34 @@ class Executor:
 
     @property
     def arg_arrays(self) -> list[NDArray]:
+        """The values of `arg_dict`, as a list."""
         return list(self.arg_dict.values())
 
     @property
     def grad_arrays(self) -> list[NDArray | None]:
+        """The values of `grad_dict`, as a list."""
         return list(self.grad_dict.values())
 
     @property
     def aux_arrays(self) -> list[NDArray]:
+        """The values of `aux_dict`, as a list."""
         return list(self.aux_dict.values())
 
     @property
     def output_dict(self) -> dict[str, NDArray]:
+        """The outputs, by name."""
         names = [node.output_name(position) for node, position in self._heads]
         if len(set(names)) < len(names):
             raise OpregValueError(f"some outputs share a name: {listed(names)}")
         return dict(zip(names, self.outputs, strict=True))
 
     def forward(self, is_train: bool = False, **feed: Any) -> list[NDArray]:
-        """Copies in the arrays given by name, runs the graph, and returns `outputs`."""
+        """Runs the graph, and returns `outputs`.
+
+        Args:
+            is_train: Whether ops such as Dropout act as in training.
+            **feed: Values to copy into the bound arrays first, by name.
+        """
         if not feed.keys() <= self._arrays.keys():
             check_names(feed, self._arrays)
         _copy_in([(name, self._arrays[name], source) for name, source in feed.items()])
@@ -134,7 +158,13 @@ class Executor:
         return self.outputs
 
     def backward(self, out_grads: Any = None, is_train: bool = True) -> None:
-        """Fills grad_dict, in the mode of the last forward(). Only losses need no out_grads."""
+        """Fills `grad_dict`, in the mode of the last `forward`.
+
+        Args:
+            out_grads: The gradient of the output, or a list or a dict with one for each. Losses
+                such as `SoftmaxOutput` need none.
+            is_train: Has no effect.
+        """
         if self._no_backward or not self._last:
             raise OpregRuntimeError(f"backward: {self._no_backward or 'forward() must run first'}")
         if not self._requests:
@@ -164,7 +194,12 @@ class Executor:
         aux_params: Mapping[str, Any] | None = None,
         allow_extra_params: bool = False,
     ) -> None:
-        """Copies values into the bound arrays, by name: all of them or, on an error, none."""
+        """Copies values into the bound arrays, by name: all of them or, on an error, none.
+
+        Args:
+            arg_params, aux_params: The values of arguments and of auxiliary states, by name.
+            allow_extra_params: Whether to ignore names that the graph lacks.
+        """
         given = {**arg_params, **(aux_params or {})}
         if not allow_extra_params:
             check_names(given, self._arrays)
@@ -175,8 +210,10 @@ class Executor:
     ) -> Executor:
         """An executor for other input shapes, which shares every array that still fits.
 
-        partial_shaping lets arrays that are not named change shape too, and allow_up_sizing lets
-        arrays grow, which makes new ones.
+        Args:
+            partial_shaping: Whether arrays that are not named may change shape too.
+            allow_up_sizing: Whether arrays may grow, which makes new ones.
+            **shapes: The new shapes, by name.
         """
         given = {name: partial_shape(shape) for name, shape in shapes.items()}
         known = Knowledge(SHAPE, self._nodes, given)

@@ -32,7 +32,17 @@ _scopes = contextvars.ContextVar[tuple[Mapping[str, str], ...]]("attributes", de
 
 
 class AttrScope:
-    """Gives its attributes to every symbol made inside its `with` block."""
+    """Gives its attributes to every symbol made inside its `with` block.
+
+    Args:
+        **attributes: The attributes, whose values are strings.
+
+    Example:
+        >>> with mx.AttrScope(lr_mult="0.1"):
+        ...     weight = sym.var("weight")
+        >>> weight.attr("lr_mult")
+        '0.1'
+    """
 
     def __init__(self, **attributes: str) -> None:
         self._attributes = _checked(attributes)
@@ -75,12 +85,27 @@ def _checked(attributes: Mapping[str, str]) -> dict[str, str]:
 
 
 def is_np_shape() -> bool:
-    """Whether symbols spell shapes as they do inside `with np_shape():`."""
+    """Whether symbols spell shapes as they do inside `with np_shape():`.
+
+    Example:
+        >>> with mx.np_shape():
+        ...     mx.is_np_shape()
+        True
+    """
     return _numpy_shapes.get()
 
 
 def set_np_shape(active: bool) -> bool:
-    """Switches np_shape() on or off for the running thread, and returns what it was."""
+    """Switches np_shape() on or off for the running thread, and returns what it was.
+
+    Args:
+        active: Whether to turn it on.
+
+    Example:
+        >>> before = mx.set_np_shape(True)
+        >>> mx.set_np_shape(before)
+        True
+    """
     before = is_np_shape()
     _numpy_shapes.set(bool(active))
     return before
@@ -91,6 +116,14 @@ def np_shape(active: bool = True) -> Iterator[None]:
     """Inside the block, symbols take and give -1 for an unknown size, and None for a shape.
 
     Elsewhere those are 0 and (), so that neither an empty array nor a scalar can be spelt.
+
+    Args:
+        active: False turns that off for the block instead.
+
+    Example:
+        >>> with mx.np_shape():
+        ...     sym.var("x", shape=(-1, 5)).infer_shape_partial()[1]
+        [(-1, 5)]
     """
     before = set_np_shape(active)
     try:

@@ -26,7 +26,21 @@ def Variable(
     stype: str | None = None,
     **more: Any,
 ) -> Symbol:
-    """An input of a graph. What is given here seeds inference, initialisation and optimizers."""
+    """An input of a graph.
+
+    Args:
+        name: Its name. Two variables with one name are one argument.
+        attr: Attributes of your own, as a dict of strings.
+        shape, dtype, stype: Its shape, element type and storage type, as far as they are known.
+            Inference starts from them.
+        lr_mult, wd_mult: Factors on its learning rate and weight decay, for `mx.optimizer`.
+        init: The initializer that `Module` uses for it.
+        **more: Further attributes, whose names look like `__key__`.
+
+    Example:
+        >>> (sym.var("x", shape=(2, 3)) + sym.var("y")).infer_shape()[0]
+        [(2, 3), (2, 3)]
+    """
     checked_name(name)
     try:
         for key in more:
@@ -49,7 +63,16 @@ def Variable(
 
 
 def Group(symbols: Iterable[Symbol]) -> Symbol:
-    """One symbol with the outputs of all."""
+    """One symbol with the outputs of several.
+
+    Args:
+        symbols: The symbols.
+
+    Example:
+        >>> x = sym.var("x")
+        >>> sym.Group([sym.sin(x, name="s"), sym.cos(x, name="c")]).list_outputs()
+        ['s_output', 'c_output']
+    """
     members = list(symbols)
     if not members or not all(isinstance(member, Symbol) for member in members):
         raise OpregTypeError("Group takes a list of one or more symbols")
@@ -57,40 +80,113 @@ def Group(symbols: Iterable[Symbol]) -> Symbol:
 
 
 def load(fname: PathLike) -> Symbol:
-    """The symbol in a JSON file, in any of MXNet's dialects."""
+    """The symbol in a JSON file, in any of MXNet's dialects.
+
+    Args:
+        fname: The file's path.
+
+    Example:
+        >>> sym.relu(sym.var("x"), name="top").save("net-symbol.json")
+        >>> sym.load("net-symbol.json")
+        <Symbol top>
+    """
     with reading(fname) as file:
         return load_json(file.read())
 
 
 def zeros(shape: Any, dtype: Any = None, **keywords: Any) -> Symbol:
-    """An array of zeros."""
+    """A symbol for an array of zeros.
+
+    Args:
+        shape: Its shape. A size of 0 is inferred from the rest of the graph.
+        dtype: The element type, by default float32.
+        **keywords: The node's `name` and `attr`.
+
+    Example:
+        >>> (sym.zeros((0, 5)) + sym.var("x")).infer_shape(x=(2, 5))[1]
+        [(2, 5)]
+    """
     return _call("_zeros", shape=shape, dtype=dtype, **keywords)
 
 
 def ones(shape: Any, dtype: Any = None, **keywords: Any) -> Symbol:
-    """An array of ones."""
+    """A symbol for an array of ones.
+
+    Args:
+        shape: Its shape. A size of 0 is inferred from the rest of the graph.
+        dtype: The element type, by default float32.
+        **keywords: The node's `name` and `attr`.
+
+    Example:
+        >>> sym.ones(2).eval()[0]
+        [1. 1.]
+        <NDArray 2 float32 @cpu(0)>
+    """
     return _call("_ones", shape=shape, dtype=dtype, **keywords)
 
 
 def full(shape: Any, val: float, dtype: Any = None, **keywords: Any) -> Symbol:
-    """An array filled with val."""
+    """A symbol for an array with one value in every element.
+
+    Args:
+        shape: Its shape. A size of 0 is inferred from the rest of the graph.
+        val: The value.
+        dtype: The element type, by default float32.
+        **keywords: The node's `name` and `attr`.
+
+    Example:
+        >>> sym.full(2, 0.5).eval()[0]
+        [0.5 0.5]
+        <NDArray 2 float32 @cpu(0)>
+    """
     return _call("_full", shape=shape, value=val, dtype=dtype, **keywords)
 
 
 def arange(
     start: float, stop: float | None = None, step: float = 1.0, repeat: int = 1, **keywords: Any
 ) -> Symbol:
-    """Evenly spaced values from start up to stop, each repeated; from 0, given one bound."""
+    """A symbol for a vector of values a fixed step apart.
+
+    Args:
+        start, stop, step, repeat: As for `nd.arange`.
+        **keywords: The `dtype`, and the node's `name` and `attr`.
+
+    Example:
+        >>> sym.arange(3).eval()[0]
+        [0. 1. 2.]
+        <NDArray 3 float32 @cpu(0)>
+    """
     return _call("_arange", start=start, stop=stop, step=step, repeat=repeat, **keywords)
 
 
 def linspace(start: float, stop: float, num: int, endpoint: bool = True, **keywords: Any) -> Symbol:
-    """num evenly spaced values from start to stop."""
+    """A symbol for a vector of so many evenly spaced values.
+
+    Args:
+        start, stop, num, endpoint: As for `nd.linspace`.
+        **keywords: The `dtype`, and the node's `name` and `attr`.
+
+    Example:
+        >>> sym.linspace(0, 1, 3).eval()[0]
+        [0.  0.5 1. ]
+        <NDArray 3 float32 @cpu(0)>
+    """
     return _call("_linspace", start=start, stop=stop, num=num, endpoint=endpoint, **keywords)
 
 
 def eye(N: int, M: int = 0, k: int = 0, **keywords: Any) -> Symbol:
-    """N rows and M (or N) columns, with ones on diagonal k."""
+    """A symbol for a matrix with ones on one diagonal.
+
+    Args:
+        N, M, k: As for `nd.eye`.
+        **keywords: The `dtype`, and the node's `name` and `attr`.
+
+    Example:
+        >>> sym.eye(2).eval()[0]
+        [[1. 0.]
+         [0. 1.]]
+        <NDArray 2x2 float32 @cpu(0)>
+    """
     return _call("_eye", N=N, M=M, k=k, **keywords)
 
 

@@ -14,9 +14,17 @@ def grad(loss: Symbol, wrt: Symbol | str) -> Symbol: ...  # type: ignore[overloa
 @overload
 def grad(loss: Symbol, wrt: Sequence[Symbol | str]) -> list[Symbol]: ...
 def grad(loss: Symbol, wrt: Symbol | str | Sequence[Symbol | str]) -> Symbol | list[Symbol]:
-    """The gradient of the sum of loss's outputs, as a symbol for each of wrt.
+    """Gives gradients as symbols, so that one graph can compute them and update the weights.
 
-    wrt holds variables, their names, or inner values of the graph. One of them gives one symbol.
+    Args:
+        loss: The symbol to differentiate. All elements of its outputs are summed.
+        wrt: A variable, its name, or an inner value of the graph. A list of these gives a list.
+
+    Example:
+        >>> x = sym.var("x")
+        >>> sym.grad(x * x, x).eval(x=nd.array([1, 3]))[0]
+        [2. 6.]
+        <NDArray 2 float32 @cpu(0)>
     """
     if not isinstance(loss, Symbol):
         raise OpregTypeError(f"grad: loss must be a Symbol, not {type(loss).__name__}")

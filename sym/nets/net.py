@@ -20,7 +20,15 @@ _numbers = itertools.count()
 
 
 class Blob(str):
-    """The name of a blob. As a parameter of an op, it stands for the blob's one element."""
+    """The name of an array in a `Workspace`, as a string. A net's ops return these.
+
+    As a parameter of an op, it stands for the one element of that array.
+
+    Example:
+        >>> net = sym.Net()
+        >>> net.sgd_update(["w", "g"], "w", lr=sym.Blob("rate"))
+        'w'
+    """
 
     __slots__ = ()
 
@@ -32,7 +40,16 @@ class Temporary(Blob):
 
 
 class GradientSlice(NamedTuple):
-    """A sparse gradient: the names of a blob of row ids, and of a blob with a row for each."""
+    """A sparse gradient in a `Net`.
+
+    Args:
+        indices: The name of a blob of row ids, which may repeat.
+        values: The name of a blob with a row for each id.
+
+    Example:
+        >>> net, init = sym.Net(), sym.Net()
+        >>> sym.optim.AdagradOptimizer()(net, init, "table", sym.optim.GradientSlice("ids", "rows"))
+    """
 
     indices: str
     values: str
@@ -73,11 +90,24 @@ def _listed(names: Any) -> list[Any]:
 
 
 class Net:
-    """A list of ops on blobs. `net.OP(inputs, outputs, **params)` appends any registered op.
+    """A list of ops on named arrays, or blobs, as in Caffe2. A `Workspace` runs it.
 
-    That returns the name of the output, or a tuple of names. An op sees what the ops before it
-    wrote, and one without inputs runs on the device that was the default when it was appended.
-    A GradientSlice among the inputs holds rows of the first input, to be applied one by one.
+    `net.OP(inputs, outputs, **params)` appends any registered op, and returns the name of its
+    output, or a tuple of names. An op sees what the ops before it wrote. One without inputs runs on
+    the device that was the default when it was appended. A `GradientSlice` among the inputs holds
+    rows of the first input, which are applied one by one.
+
+    Args:
+        name: Appears in errors, and when the net is printed.
+
+    Example:
+        >>> net = sym.Net("forward")
+        >>> net.relu(net.dot(["x", "w"], "product"), "y")
+        'y'
+        >>> print(net)
+        <Net forward: 2 ops>
+          product = dot(x, w)
+          y = relu(product)
     """
 
     def __init__(self, name: str = "net") -> None:

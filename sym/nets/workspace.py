@@ -19,7 +19,20 @@ __all__ = ["Workspace"]
 
 
 class Workspace(MutableMapping[str, NDArray]):
-    """Arrays by name. Nets read them, and write into them wherever the result fits."""
+    """A dict of arrays by name. Nets read them, and write into them wherever the result fits.
+
+    Assigning an NDArray shares it, and assigning a NumPy array copies it.
+
+    Example:
+        >>> net, ws = sym.Net(), sym.Workspace()
+        >>> net.relu("x", "y")
+        'y'
+        >>> ws["x"] = nd.array([-1, 2])
+        >>> ws.run(net)
+        >>> ws["y"]
+        [0. 2.]
+        <NDArray 2 float32 @cpu(0)>
+    """
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 

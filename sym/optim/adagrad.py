@@ -16,7 +16,38 @@ _EMA_NUMBERS = [key for key in EMA_KEYS if key != "ema_teacher_module_name"]
 
 
 class AdagradOptimizer(AlphaBuilder):
-    """Adagrad. docs/caffe2.md explains the options; unknown keywords go to build_lr."""
+    """Adagrad, with all of Caffe2's options. docs/caffe2.md#adagrads-options explains them.
+
+    Args:
+        alpha: The base learning rate. With 0 or less, the parameter is frozen.
+        epsilon: Keeps the denominator away from zero.
+        decay: The share of the old sum of squares that each step keeps. Slices need 1.
+        weight_decay: The share of the weight that is added to the gradient, unless it has one axis.
+        policy: The name of a learning-rate policy, from docs/schedules.md.
+        sparse_dedup_aggregator: "sum" or "mean", to merge the repeated rows of a slice first. By
+            default a row is updated once for each repeat, in order.
+        rowWise: Whether to keep one sum of squares for each row. That needs a `GradientSlice`.
+        engine: Is stored, and has no effect.
+        lars: As for `SgdOptimizer`.
+        output_effective_lr: Whether to write each element's rate to `PARAM_effective_lr`.
+        output_effective_lr_and_update: Whether to write that, and its step to `PARAM_update`.
+        pruning_options: A dict that describes a mask, which keeps some weights at zero.
+        swa_options, ema_options: Dicts that describe a plain and an exponential average of the
+            weight.
+        weight_scale: An object that says when to multiply the weight by a factor.
+        counter_halflife: If positive, the half-life in iterations of a count of each row's updates.
+        use_dedicated_lr_iteration_counter: Whether the schedule follows a counter of its own.
+        **kwargs: The policy's arguments, and `iter_val`, at which the counter starts.
+
+    Example:
+        >>> net, init, ws = sym.Net(), sym.Net(), sym.Workspace()
+        >>> sym.optim.AdagradOptimizer(alpha=0.5)(net, init, "w", "g")
+        >>> ws["w"], ws["g"] = nd.zeros(2), nd.array([1, -2])
+        >>> ws.run(init)
+        >>> ws.run(net)
+        >>> ws["w"].asnumpy().round(3)
+        array([-0.5,  0.5], dtype=float32)
+    """
 
     def __init__(
         self,

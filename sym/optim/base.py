@@ -22,23 +22,57 @@ class OpregNotImplementedError(OpregError, NotImplementedError):
 
 
 class ParameterInfo(NamedTuple):
-    """The name of a parameter, and its gradient."""
+    """A parameter with its gradient, as an optimizer's `_run` gets it.
+
+    Args:
+        blob: The parameter's name.
+        grad: The gradient's name, or a `GradientSlice`.
+
+    Example:
+        >>> sym.optim.SgdOptimizer()(sym.Net(), sym.Net(), sym.optim.ParameterInfo("w", "g"))
+    """
 
     blob: str
     grad: str | GradientSlice
 
 
 class AuxOptimizerParams(NamedTuple):
-    """The names of the state that each parameter has, and of the state that they share."""
+    """The names of the blobs that hold an optimizer's state.
+
+    Args:
+        local: Those that belong to one parameter each.
+        shared: Those that the parameters share, such as the counter.
+
+    Example:
+        >>> optimizer = sym.optim.AdamOptimizer()
+        >>> optimizer(sym.Net(), sym.Net(), "w", "g")
+        >>> optimizer.get_auxiliary_parameters().local
+        ['w_first_moment', 'w_second_moment']
+    """
 
     local: list[str]
     shared: list[str]
 
 
 class Optimizer:
-    """Appends ops to two nets: `init` makes the state, and `net` takes one step.
+    """The base of Caffe2's optimizers, which append ops to two nets. See docs/caffe2.md.
 
-    A subclass defines `_run(net, init, info)`, for the parameter info.blob and its info.grad.
+    `optimizer(net, init, param, grad)` attaches a parameter: `init` then makes its state, and `net`
+    takes one step. A subclass defines `_run(net, init, info)`, which gets a `ParameterInfo`.
+
+    Example:
+        >>> class Descent(sym.optim.Optimizer):
+        ...     def _run(self, net, init, info):
+        ...         lr, _ = self.build_lr(net, init, base_learning_rate=0.5)
+        ...         step = net.broadcast_mul([info.grad, lr], "step")
+        ...         net.elemwise_add([info.blob, step], info.blob)
+        >>> net, init, ws = sym.Net(), sym.Net(), sym.Workspace()
+        >>> Descent()(net, init, "w", "g")
+        >>> ws["w"], ws["g"] = nd.zeros(2), nd.array([1, -2])
+        >>> ws.run(init)
+        >>> ws.run(net)
+        >>> ws["w"].asnumpy().round(3)
+        array([-0.5,  1. ], dtype=float32)
     """
 
     def __init__(self) -> None:
@@ -117,9 +151,19 @@ class Optimizer:
         iter_val: int = 0,
         **kwargs: Any,
     ) -> tuple[Blob, Blob]:
-        """The names of the rate, which is negated and includes the multiplier, and of its counter.
+        """Appends the counter and the schedule, unless the nets have them already.
 
-        The counter starts at iter_val. Other keywords are the policy's arguments.
+        Args:
+            net, param_init_net: The net of a step, and the net that makes the state.
+            base_learning_rate: The rate that the schedule scales.
+            learning_rate_blob: The name of the rate, by default one that belongs to this instance.
+            policy: The name of a learning-rate policy, from docs/schedules.md.
+            iter_val: Where the counter starts.
+            **kwargs: The policy's arguments.
+
+        Returns:
+            The names of the rate and of its counter. The rate is negated, so an update adds its
+            product with the gradient, and it includes the multiplier.
         """
         counter = LR_ITERATION if self.use_dedicated_lr_iteration_counter else ITERATION
         name = (

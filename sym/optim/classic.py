@@ -14,7 +14,27 @@ from sym.optim.builder import AlphaBuilder, Builder, require_slice
 
 
 class SgdOptimizer(Builder):
-    """Stochastic gradient descent, with optional momentum and LARS."""
+    """Stochastic gradient descent, with optional momentum and LARS.
+
+    Args:
+        base_learning_rate: The base rate. With 0, the parameter is frozen.
+        policy: The name of a learning-rate policy, from docs/schedules.md.
+        momentum: The share of the old momentum that each step keeps.
+        nesterov: Whether the momentum is Nesterov's.
+        sparse_dedup_aggregator: "sum" or "mean", to merge the repeated rows of a slice first. By
+            default a row is updated once for each repeat, in order.
+        lars: If given, the rate is divided by `norm(grad) / norm(weight) + lars`. Slices ignore it.
+        **kwargs: The policy's arguments, and `iter_val`, at which the counter starts.
+
+    Example:
+        >>> net, init, ws = sym.Net(), sym.Net(), sym.Workspace()
+        >>> sym.optim.SgdOptimizer(0.5)(net, init, "w", "g")
+        >>> ws["w"], ws["g"] = nd.zeros(2), nd.array([1, -2])
+        >>> ws.run(init)
+        >>> ws.run(net)
+        >>> ws["w"].asnumpy().round(3)
+        array([-0.5,  1. ], dtype=float32)
+    """
 
     def __init__(
         self,
@@ -48,7 +68,28 @@ class SgdOptimizer(Builder):
 
 
 class SignumOptimizer(AlphaBuilder):
-    """Steps of one size along the sign of the momentum. With momentum=0 it is signSGD."""
+    """Steps of one size along the sign of the momentum. With momentum=0 it is signSGD.
+
+    Args:
+        alpha: The base learning rate. With 0 or less, the parameter is frozen.
+        momentum: The share of the old momentum that each step keeps.
+        weight_decay: The share of the weight that is added to the gradient.
+        wd_lh: Weight decay that bypasses the momentum.
+        policy: The name of a learning-rate policy, from docs/schedules.md.
+        sparse_dedup_aggregator: "sum" or "mean", to merge the repeated rows of a slice first. By
+            default a row is updated once for each repeat, in order.
+        engine: Is stored, and has no effect.
+        **kwargs: The policy's arguments, and `iter_val`, at which the counter starts.
+
+    Example:
+        >>> net, init, ws = sym.Net(), sym.Net(), sym.Workspace()
+        >>> sym.optim.SignumOptimizer(alpha=0.5)(net, init, "w", "g")
+        >>> ws["w"], ws["g"] = nd.zeros(2), nd.array([1, -2])
+        >>> ws.run(init)
+        >>> ws.run(net)
+        >>> ws["w"].asnumpy().round(3)
+        array([-0.5,  0.5], dtype=float32)
+    """
 
     def __init__(
         self,
@@ -73,7 +114,28 @@ class SignumOptimizer(AlphaBuilder):
 
 
 class AdamOptimizer(AlphaBuilder):
-    """Adam. rowWise keeps one second moment for each row."""
+    """Adam. Caffe2's options `enableRAdam` and `use_lr_adaption` are refused.
+
+    Args:
+        alpha: The base learning rate. With 0 or less, the parameter is frozen.
+        beta1, beta2: The shares of the old mean and the old mean square that each step keeps.
+        epsilon: Keeps the denominator away from zero.
+        policy: The name of a learning-rate policy, from docs/schedules.md.
+        sparse_dedup_aggregator: "sum" or "mean", to merge the repeated rows of a slice first. By
+            default a row is updated once for each repeat, in order.
+        rowWise: Whether to keep one mean square for each row. That needs a `GradientSlice`.
+        engine: Is stored, and has no effect.
+        **kwargs: The policy's arguments, and `iter_val`, at which the counter starts.
+
+    Example:
+        >>> net, init, ws = sym.Net(), sym.Net(), sym.Workspace()
+        >>> sym.optim.AdamOptimizer(alpha=0.5)(net, init, "w", "g")
+        >>> ws["w"], ws["g"] = nd.zeros(2), nd.array([1, -2])
+        >>> ws.run(init)
+        >>> ws.run(net)
+        >>> ws["w"].asnumpy().round(3)
+        array([-0.372,  0.372], dtype=float32)
+    """
 
     # Caffe2 has options between policy and the rest that we lack, so the rest go by keyword.
     def __init__(
@@ -109,7 +171,26 @@ class AdamOptimizer(AlphaBuilder):
 
 
 class RmsPropOptimizer(AlphaBuilder):
-    """RMSProp with momentum, for dense gradients."""
+    """RMSProp with momentum, for dense gradients.
+
+    Args:
+        alpha: The base learning rate, which must be positive.
+        decay: The share of the old mean square that each step keeps.
+        momentum: The share of the old momentum that each step keeps.
+        epsilon: Keeps the denominator away from zero.
+        policy: The name of a learning-rate policy, from docs/schedules.md.
+        engine: Is stored, and has no effect.
+        **kwargs: The policy's arguments, and `iter_val`, at which the counter starts.
+
+    Example:
+        >>> net, init, ws = sym.Net(), sym.Net(), sym.Workspace()
+        >>> sym.optim.RmsPropOptimizer(alpha=0.1)(net, init, "w", "g")
+        >>> ws["w"], ws["g"] = nd.zeros(2), nd.array([1, -2])
+        >>> ws.run(init)
+        >>> ws.run(net)
+        >>> ws["w"].asnumpy().round(3)
+        array([-0.316,  0.316], dtype=float32)
+    """
 
     def __init__(
         self,
@@ -135,7 +216,27 @@ class RmsPropOptimizer(AlphaBuilder):
 
 
 class AdadeltaOptimizer(AlphaBuilder):
-    """Adadelta, with a learning rate on top."""
+    """Adadelta, with a learning rate on top.
+
+    Args:
+        alpha: The base learning rate. With 0 or less, the parameter is frozen.
+        epsilon: Is added to both mean squares under their roots.
+        decay: The share of the old mean squares that each step keeps.
+        policy: The name of a learning-rate policy, from docs/schedules.md.
+        sparse_dedup_aggregator: "sum" or "mean", to merge the repeated rows of a slice first. By
+            default a row is updated once for each repeat, in order.
+        engine: Is stored, and has no effect.
+        **kwargs: The policy's arguments, and `iter_val`, at which the counter starts.
+
+    Example:
+        >>> net, init, ws = sym.Net(), sym.Net(), sym.Workspace()
+        >>> sym.optim.AdadeltaOptimizer(alpha=1.0)(net, init, "w", "g")
+        >>> ws["w"], ws["g"] = nd.zeros(2), nd.array([1, -2])
+        >>> ws.run(init)
+        >>> ws.run(net)
+        >>> ws["w"].asnumpy().round(3)
+        array([-0.045,  0.045], dtype=float32)
+    """
 
     def __init__(
         self,
