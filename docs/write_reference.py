@@ -206,7 +206,9 @@ def _entry(name, value, others):
             yield f"**{_code(sorted(names))}**"
             yield f"These are alike. For instance, `{names[0]}`: {_summary(member)}"
         else:
-            calls = (each if isinstance(member, _PROPERTIES) else _call(each, member) for each in names)
+            calls = (
+                each if isinstance(member, _PROPERTIES) else _call(each, member) for each in names
+            )
             yield f"**{_code(f'{value.__name__}.{call}' for call in calls)}**"
             yield from _docstring(member)
 

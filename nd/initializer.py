@@ -51,7 +51,19 @@ _classes: dict[str, "type[Initializer]"] = {}
 
 
 class InitDesc(str):
-    """A parameter's name, with the attributes of its variable."""
+    """A parameter's name, as a string that also has the attributes of its variable.
+
+    Args:
+        name: The name.
+        attrs: The attributes. One named `__init__` holds the variable's own initializer.
+
+    Example:
+        >>> gate = nd.empty(2)
+        >>> mx.init.Zero()(mx.init.InitDesc("gate", {"__init__": mx.init.One().dumps()}), gate)
+        >>> gate
+        [1. 1.]
+        <NDArray 2 float32 @cpu(0)>
+    """
 
     attrs: Mapping[str, str]
 
@@ -62,10 +74,25 @@ class InitDesc(str):
 
 
 class Initializer:
-    """Fills a parameter: `initializer(name, array)`. A subclass defines _init_weight(name, array).
+    """The base of initializers. `initializer(name, array)` fills a parameter.
 
-    A variable's own `init` comes first. Otherwise the end of the name decides: a weight is up to
-    the subclass; bias, beta and _mean are 0; gamma and _var are 1.
+    A variable's own `init` comes first. Otherwise the end of the name decides. One that ends in
+    `weight` is up to the subclass's `_init_weight(name, array)`. Those that end in `bias`, `beta`
+    or `_mean` get 0, and those that end in `gamma` or `_var` get 1.
+
+    Args:
+        **options: The subclass's arguments, which `dumps` records.
+
+    Example:
+        >>> class Identity(mx.init.Initializer):
+        ...     def _init_weight(self, name, array):
+        ...         array[:] = nd.eye(*array.shape)
+        >>> weight = nd.empty((2, 3))
+        >>> Identity()("fc_weight", weight)
+        >>> weight
+        [[1. 0. 0.]
+         [0. 1. 0.]]
+        <NDArray 2x3 float32 @cpu(0)>
     """
 
     def __init__(self, **options: Any) -> None:
@@ -102,13 +129,33 @@ def _listed(value: Any) -> Any:
 
 
 def register(cls: _Class) -> _Class:
-    """Lets create() and variables' `init` find a subclass of Initializer, by its name."""
+    """A class decorator that lets `create`, and a variable's `init`, find an initializer by name.
+
+    Args:
+        cls: A subclass of `Initializer`.
+
+    Example:
+        >>> @mx.init.register
+        ... class Half(mx.init.Initializer):
+        ...     def _init_weight(self, name, array):
+        ...         array[:] = 0.5
+        >>> initializer = mx.init.create("half")
+    """
     _classes[cls.__name__.lower()] = cls
     return cls
 
 
 def create(initializer: "str | Initializer", **options: Any) -> Initializer:
-    """An initializer from its name or from the text of dumps()."""
+    """Makes an initializer from its name.
+
+    Args:
+        initializer: The name of its class, in any case, or the text that `dumps` has given.
+        **options: The class's arguments.
+
+    Example:
+        >>> mx.init.create("normal", sigma=0.1)
+        Normal(sigma=0.1)
+    """
     if isinstance(initializer, Initializer) and not options:
         return initializer
     if not isinstance(initializer, str):
@@ -128,7 +175,18 @@ def create(initializer: "str | Initializer", **options: Any) -> Initializer:
 @register
 @dataclass
 class Constant(Initializer):
-    """A number, or an array that broadcasts to the weight."""
+    """Fills weights with a given value.
+
+    Args:
+        value: A number, or an array that broadcasts to the weight.
+
+    Example:
+        >>> weight = nd.empty(2)
+        >>> mx.init.Constant(0.5)("fc_weight", weight)
+        >>> weight
+        [0.5 0.5]
+        <NDArray 2 float32 @cpu(0)>
+    """
 
     value: Any
 
@@ -139,7 +197,15 @@ class Constant(Initializer):
 @register
 @dataclass
 class Zero(Initializer):
-    """Zeros."""
+    """Fills weights with zeros.
+
+    Example:
+        >>> weight = nd.empty(2)
+        >>> mx.init.Zero()("fc_weight", weight)
+        >>> weight
+        [0. 0.]
+        <NDArray 2 float32 @cpu(0)>
+    """
 
     def _init_weight(self, name: str, arr: NDArray) -> None:
         arr[...] = 0
@@ -148,7 +214,15 @@ class Zero(Initializer):
 @register
 @dataclass
 class One(Initializer):
-    """Ones."""
+    """Fills weights with ones.
+
+    Example:
+        >>> weight = nd.empty(2)
+        >>> mx.init.One()("fc_weight", weight)
+        >>> weight
+        [1. 1.]
+        <NDArray 2 float32 @cpu(0)>
+    """
 
     def _init_weight(self, name: str, arr: NDArray) -> None:
         arr[...] = 1
@@ -160,7 +234,15 @@ _classes.update(zeros=Zero, ones=One)  # Gluon's names for them
 @register
 @dataclass
 class Uniform(Initializer):
-    """Uniform on [-scale, scale)."""
+    """Draws weights evenly from [-scale, scale).
+
+    Args:
+        scale: The bound.
+
+    Example:
+        >>> weight = nd.empty((2, 3))
+        >>> mx.init.Uniform(0.1)("fc_weight", weight)
+    """
 
     scale: float = 0.07
 
@@ -171,7 +253,15 @@ class Uniform(Initializer):
 @register
 @dataclass
 class Normal(Initializer):
-    """Normal, with mean 0 and standard deviation sigma."""
+    """Draws weights from a normal distribution with mean 0.
+
+    Args:
+        sigma: The standard deviation.
+
+    Example:
+        >>> weight = nd.empty((2, 3))
+        >>> mx.init.Normal(0.1)("fc_weight", weight)
+    """
 
     sigma: float = 0.01
 
@@ -188,7 +278,19 @@ def _matrix_shape(arr: NDArray) -> tuple[int, int]:
 @register
 @dataclass
 class Xavier(Initializer):
-    """Uniform or normal, with the scale sqrt(magnitude / fan)."""
+    """Draws weights at the scale `sqrt(magnitude / fan)`, which follows the layer's size.
+
+    Args:
+        rnd_type: "uniform", where the scale is the bound, or "gaussian", where it is the standard
+            deviation.
+        factor_type: What the fan counts: a unit's inputs ("in"), its outputs ("out"), or the mean
+            of both ("avg").
+        magnitude: The numerator of the scale.
+
+    Example:
+        >>> weight = nd.empty((2, 3))
+        >>> mx.init.Xavier("gaussian", "in", magnitude=2)("fc_weight", weight)
+    """
 
     rnd_type: str = "uniform"
     factor_type: str = "avg"
@@ -207,7 +309,16 @@ class Xavier(Initializer):
 @register
 @dataclass
 class MSRAPrelu(Initializer):
-    """He's initialization, for rectifiers with this slope below zero."""
+    """He's initialization, for rectifiers: a gaussian `Xavier` of magnitude `2 / (1 + slope**2)`.
+
+    Args:
+        factor_type: As for `Xavier`.
+        slope: The rectifier's slope below zero.
+
+    Example:
+        >>> weight = nd.empty((2, 3))
+        >>> mx.init.MSRAPrelu(slope=0)("fc_weight", weight)
+    """
 
     factor_type: str = "avg"
     slope: float = 0.25
@@ -220,7 +331,18 @@ class MSRAPrelu(Initializer):
 @register
 @dataclass
 class Orthogonal(Initializer):
-    """A random matrix with orthonormal rows or columns, times scale."""
+    """Draws a matrix with orthonormal rows or columns, and scales it.
+
+    Args:
+        scale: The factor.
+        rand_type: "uniform" or "normal": the values from which the matrix is made.
+
+    Example:
+        >>> weight = nd.empty((2, 3))
+        >>> mx.init.Orthogonal(scale=1)("fc_weight", weight)
+        >>> np.allclose(nd.dot(weight, weight.T), np.eye(2), atol=1e-5)
+        True
+    """
 
     scale: float = 1.414
     rand_type: str = "uniform"
@@ -236,7 +358,15 @@ class Orthogonal(Initializer):
 @register
 @dataclass
 class Bilinear(Initializer):
-    """The filters with which Deconvolution and UpSampling interpolate."""
+    """The filters with which Deconvolution and UpSampling interpolate.
+
+    Example:
+        >>> weight = nd.empty((1, 1, 4, 4))
+        >>> mx.init.Bilinear()("fc_weight", weight)
+        >>> weight[0, 0, 1]
+        [0.1875 0.5625 0.5625 0.1875]
+        <NDArray 4 float32 @cpu(0)>
+    """
 
     def _init_weight(self, name: str, arr: NDArray) -> None:
         if arr.ndim != 4:
@@ -247,7 +377,19 @@ class Bilinear(Initializer):
 
 
 class Mixed:
-    """Each parameter gets the initializer of the first regular expression that matches its name."""
+    """Chooses an initializer for each parameter, by its name.
+
+    Args:
+        patterns: Regular expressions. The first that matches the start of the name wins.
+        initializers: An initializer for each pattern.
+
+    Example:
+        >>> weight = nd.empty(2)
+        >>> mx.init.Mixed(["fc_", ".*"], [mx.init.One(), mx.init.Xavier()])("fc_weight", weight)
+        >>> weight
+        [1. 1.]
+        <NDArray 2 float32 @cpu(0)>
+    """
 
     def __init__(self, patterns: Sequence[str], initializers: Sequence[Initializer]) -> None:
         if len(patterns) != len(initializers):
@@ -262,9 +404,20 @@ class Mixed:
 
 
 class Load:
-    """Takes parameters by name from a .params file or a dict, and others from default_init.
+    """Takes parameters from a file or a dict, by name, as fine-tuning needs.
 
-    For fine-tuning: `module.init_params(Load("net-0010.params", Xavier()))`.
+    Args:
+        param: The path of a .params file, or a dict of arrays. The prefixes `arg:` and `aux:` are
+            dropped.
+        default_init: The initializer of the parameters that are not there.
+        verbose: Whether to log where each parameter came from.
+
+    Example:
+        >>> weight = nd.empty(2)
+        >>> mx.init.Load({"fc_weight": nd.ones(2)}, mx.init.Xavier())("fc_weight", weight)
+        >>> weight
+        [1. 1.]
+        <NDArray 2 float32 @cpu(0)>
     """
 
     def __init__(

@@ -21,7 +21,21 @@ _RATE = Float(0, finite=True)
 
 
 class LRScheduler:
-    """The base of schedules. Before update warmup_steps the rate is that of get_warmup_lr."""
+    """The base of MXNet's schedules. `scheduler(num_update)` is the rate after so many updates.
+
+    Args:
+        base_lr: The rate at the start, or after the warm-up.
+        warmup_steps: The number of updates that the warm-up lasts.
+        warmup_begin_lr: The rate at which the warm-up starts.
+        warmup_mode: "linear", to rise from there to the base rate, or "constant", to stay there.
+
+    Example:
+        >>> class Inverse(mx.lr_scheduler.LRScheduler):
+        ...     def __call__(self, num_update):
+        ...         return self.base_lr / (1 + num_update)
+        >>> Inverse(base_lr=0.1)(3)
+        0.025
+    """
 
     def __init__(
         self,
@@ -55,7 +69,20 @@ class LRScheduler:
 
 
 class FactorScheduler(LRScheduler):
-    """Multiplies the rate by factor after every `step` updates, down to stop_factor_lr."""
+    """Multiplies the rate by a factor at regular intervals.
+
+    Args:
+        step: The number of updates between two drops.
+        factor: The factor, from 0 to 1.
+        stop_factor_lr: The rate below which it does not drop.
+        base_lr: The rate at the start, or after the warm-up.
+        *rest, **warmup: `warmup_steps`, `warmup_begin_lr` and `warmup_mode`, as for `LRScheduler`.
+
+    Example:
+        >>> schedule = mx.lr_scheduler.FactorScheduler(10, factor=0.5, base_lr=1)
+        >>> [schedule(count) for count in (10, 11, 21)]
+        [1.0, 0.5, 0.25]
+    """
 
     def __init__(
         self,
@@ -79,7 +106,19 @@ class FactorScheduler(LRScheduler):
 
 
 class MultiFactorScheduler(LRScheduler):
-    """Multiplies the rate by factor after each of the updates that `step` lists."""
+    """Multiplies the rate by a factor after each of some updates.
+
+    Args:
+        step: The numbers of those updates, in increasing order.
+        factor: The factor, from 0 to 1.
+        base_lr: The rate at the start, or after the warm-up.
+        *rest, **warmup: `warmup_steps`, `warmup_begin_lr` and `warmup_mode`, as for `LRScheduler`.
+
+    Example:
+        >>> schedule = mx.lr_scheduler.MultiFactorScheduler([10, 50], factor=0.5, base_lr=1)
+        >>> [schedule(count) for count in (10, 11, 51)]
+        [1.0, 0.5, 0.25]
+    """
 
     def __init__(
         self,
@@ -121,7 +160,20 @@ class _Descent(LRScheduler):
 
 
 class PolyScheduler(_Descent):
-    """Falls to final_lr at max_update, as the share of updates left to the power pwr."""
+    """Lowers the rate along a power of the share of updates that is left.
+
+    Args:
+        max_update: The update at which the rate reaches `final_lr`, and from which it stays there.
+        base_lr: The rate at the start, or after the warm-up.
+        pwr: The power. With 1, the rate falls in a straight line.
+        final_lr: The last rate.
+        *rest, **warmup: `warmup_steps`, `warmup_begin_lr` and `warmup_mode`, as for `LRScheduler`.
+
+    Example:
+        >>> schedule = mx.lr_scheduler.PolyScheduler(100, base_lr=1)
+        >>> [schedule(count) for count in (0, 50, 100)]
+        [1.0, 0.25, 0.0]
+    """
 
     def __init__(
         self,
@@ -140,7 +192,19 @@ class PolyScheduler(_Descent):
 
 
 class CosineScheduler(_Descent):
-    """Falls to final_lr at max_update, along half a period of a cosine."""
+    """Lowers the rate along half a period of a cosine.
+
+    Args:
+        max_update: The update at which the rate reaches `final_lr`, and from which it stays there.
+        base_lr: The rate at the start, or after the warm-up.
+        final_lr: The last rate.
+        *rest, **warmup: `warmup_steps`, `warmup_begin_lr` and `warmup_mode`, as for `LRScheduler`.
+
+    Example:
+        >>> schedule = mx.lr_scheduler.CosineScheduler(110, base_lr=1, warmup_steps=10)
+        >>> [schedule(count) for count in (5, 10, 60, 110)]
+        [0.5, 1.0, 0.5, 0.0]
+    """
 
     def __init__(
         self, max_update: int, base_lr: float = 0.01, final_lr: float = 0, *rest: Any, **warmup: Any

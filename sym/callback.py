@@ -24,7 +24,19 @@ __all__ = [
 def do_checkpoint(
     prefix: PathLike, period: int = 1
 ) -> Callable[[int, Symbol, Arrays, Arrays], None]:
-    """Saves every `period` epochs: `fit(..., epoch_end_callback=do_checkpoint("net"))`."""
+    """Makes an `epoch_end_callback` that saves checkpoints.
+
+    Args:
+        prefix: The start of the files' paths.
+        period: The number of epochs between two saves.
+
+    Example:
+        >>> net = sym.SoftmaxOutput(sym.FullyConnected(sym.var("data"), num_hidden=2), name="softmax")
+        >>> batches = mx.io.NDArrayIter(np.eye(2), np.array([0, 1]), batch_size=2)
+        >>> callback = mx.callback.do_checkpoint("net")
+        >>> mx.mod.Module(net).fit(batches, num_epoch=1, epoch_end_callback=callback)
+        >>> symbol, args, aux = mx.model.load_checkpoint("net", 1)
+    """
 
     def callback(epoch: int, symbol: Symbol, args: Arrays, aux: Arrays) -> None:
         if (epoch + 1) % max(1, int(period)) == 0:
@@ -36,7 +48,21 @@ def do_checkpoint(
 def module_checkpoint(
     mod: Module, prefix: PathLike, period: int = 1, save_optimizer_states: bool = False
 ) -> Callable[..., None]:
-    """As do_checkpoint, but from the Module itself, so it can save the optimizer's states too."""
+    """As `do_checkpoint`, but it saves from the Module, and so can save the optimizer's states.
+
+    Args:
+        mod: The Module.
+        prefix: The start of the files' paths.
+        period: The number of epochs between two saves.
+        save_optimizer_states: Whether to save those too.
+
+    Example:
+        >>> net = sym.SoftmaxOutput(sym.FullyConnected(sym.var("data"), num_hidden=2), name="softmax")
+        >>> batches = mx.io.NDArrayIter(np.eye(2), np.array([0, 1]), batch_size=2)
+        >>> module = mx.mod.Module(net)
+        >>> callback = mx.callback.module_checkpoint(module, "net", save_optimizer_states=True)
+        >>> module.fit(batches, num_epoch=1, epoch_end_callback=callback)
+    """
 
     def callback(epoch: int, *unused: object) -> None:
         if (epoch + 1) % max(1, int(period)) == 0:
@@ -55,7 +81,18 @@ def _scores(param: BatchEndParam, reset: bool = False) -> list[tuple[str, float]
 
 
 def log_train_metric(period: int, auto_reset: bool = False) -> Callable[[BatchEndParam], None]:
-    """Logs the metric every `period` batches; with auto_reset, that of just those batches."""
+    """Makes a `batch_end_callback` that logs the training metric.
+
+    Args:
+        period: The number of batches between two lines.
+        auto_reset: Whether a line covers only the batches since the last one.
+
+    Example:
+        >>> net = sym.SoftmaxOutput(sym.FullyConnected(sym.var("data"), num_hidden=2), name="softmax")
+        >>> batches = mx.io.NDArrayIter(np.eye(2), np.array([0, 1]), batch_size=2)
+        >>> callback = mx.callback.log_train_metric(100)
+        >>> mx.mod.Module(net).fit(batches, num_epoch=1, batch_end_callback=callback)
+    """
 
     def callback(param: BatchEndParam) -> None:
         if param.nbatch % period == 0:
@@ -66,7 +103,14 @@ def log_train_metric(period: int, auto_reset: bool = False) -> Callable[[BatchEn
 
 
 class LogValidationMetricsCallback:
-    """Logs the metric; pass an instance as eval_end_callback."""
+    """An `eval_end_callback` that logs the validation metric.
+
+    Example:
+        >>> net = sym.SoftmaxOutput(sym.FullyConnected(sym.var("data"), num_hidden=2), name="softmax")
+        >>> batches = mx.io.NDArrayIter(np.eye(2), np.array([0, 1]), batch_size=2)
+        >>> callback = mx.callback.LogValidationMetricsCallback()
+        >>> mx.mod.Module(net).fit(batches, batches, num_epoch=1, eval_end_callback=callback)
+    """
 
     def __call__(self, param: BatchEndParam) -> None:
         for score in _scores(param):
@@ -75,7 +119,18 @@ class LogValidationMetricsCallback:
 
 @dataclass
 class ProgressBar:
-    """Logs a bar of `length` characters for an epoch of `total` batches, after each of them."""
+    """A `batch_end_callback` that logs a progress bar.
+
+    Args:
+        total: The number of batches in an epoch.
+        length: The bar's width in characters.
+
+    Example:
+        >>> net = sym.SoftmaxOutput(sym.FullyConnected(sym.var("data"), num_hidden=2), name="softmax")
+        >>> batches = mx.io.NDArrayIter(np.eye(2), np.array([0, 1]), batch_size=2)
+        >>> callback = mx.callback.ProgressBar(total=1)
+        >>> mx.mod.Module(net).fit(batches, num_epoch=1, batch_end_callback=callback)
+    """
 
     total: int
     length: int = 80
@@ -88,10 +143,18 @@ class ProgressBar:
 
 @dataclass
 class Speedometer:
-    """Logs the speed and the metric every `frequent` batches, in MXNet's format.
+    """A `batch_end_callback` that logs the speed and the metric, in MXNet's format.
 
-    With auto_reset, the metric covers only the batches since the last line:
-    `fit(..., batch_end_callback=Speedometer(batch_size=128, frequent=100))`.
+    Args:
+        batch_size: The number of items in a batch.
+        frequent: The number of batches between two lines.
+        auto_reset: Whether a line's metric covers only the batches since the last one.
+
+    Example:
+        >>> net = sym.SoftmaxOutput(sym.FullyConnected(sym.var("data"), num_hidden=2), name="softmax")
+        >>> batches = mx.io.NDArrayIter(np.eye(2), np.array([0, 1]), batch_size=2)
+        >>> callback = mx.callback.Speedometer(batch_size=2, frequent=100)
+        >>> mx.mod.Module(net).fit(batches, num_epoch=1, batch_end_callback=callback)
     """
 
     batch_size: int

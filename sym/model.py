@@ -18,7 +18,21 @@ Arrays = dict[str, NDArray]
 
 
 class BatchEndParam(NamedTuple):
-    """What a callback gets after each batch."""
+    """What a callback gets after each batch.
+
+    Args:
+        epoch, nbatch: The numbers of the epoch and of the batch, from 0.
+        eval_metric: The metric so far.
+        locals: The local variables of the loop.
+
+    Example:
+        >>> def report(param: mx.model.BatchEndParam):
+        ...     print(param.epoch, param.nbatch)
+        >>> net = sym.SoftmaxOutput(sym.FullyConnected(sym.var("data"), num_hidden=2), name="softmax")
+        >>> batches = mx.io.NDArrayIter(np.eye(2), np.array([0, 1]), batch_size=2)
+        >>> mx.mod.Module(net).fit(batches, num_epoch=1, batch_end_callback=report)
+        0 0
+    """
 
     epoch: int
     nbatch: int
@@ -45,7 +59,17 @@ def save_checkpoint(
     arg_params: Mapping[str, NDArray],
     aux_params: Mapping[str, NDArray],
 ) -> None:
-    """Writes the files that MXNet's load_checkpoint reads. Each is written whole or not at all."""
+    """Writes a checkpoint that MXNet reads too. Each file is written whole or not at all.
+
+    Args:
+        prefix, epoch: They name the files, as in `net-symbol.json` and `net-0003.params`.
+        symbol: The graph, or None to write only the parameters.
+        arg_params, aux_params: The arguments and the auxiliary states, by name.
+
+    Example:
+        >>> net = sym.FullyConnected(sym.var("data"), num_hidden=1, no_bias=True, name="fc")
+        >>> mx.model.save_checkpoint("net", 3, net, {"fc_weight": nd.ones((1, 2))}, {})
+    """
     if not isinstance(symbol, Symbol | None):
         raise OpregTypeError(f"symbol must be a Symbol or None, not {type(symbol).__name__}")
     write_params(epoch_path(prefix, epoch), arg_params, aux_params)
@@ -54,7 +78,18 @@ def save_checkpoint(
 
 
 def load_params(prefix: PathLike, epoch: int) -> tuple[Arrays, Arrays]:
-    """The arguments and the auxiliary states of a checkpoint, by name."""
+    """The arguments and the auxiliary states of a checkpoint, by name.
+
+    Args:
+        prefix, epoch: They name the file, as in `net-0003.params`.
+
+    Example:
+        >>> net = sym.FullyConnected(sym.var("data"), num_hidden=1, no_bias=True, name="fc")
+        >>> mx.model.save_checkpoint("net", 3, net, {"fc_weight": nd.ones((1, 2))}, {})
+        >>> args, aux = mx.model.load_params("net", 3)
+        >>> list(args)
+        ['fc_weight']
+    """
     return read_params(epoch_path(prefix, epoch))
 
 
@@ -83,5 +118,17 @@ def read_params(path: PathLike) -> tuple[Arrays, Arrays]:
 
 
 def load_checkpoint(prefix: PathLike, epoch: int) -> tuple[Symbol, Arrays, Arrays]:
-    """The symbol, its arguments and its auxiliary states."""
+    """The symbol of a checkpoint, and its arguments and auxiliary states by name.
+
+    Args:
+        prefix, epoch: They name the files, as in `net-symbol.json` and `net-0003.params`.
+
+    Example:
+        >>> net = sym.FullyConnected(sym.var("data"), num_hidden=1, no_bias=True, name="fc")
+        >>> mx.model.save_checkpoint("net", 3, net, {"fc_weight": nd.ones((1, 2))}, {})
+        >>> symbol, args, aux = mx.model.load_checkpoint("net", 3)
+        >>> symbol.eval(data=nd.array([[1, 2]]), **args)[0]
+        [[3.]]
+        <NDArray 1x1 float32 @cpu(0)>
+    """
     return load(f"{_text(prefix)}-symbol.json"), *load_params(prefix, epoch)

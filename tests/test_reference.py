@@ -40,7 +40,9 @@ def test_the_examples_run(tmp_path):
 def test_every_public_module_is_covered():
     for package, modules in MODULES.items():
         for place in [package, *(f"{package}.{module}" for module in modules)]:
-            missing = {n for n, value in reference.exported(place) if value not in reference.public()}
+            missing = {
+                n for n, value in reference.exported(place) if value not in reference.public()
+            }
             assert not missing, "Add the module to PAGES in docs/write_reference.py."
 
 

@@ -19,7 +19,17 @@ class _NameAndShape(NamedTuple):
 
 
 class DataDesc(_NameAndShape):
-    """One input of a network. It unpacks as (name, shape); N in the layout is the batch's axis."""
+    """Describes one input of a network. It unpacks as `(name, shape)`.
+
+    Args:
+        name: The input's name.
+        shape: The shape of a whole batch.
+        dtype: The element type, by default float32.
+        layout: A letter for each axis, where N marks that of the batch.
+
+    Example:
+        >>> name, shape = mx.io.DataDesc("data", (32, 10))
+    """
 
     dtype: Any
     layout: str
@@ -40,7 +50,18 @@ class DataDesc(_NameAndShape):
 
 @dataclass(eq=False)
 class DataBatch:
-    """Lists of arrays for one step. The last `pad` items only fill the batch up."""
+    """The arrays for one step.
+
+    Args:
+        data, label: A list with an array for each input, and one with an array for each label.
+        pad: How many of the last items only fill the batch up.
+        index: The number of each item.
+        provide_data, provide_label: A `DataDesc` for each array, if the iterator gives them.
+        bucket_key: Is only stored.
+
+    Example:
+        >>> batch = mx.io.DataBatch([nd.ones((32, 10))], [nd.zeros(32)])
+    """
 
     data: Sequence[NDArray]
     label: Sequence[NDArray] | None = None
@@ -59,9 +80,22 @@ class DataBatch:
 
 
 class DataIter:
-    """The base of iterators. Give a subclass provide_data, provide_label and reset().
+    """The base of iterators over batches.
 
-    For the batches, give it either next(), or iter_next() with getdata() and getlabel().
+    Give a subclass `provide_data` and `provide_label`, which are lists of `DataDesc`, and `reset`.
+    For the batches, give it either `next`, or `iter_next` with `getdata` and `getlabel`.
+
+    Args:
+        batch_size: The number of items in a batch.
+
+    Example:
+        >>> class Noise(mx.io.DataIter):
+        ...     provide_data, provide_label = [mx.io.DataDesc("data", (4, 3))], []
+        ...
+        ...     def next(self):
+        ...         return mx.io.DataBatch([nd.random.normal(shape=(4, 3))])
+        >>> next(Noise(batch_size=4)).data[0].shape
+        (4, 3)
     """
 
     provide_data: list[DataDesc]
@@ -94,15 +128,19 @@ class DataIter:
         raise NotImplementedError
 
     def getdata(self) -> Any:
+        """The data of the current batch."""
         raise NotImplementedError
 
     def getlabel(self) -> Any:
+        """The labels of the current batch."""
         return None
 
     def getpad(self) -> int | None:
+        """How many items of the current batch are padding."""
         return None
 
     def getindex(self) -> Any:
+        """The numbers of the items of the current batch."""
         return None
 
 

@@ -18,11 +18,20 @@ from opreg.device.randomness import generator
 
 
 class NDArrayIter(BatchIter):
-    """Batches from arrays in memory: one array, a list or a dict each for data and label.
+    """Batches from arrays in memory. Integers stay integers, and NumPy's float64 becomes float32.
 
-    Integers stay integers, and NumPy's float64 becomes float32. A last batch that is short is
-    filled from the start ("pad"), dropped ("discard") or begins the next epoch ("roll_over").
-    Shuffling follows `random.seed`.
+    Args:
+        data, label: Each is an array with a row for each item, or a list or a dict of such arrays.
+        batch_size: The number of items in a batch.
+        shuffle: Whether each epoch has a new order. That follows `mx.random.seed`.
+        last_batch_handle: A last batch that is short is filled from the start ("pad"), is dropped
+            ("discard"), or begins the next epoch ("roll_over").
+        data_name, label_name: The names of the network's inputs, unless dicts give them.
+
+    Example:
+        >>> batches = mx.io.NDArrayIter(np.arange(5), batch_size=3)
+        >>> [(batch.data[0].asnumpy().tolist(), batch.pad) for batch in batches]
+        [([0, 1, 2], 0), ([3, 4, 0], 1)]
     """
 
     def __init__(

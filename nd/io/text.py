@@ -104,13 +104,27 @@ class _TextIter(BatchIter):
 
 
 class CSVIter(_TextIter):
-    """Dense batches from a CSV file without a header, or from a folder of them.
+    """Dense batches from a CSV file without a header. Only one batch is in memory at a time.
 
-    Each line holds one item of data_shape, and label_csv has its label on the matching line.
-    Without that file, labels are 0. A short last batch is filled from the start; with round_batch,
-    the next epoch begins after those items. A bad line is an error that gives its number.
+    A short last batch is filled from the start. A bad line is an error that gives its number.
 
-        batches = CSVIter("x.csv", (3, 8, 8), label_csv="y.csv", batch_size=32)
+    Args:
+        data_csv: The path of a file with one item on each line, or of a folder of such files.
+        data_shape: The shape of one item.
+        label_csv: A file with each item's label on the matching line. Without it, labels are 0.
+        label_shape: The shape of one label.
+        batch_size: The number of items in a batch.
+        round_batch: Whether the next epoch begins after the items that have filled the last batch.
+        dtype: The type of the values, by default float32.
+        data_name, label_name: The names of the network's inputs.
+        **others: MXNet's other options, which have no effect.
+
+    Example:
+        >>> np.savetxt("x.csv", [[1, 2], [3, 4]], delimiter=",")
+        >>> next(mx.io.CSVIter("x.csv", (2,), batch_size=2)).data[0]
+        [[1. 2.]
+         [3. 4.]]
+        <NDArray 2x2 float32 @cpu(0)>
     """
 
     def __init__(
@@ -139,13 +153,28 @@ class CSVIter(_TextIter):
 
 
 class LibSVMIter(_TextIter):
-    """csr batches from lines of `label index:value ...`, in a file or a folder of them.
+    """csr batches from lines of the form `label index:value ...`, with indices from 0.
 
-    Indices count from 0, and lie below the one size in data_shape. With label_libsvm, the labels
-    are the features of that file, as a csr array of label_shape. Of num_parts readers, each takes
-    every num_parts-th item, from item part_index on. Epochs end as those of CSVIter do.
+    A short last batch is filled from the start. A bad line is an error that gives its number.
 
-        batches = LibSVMIter("clicks.libsvm", (1_000_000,), batch_size=256)
+    Args:
+        data_libsvm: The path of a file, or of a folder of files.
+        data_shape: The number of features, as a tuple of one size.
+        label_libsvm, label_shape: A file whose features are the labels, as a csr array, and their
+            number. By default a label is the first number on its line.
+        num_parts, part_index: Of `num_parts` readers, each takes one item in so many, from item
+            `part_index` on.
+        batch_size: The number of items in a batch.
+        round_batch: Whether the next epoch begins after the items that have filled the last batch.
+        dtype: The type of the values, by default float32.
+        data_name, label_name: The names of the network's inputs.
+        **others: MXNet's other options, which have no effect.
+
+    Example:
+        >>> with open("clicks.libsvm", "w") as file:
+        ...     print("1 0:0.5 3:2", file=file)
+        >>> next(mx.io.LibSVMIter("clicks.libsvm", (4,), batch_size=1)).data[0].asnumpy()
+        array([[0.5, 0. , 0. , 2. ]], dtype=float32)
     """
 
     _comments = True

@@ -11,10 +11,17 @@ Renaming = Sequence[Mapping[str, str]] | None
 
 
 class ResizeIter(BatchIter):
-    """Epochs of `size` batches, for which data_iter is cut short or starts again.
+    """Gives epochs of a fixed length, as ranks that train together need.
 
-    Ranks that train together need epochs of one length: `ResizeIter(batches, 1000)`.
-    With reset_internal=False, each epoch goes on where the last one ended.
+    Args:
+        data_iter: The iterator, which is cut short or starts again.
+        size: The number of batches in an epoch.
+        reset_internal: Whether each epoch starts the iterator again, rather than going on where the
+            last one ended.
+
+    Example:
+        >>> len(list(mx.io.ResizeIter(mx.io.NDArrayIter(np.arange(4), batch_size=2), 5)))
+        5
     """
 
     def __init__(self, data_iter: DataIter, size: int, reset_internal: bool = True) -> None:
@@ -50,10 +57,17 @@ class ResizeIter(BatchIter):
 
 
 class PrefetchingIter(BatchIter):
-    """Reads one batch ahead, in a thread for each of iters, and joins their batches.
+    """Reads one batch ahead in a thread, and can join the batches of several iterators.
 
-    rename_data and rename_label hold a dict of new names for each iterator:
-    `PrefetchingIter([a, b], rename_data=[{"data": "left"}, {"data": "right"}])`.
+    Args:
+        iters: An iterator, or a list of them.
+        rename_data, rename_label: For each iterator, a dict from old names to new ones.
+
+    Example:
+        >>> pair = [mx.io.NDArrayIter(np.eye(2)), mx.io.NDArrayIter(np.eye(2))]
+        >>> both = mx.io.PrefetchingIter(pair, rename_data=[{"data": "left"}, {"data": "right"}])
+        >>> [each.name for each in both.provide_data]
+        ['left', 'right']
     """
 
     def __init__(

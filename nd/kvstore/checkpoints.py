@@ -39,10 +39,18 @@ _SHARDS = re.compile(r"shards-[0-9a-f]{12}")
 
 
 def save_checkpoint(folder: PathLike, parts: Mapping[str, Part], metadata: Any = None) -> None:
-    """Saves sharded tables and DataParallel optimizers by name, with their weights and states.
+    """Saves sharded tables and data-parallel optimizers, with their weights and states.
 
-    Every rank calls it, with a folder that they all see. Rank 0's metadata, such as the step
-    number, is saved as JSON. If any rank fails or dies, the folder keeps its last checkpoint.
+    Every rank calls it. If any rank fails or dies, the folder keeps its last checkpoint.
+
+    Args:
+        folder: A folder that all ranks see.
+        parts: Each `ShardedTable` and `DataParallel` to save, by name.
+        metadata: Anything that JSON can hold, such as the step number. Rank 0's is saved.
+
+    Example:
+        >>> optimizer = mx.kv.DataParallel(nd.optim.Adam([nd.ones(2)]))
+        >>> mx.kv.save_checkpoint("run", {"dense": optimizer}, {"step": 40})
     """
     world = _world_of(parts)
     with world.agreed("save_checkpoint") as facts, naming(folder):
@@ -108,6 +116,17 @@ def load_checkpoint(folder: PathLike, parts: Mapping[str, Part]) -> Any:
 
     If anything does not fit on any rank, nothing changes on any. If reading then fails midway,
     every part refuses to step or save until a load succeeds.
+
+    Args:
+        folder: The folder that `save_checkpoint` has written.
+        parts: Each `ShardedTable` and `DataParallel` to restore, under the name that it was saved
+            by.
+
+    Example:
+        >>> parts = {"dense": mx.kv.DataParallel(nd.optim.Adam([nd.ones(2)]))}
+        >>> mx.kv.save_checkpoint("run", parts, {"step": 40})
+        >>> mx.kv.load_checkpoint("run", parts)
+        {'step': 40}
     """
     world = _world_of(parts)
     with world.agreed("load_checkpoint") as facts:

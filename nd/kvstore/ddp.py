@@ -45,8 +45,23 @@ def majority_vote_hook(
 ) -> torch.futures.Future[torch.Tensor]:
     """Gives each gradient the sign that most ranks have, for one bit a value in each direction.
 
-    >>> model.register_comm_hook(MajorityVoteState(), majority_vote_hook)
-    >>> optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    Register it with `DistributedDataParallel`, which then calls it. Plain SGD on such gradients
+    takes signSGD's step.
+
+    Args:
+        state: A `MajorityVoteState`.
+        bucket: Some of the model's gradients.
+
+    Example:
+        >>> from opreg.kv.ddp import MajorityVoteState, majority_vote_hook
+        >>> from torch import distributed
+        >>> distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+        >>> model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+        >>> model.register_comm_hook(MajorityVoteState(), majority_vote_hook)
+        >>> model(torch.tensor([[5.0, -0.1]])).sum().backward()
+        >>> model.module.weight.grad
+        tensor([[ 1., -1.]])
+        >>> distributed.destroy_process_group()
     """
     if not isinstance(state, MajorityVoteState):
         raise OpregTypeError(f"the state must be a MajorityVoteState, not {type(state).__name__}")

@@ -21,11 +21,24 @@ from opreg.storage import zeros
 
 
 class DataParallel:
-    """An nd.optim optimizer whose step first combines the gradients of all ranks, in place.
+    """Wraps an optimizer, so that its step first combines the gradients of all ranks, in place.
 
-    by="mean" averages them. by="vote" replaces them by the majority's signs; with Signum, each
-    rank keeps a momentum of its own and votes on that. Parameters start as rank 0's. Without a
-    kvstore it uses MPI only under mpiexec. Other attributes are those of the optimizer.
+    Parameters start as rank 0's. Other attributes are those of the optimizer.
+
+    Args:
+        optimizer: One of `nd.optim`.
+        kvstore: The store that joins the ranks. By default MPI is used only under a launcher.
+        by: "mean" averages the gradients, and "vote" replaces them by the majority's signs. In a
+            vote with Signum, each rank keeps a momentum of its own, and votes with that.
+
+    Example:
+        >>> weight = nd.zeros(2)
+        >>> optimizer = mx.kv.DataParallel(nd.optim.SGD([weight], lr=0.5), by="vote")
+        >>> weight.grad = nd.array([1000, -0.001])
+        >>> optimizer.step()
+        >>> weight
+        [-0.5  0.5]
+        <NDArray 2 float32 @cpu(0)>
     """
 
     def __init__(

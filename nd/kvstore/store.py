@@ -38,11 +38,27 @@ class Lender(NamedTuple):
 
 
 class KVStore:
-    """Arrays by key, an int or a name, that all ranks sum into and read from.
+    """Arrays by key, which all ranks sum into and read from. See docs/distributed.md.
 
-    A key, or a list of keys, goes with an array or a list of arrays for each. Every rank must make
-    the same calls to init, push, pushpull, broadcast, barrier and save_optimizer_states. A call
-    is complete when it returns, so MXNet's scheduling hint `priority` has nothing to order.
+    A key is an int or a name, and goes with an array or a list of arrays. A list of keys goes with
+    a list of those. Every rank must make the same calls to `init`, `push`, `pushpull`, `broadcast`,
+    `barrier` and `save_optimizer_states`. A call is complete when it returns, so MXNet's hint
+    `priority` has no effect.
+
+    Args:
+        name: The kind of store, as for `create`.
+
+    Attributes:
+        rank, num_workers: The number of this process, from 0, and how many there are.
+        type: The kind of store.
+
+    Example:
+        >>> store, total = mx.kv.KVStore("local"), nd.zeros(2)
+        >>> store.init("total", total)
+        >>> store.pushpull("total", [nd.ones(2), nd.array([2, 3])], out=total)
+        >>> total
+        [3. 4.]
+        <NDArray 2 float32 @cpu(0)>
     """
 
     def __init__(self, name: str = "local") -> None:
@@ -199,9 +215,17 @@ class KVStore:
 
 
 def create(name: str = "local") -> KVStore:
-    """A "local" store within this process, a "dist_sync" one on MPI, or by "auto" whichever fits.
+    """Makes a `KVStore`.
 
-    "auto" is "dist_sync" under a launcher. MXNet's "device" types are the same as the plain ones.
+    Args:
+        name: "local" for a store within this process, "dist_sync" for one across the ranks of an
+            MPI job, or "auto" for the second under a launcher and the first elsewhere. MXNet's
+            "device" and "dist_device_sync" are the same as the first two.
+
+    Example:
+        >>> store = mx.kv.create("local")
+        >>> store.rank, store.num_workers
+        (0, 1)
     """
     return KVStore(name)
 

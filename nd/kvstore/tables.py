@@ -26,24 +26,37 @@ from opreg.storage.indices import checked_keys
 
 
 class ShardedTable:
-    """Row r lives on rank r % num_workers, as row r // num_workers of `shard`.
+    """An embedding table whose rows, and their optimizer states, are spread over the ranks.
 
-    optimizer([shard]) makes the nd.optim optimizer. init(ids) gives the first values of the rows
-    in a NumPy array of ids. With a `seed` instead they are standard normal, and by default zero.
-    Every rank must make the same calls to lookup and update, each with ids of its own, which may
+    Row r lives on rank `r % num_workers`, as row `r // num_workers` of that rank's `shard`. Every
+    rank must make the same calls to `lookup` and `update`, each with ids of its own, which may
     repeat or be none.
 
-    The other options make `shard` an nd.Table, and mean what they do there. With None for the
-    number of rows it is keyed, by the ids themselves; each rank has an equal part of the
-    `capacity`. With a `path` each rank has a folder inside that one. With sparse=False, rows train
-    as under a dense gradient.
+    Args:
+        kvstore: The store that joins the ranks.
+        shape: The whole table's. With None for the number of rows, it is keyed by any int64.
+        optimizer: Makes an optimizer of `nd.optim` from a list of parameters, as its classes do.
+        init: Gives the first values of the rows in a NumPy array of ids. By default they are zero.
+        dtype, ctx: The element type and the device.
+        sparse: Whether a row moves only in the steps that list it. With False, rows train as under
+            a dense gradient.
+        path: A folder, in which each rank keeps its rows in files.
+        capacity: The most ids that a keyed table holds. Each rank has an equal part of them.
+        seed: In place of `init`, the seed of standard normal first values.
 
-        table = ShardedTable(kv, (None, 16), nd.optim.AdamW, seed=0, sparse=False)
-        rows = table.lookup(ids)
-        with nd.autograd.record():
-            loss = nd.square(rows).mean()
-        loss.backward()
-        table.update(ids, rows.grad)
+    Example:
+        >>> def descent(params):
+        ...     return nd.optim.SGD(params, lr=0.5)
+        >>> table = mx.kv.ShardedTable(mx.kv.create("auto"), (1000, 2), descent)
+        >>> ids = nd.array([7], dtype="int64")
+        >>> rows = table.lookup(ids)
+        >>> with mx.autograd.record():
+        ...     loss = rows.sum()
+        >>> loss.backward()
+        >>> table.update(ids, rows.grad)
+        >>> table.lookup(ids)
+        [[-0.5 -0.5]]
+        <NDArray 1x2 float32 @cpu(0)>
     """
 
     def __init__(

@@ -24,11 +24,27 @@ _classes: dict[str, "type[EvalMetric]"] = {}
 
 
 class EvalMetric:
-    """An average over batches. A subclass's update() adds to sum_metric and num_inst.
+    """The base of metrics, which average over batches.
 
-    output_names and label_names pick from a network's outputs and labels; by default, all count.
-    get_config() records the options. With has_global_stats=True, update() also adds to
-    global_sum_metric and global_num_inst, which outlast reset_local().
+    A subclass's `update` adds to `sum_metric` and `num_inst`.
+
+    Args:
+        name: The name that it reports its value under.
+        output_names, label_names: Which of a network's outputs and labels it reads. By default it
+            reads all.
+        **options: The subclass's arguments, which `get_config` records. With
+            `has_global_stats=True`, its `update` also adds to `global_sum_metric` and
+            `global_num_inst`, which outlast `reset_local`.
+
+    Example:
+        >>> class Bias(mx.metric.EvalMetric):
+        ...     def update(self, labels, preds):
+        ...         self.sum_metric += float((preds[0] - labels[0]).sum())
+        ...         self.num_inst += len(labels[0])
+        >>> metric = Bias("bias")
+        >>> metric.update([nd.array([1, 2])], [nd.array([2, 4])])
+        >>> metric.get()
+        ('bias', 1.5)
     """
 
     def __init__(
@@ -48,6 +64,7 @@ class EvalMetric:
         return {**self._options, "metric": type(self).__name__, "name": self.name, **picks}
 
     def reset(self) -> None:
+        """Forgets all batches."""
         self.global_sum_metric: Any = 0.0
         self.global_num_inst = 0
         EvalMetric.reset_local(self)
@@ -80,9 +97,11 @@ class EvalMetric:
         return self.name, self._value(self.global_sum_metric, self.global_num_inst)
 
     def get_name_value(self) -> list[tuple[str, float]]:
+        """What `get` gives, as a list of pairs of a name and a value."""
         return _listed(*self.get())
 
     def get_global_name_value(self) -> list[tuple[str, float]]:
+        """What `get_global` gives, as a list of pairs of a name and a value."""
         return _listed(*self.get_global())
 
 
@@ -106,7 +125,18 @@ class Tally(EvalMetric):
 
 
 def register(klass: _Class, name: str | None = None) -> _Class:
-    """Lets create() find a subclass of EvalMetric by a name, by default its own."""
+    """A class decorator that lets `create` find a metric by name.
+
+    Args:
+        klass: A subclass of `EvalMetric`.
+        name: The name, by default that of the class.
+
+    Example:
+        >>> @mx.metric.register
+        ... class Error(mx.metric.MAE):
+        ...     pass
+        >>> metric = mx.metric.create("error")
+    """
     if not (isinstance(klass, type) and issubclass(klass, EvalMetric)):
         raise OpregTypeError(f"register takes a subclass of EvalMetric, not {klass!r:.80}")
     _classes[(name or klass.__name__).lower()] = klass
@@ -114,7 +144,17 @@ def register(klass: _Class, name: str | None = None) -> _Class:
 
 
 def alias(*names: str) -> Callable[[_Class], _Class]:
-    """A class decorator that registers a metric under further names: `@alias("log_loss")`."""
+    """Makes a class decorator that registers a metric under its own name and further ones.
+
+    Args:
+        *names: The further names.
+
+    Example:
+        >>> @mx.metric.alias("log_loss")
+        ... class LogLoss(mx.metric.CrossEntropy):
+        ...     pass
+        >>> metric = mx.metric.create("log_loss")
+    """
 
     def decorate(klass: _Class) -> _Class:
         for name in (klass.__name__, *names):
@@ -125,9 +165,16 @@ def alias(*names: str) -> Callable[[_Class], _Class]:
 
 
 def create(metric: Any, *args: Any, **options: Any) -> EvalMetric:
-    """A metric from its name, its get_config() or the JSON of that, a function, or a list of these.
+    """Makes a metric.
 
-    Further arguments go to the class: `create("top_k_accuracy", top_k=5)`.
+    Args:
+        metric: Its name, what its `get_config` has given or the JSON of that, or a function for
+            `CustomMetric`. A list of these gives a `CompositeEvalMetric`.
+        *args, **options: The class's arguments.
+
+    Example:
+        >>> mx.metric.create("top_k_accuracy", top_k=5).name
+        'top_k_accuracy_5'
     """
     if isinstance(metric, EvalMetric) and not (args or options):
         return metric
@@ -153,7 +200,18 @@ def create(metric: Any, *args: Any, **options: Any) -> EvalMetric:
 
 @alias("composite")
 class CompositeEvalMetric(EvalMetric):
-    """Several metrics at once. get() gives a list of names and a list of values."""
+    """Several metrics at once. get() gives a list of names and a list of values.
+
+    Args:
+        metrics: The metrics, or anything that `create` takes for each.
+        name, output_names, label_names: As for `EvalMetric`.
+
+    Example:
+        >>> metric = mx.metric.CompositeEvalMetric(["mae", "mse"])
+        >>> metric.update([nd.array([1, 2])], [nd.array([1, 5])])
+        >>> metric.get()
+        (['mae', 'mse'], [1.5, 4.5])
+    """
 
     def __init__(
         self,
@@ -166,9 +224,11 @@ class CompositeEvalMetric(EvalMetric):
         super().__init__(name, output_names, label_names)
 
     def add(self, metric: Any) -> None:
+        """Adds a metric, or anything that `create` takes."""
         self.metrics.append(create(metric))
 
     def get_metric(self, index: int) -> EvalMetric:
+        """The metric at a position."""
         return self.metrics[index]
 
     def get_config(self) -> dict[str, Any]:
@@ -199,9 +259,19 @@ class CompositeEvalMetric(EvalMetric):
 
 @register
 class CustomMetric(Tally):
-    """The mean over batches of feval(label, pred), which gets NumPy arrays.
+    """A metric that averages a function of yours over the batches.
 
-    feval may instead return (sum, count). allow_extra_outputs ignores outputs without a label.
+    Args:
+        feval: Takes a batch's labels and predictions as NumPy arrays. It gives a number, or a pair
+            of a sum and a count.
+        allow_extra_outputs: Whether to ignore outputs that have no label.
+        name, output_names, label_names: As for `EvalMetric`.
+
+    Example:
+        >>> metric = mx.metric.CustomMetric(lambda y, pred: float(abs(y - pred).max()), "worst")
+        >>> metric.update([nd.array([1, 2])], [nd.array([1, 5])])
+        >>> metric.get()
+        ('worst', 3.0)
     """
 
     def __init__(
@@ -232,14 +302,36 @@ def np(
     name: str | None = None,
     allow_extra_outputs: bool = False,
 ) -> CustomMetric:
-    """A metric from a function on NumPy arrays: `np(lambda y, pred: abs(y - pred).max())`."""
+    """A `CustomMetric`, from a function on NumPy arrays.
+
+    Args:
+        numpy_feval: The function, of a batch's labels and predictions.
+        name, allow_extra_outputs: As for `CustomMetric`.
+
+    Example:
+        >>> metric = mx.metric.np(lambda y, pred: float(abs(y - pred).max()), "worst")
+        >>> metric.update([nd.array([1, 2])], [nd.array([1, 5])])
+        >>> metric.get()
+        ('worst', 3.0)
+    """
     return CustomMetric(numpy_feval, name, allow_extra_outputs)
 
 
 def check_label_shapes(
     labels: Any, preds: Any, wrap: bool = False, shape: bool = False
 ) -> tuple[Any, Any]:
-    """Returns both if their lengths, or if asked their shapes, agree. wrap makes lists of them."""
+    """Returns the labels and the predictions if their lengths agree, and otherwise raises.
+
+    Args:
+        labels, preds: Two arrays, or two lists of them.
+        wrap: Whether to return a lone array in a list.
+        shape: Whether two arrays must have the same shape too.
+
+    Example:
+        >>> labels, preds = mx.metric.check_label_shapes(nd.ones(2), nd.ones(2), wrap=True)
+        >>> len(labels)
+        1
+    """
     if shape and labels.shape != preds.shape:
         raise OpregValueError(f"the labels have shape {labels.shape}, the outputs {preds.shape}")
     if len(labels) != len(preds):

@@ -31,7 +31,18 @@ def _scores_of(label: Values, pred: Values, axis: int = -1) -> Values:
 
 @alias("acc")
 class Accuracy(Tally):
-    """The share of right classes. A prediction is a class, or scores along `axis`."""
+    """The share of items whose class is predicted. A prediction is a class, or a score for each.
+
+    Args:
+        axis: The axis of the scores.
+        name, output_names, label_names: As for `EvalMetric`.
+
+    Example:
+        >>> metric = mx.metric.Accuracy()
+        >>> metric.update([nd.array([1, 1])], [nd.array([[0.3, 0.7], [0.6, 0.4]])])
+        >>> metric.get()
+        ('accuracy', 0.5)
+    """
 
     def __init__(
         self,
@@ -49,7 +60,18 @@ class Accuracy(Tally):
 
 @alias("top_k_accuracy", "top_k_acc")
 class TopKAccuracy(Tally):
-    """The share of items whose class has one of their top_k scores. Ties go to the first."""
+    """The share of items whose class has one of their highest scores. Ties go to the first.
+
+    Args:
+        top_k: How many of the highest scores count.
+        name, output_names, label_names: As for `EvalMetric`.
+
+    Example:
+        >>> metric = mx.metric.TopKAccuracy(2)
+        >>> metric.update([nd.array([1])], [nd.array([[0.5, 0.3, 0.2]])])
+        >>> metric.get()
+        ('top_k_accuracy_2', 1.0)
+    """
 
     def __init__(
         self,
@@ -71,7 +93,18 @@ class TopKAccuracy(Tally):
 
 @alias("ce")
 class CrossEntropy(Tally):
-    """The mean of -log(p + eps), where p is the probability given to an item's class."""
+    """The mean of `-log(p + eps)`, where p is the probability given to an item's class.
+
+    Args:
+        eps: Keeps the logarithm finite.
+        name, output_names, label_names: As for `EvalMetric`.
+
+    Example:
+        >>> metric = mx.metric.CrossEntropy()
+        >>> metric.update([nd.array([1])], [nd.array([[0.5, 0.5]])])
+        >>> round(metric.get()[1], 3)
+        0.693
+    """
 
     def __init__(
         self,
@@ -89,7 +122,18 @@ class CrossEntropy(Tally):
 
 @alias("nll_loss")
 class NegativeLogLikelihood(CrossEntropy):
-    """CrossEntropy under another name."""
+    """CrossEntropy under another name.
+
+    Args:
+        eps: Keeps the logarithm finite.
+        name, output_names, label_names: As for `EvalMetric`.
+
+    Example:
+        >>> metric = mx.metric.NegativeLogLikelihood()
+        >>> metric.update([nd.array([1])], [nd.array([[0.5, 0.5]])])
+        >>> round(metric.get()[1], 3)
+        0.693
+    """
 
     def __init__(
         self,
@@ -103,7 +147,19 @@ class NegativeLogLikelihood(CrossEntropy):
 
 @register
 class Perplexity(Tally):
-    """exp of the cross-entropy, for probabilities along `axis`. ignore_label may be None."""
+    """The exponential of the cross-entropy.
+
+    Args:
+        ignore_label: A label whose items do not count, such as that of padding, or None.
+        axis: The axis of the probabilities.
+        name, output_names, label_names: As for `EvalMetric`.
+
+    Example:
+        >>> metric = mx.metric.Perplexity(None)
+        >>> metric.update([nd.array([1])], [nd.array([[0.75, 0.25]])])
+        >>> round(metric.get()[1], 3)
+        4.0
+    """
 
     def __init__(
         self,
@@ -169,9 +225,18 @@ class _OfConfusion(Tally):
 
 @register
 class F1(_OfConfusion):
-    """The harmonic mean of precision and recall for class 1.
+    """The harmonic mean of precision and recall, for class 1 of two.
 
-    average="macro" gives the mean over batches, and "micro" the score of all items together.
+    Args:
+        name, output_names, label_names: As for `EvalMetric`.
+        average: "macro" for the mean of each batch's score, or "micro" for the score of all items
+            together.
+
+    Example:
+        >>> metric = mx.metric.F1()
+        >>> metric.update([nd.array([1, 1, 0, 0])], [nd.array([1, 0, 1, 0])])
+        >>> metric.get()
+        ('f1', 0.5)
     """
 
     def __init__(
@@ -191,7 +256,19 @@ class F1(_OfConfusion):
 
 @register
 class MCC(_OfConfusion):
-    """Matthews's correlation for two classes, or 0 where it is undefined. average is as in F1."""
+    """Matthews's correlation for two classes, or 0 where it is undefined.
+
+    Args:
+        name, output_names, label_names: As for `EvalMetric`.
+        average: "macro" for the mean of each batch's score, or "micro" for the score of all items
+            together.
+
+    Example:
+        >>> metric = mx.metric.MCC()
+        >>> metric.update([nd.array([1, 1, 0])], [nd.array([0, 0, 1])])
+        >>> metric.get()
+        ('mcc', -1.0)
+    """
 
     def __init__(
         self,
@@ -209,7 +286,17 @@ class MCC(_OfConfusion):
 
 @register
 class PCC(_OfConfusion):
-    """Matthews's correlation for any number of classes, over all items."""
+    """Matthews's correlation for any number of classes, over all items.
+
+    Args:
+        name, output_names, label_names: As for `EvalMetric`.
+
+    Example:
+        >>> metric = mx.metric.PCC()
+        >>> metric.update([nd.array([0, 1, 2])], [nd.array([0, 1, 2])])
+        >>> metric.get()
+        ('pcc', 1.0)
+    """
 
     _binary = False
 

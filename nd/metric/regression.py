@@ -16,7 +16,17 @@ def _errors(label: Values, pred: Values) -> Values:
 
 @register
 class MAE(Tally):
-    """The mean of the absolute errors."""
+    """The mean of the absolute errors.
+
+    Args:
+        name, output_names, label_names: As for `EvalMetric`.
+
+    Example:
+        >>> metric = mx.metric.MAE()
+        >>> metric.update([nd.array([1, 2])], [nd.array([1, 5])])
+        >>> metric.get()
+        ('mae', 1.5)
+    """
 
     def __init__(
         self, name: str = "mae", output_names: Names = None, label_names: Names = None
@@ -29,7 +39,17 @@ class MAE(Tally):
 
 @register
 class MSE(Tally):
-    """The mean of the squared errors."""
+    """The mean of the squared errors.
+
+    Args:
+        name, output_names, label_names: As for `EvalMetric`.
+
+    Example:
+        >>> metric = mx.metric.MSE()
+        >>> metric.update([nd.array([1, 2])], [nd.array([1, 5])])
+        >>> metric.get()
+        ('mse', 4.5)
+    """
 
     def __init__(
         self, name: str = "mse", output_names: Names = None, label_names: Names = None
@@ -42,7 +62,17 @@ class MSE(Tally):
 
 @register
 class RMSE(Tally):
-    """As in MXNet, the mean over batches of each batch's root mean squared error."""
+    """As in MXNet, the mean over batches of each batch's root mean squared error.
+
+    Args:
+        name, output_names, label_names: As for `EvalMetric`.
+
+    Example:
+        >>> metric = mx.metric.RMSE()
+        >>> metric.update([nd.array([1, 2])], [nd.array([4, 5])])
+        >>> metric.get()
+        ('rmse', 3.0)
+    """
 
     def __init__(
         self, name: str = "rmse", output_names: Names = None, label_names: Names = None
@@ -55,7 +85,19 @@ class RMSE(Tally):
 
 @alias("pearsonr")
 class PearsonCorrelation(Tally):
-    """Pearson's correlation: its mean over batches ("macro"), or that of all items ("micro")."""
+    """Pearson's correlation between the labels and the predictions.
+
+    Args:
+        name, output_names, label_names: As for `EvalMetric`.
+        average: "macro" for the mean of each batch's score, or "micro" for the score of all items
+            together.
+
+    Example:
+        >>> metric = mx.metric.PearsonCorrelation()
+        >>> metric.update([nd.array([1, 2, 3])], [nd.array([1, 3, 2])])
+        >>> metric.get()
+        ('pearsonr', 0.5)
+    """
 
     def __init__(
         self,
@@ -87,7 +129,17 @@ def _correlation(moments: Values) -> float:
 
 @register
 class Loss(Tally):
-    """The mean of the outputs, for a network that computes its own loss. Labels are not read."""
+    """The mean of the outputs, for a network that computes its own loss. Labels are not read.
+
+    Args:
+        name, output_names, label_names: As for `EvalMetric`.
+
+    Example:
+        >>> metric = mx.metric.Loss()
+        >>> metric.update(None, [nd.array([1, 2])])
+        >>> metric.get()
+        ('loss', 1.5)
+    """
 
     def __init__(
         self, name: str = "loss", output_names: Names = None, label_names: Names = None

@@ -26,10 +26,37 @@ class _ScheduledError(OpregRuntimeError, UserWarning):
 
 
 class Optimizer:
-    """Updates weights one at a time, each known by an index: an int or a name.
+    """The base of MXNet's optimizers, which update weights that are known by a number or a name.
 
-    A subclass defines create_state and update. As in MXNet, its update calls _update_count and
-    then reads _get_lr, _get_wd and _index_update_count.
+    A subclass defines `create_state` and `update`. As in MXNet, its `update` calls
+    `_update_count(index)`, and then reads `_get_lr(index)` and `_get_wd(index)`. See
+    docs/mxnet-optimizers.md.
+
+    Args:
+        rescale_grad: Multiplies the gradient before all else.
+        param_idx2name: A name for each index. With it, only names that end in `_weight` or `_gamma`
+            decay.
+        wd: The weight decay.
+        clip_gradient: Limits each element of the gradient to this size. None or 0 means no limit.
+        learning_rate: The rate, by default 0.01. It replaces a scheduler's `base_lr` with a
+            warning, so give both the same.
+        lr_scheduler: A function from the number of updates to the rate, such as one of
+            `mx.lr_scheduler`.
+        sym: A symbol whose variables' `lr_mult` and `wd_mult` apply.
+        begin_num_update: The count of updates to start from.
+        multi_precision: Whether a 16-bit weight is updated through a float32 master copy.
+        param_dict: For some indices, an object whose `lr_mult` and `wd_mult` apply.
+
+    Example:
+        >>> class Descent(mx.optimizer.Optimizer):
+        ...     def update(self, index, weight, grad, state):
+        ...         self._update_count(index)
+        ...         weight -= self._get_lr(index) * grad
+        >>> weight = nd.ones(2)
+        >>> mx.optimizer.get_updater(Descent(learning_rate=0.5))(0, nd.array([1, 2]), weight)
+        >>> weight
+        [0.5 0. ]
+        <NDArray 2 float32 @cpu(0)>
     """
 
     opt_registry: ClassVar[dict[str, type["Optimizer"]]] = {}
@@ -79,7 +106,17 @@ class Optimizer:
 
     @staticmethod
     def register(klass: C) -> C:
-        """A class decorator: makes create() know the class by its name, in any case."""
+        """A class decorator that lets `create` find an optimizer by its name, in any case.
+
+        Args:
+            klass: A subclass of `Optimizer`.
+
+        Example:
+            >>> @mx.optimizer.register
+            ... class Plain(mx.optimizer.SGD):
+            ...     pass
+            >>> optimizer = mx.optimizer.create("plain")
+        """
         if not (isinstance(klass, type) and issubclass(klass, Optimizer)):
             raise OpregAssertionError(f"register takes a subclass of Optimizer, not {klass!r}")
         name = klass.__name__.lower()
@@ -90,7 +127,16 @@ class Optimizer:
 
     @staticmethod
     def create_optimizer(name: str, **options: Any) -> "Optimizer":
-        """The registered optimizer of that name, made with the options."""
+        """Makes an optimizer from its name.
+
+        Args:
+            name: The name of its class, in any case.
+            **options: The class's arguments.
+
+        Example:
+            >>> mx.optimizer.create("adam", learning_rate=0.1).learning_rate
+            0.1
+        """
         known = Optimizer.opt_registry
         if not isinstance(name, str) or name.lower() not in known:
             raise OpregValueError(f"there is no optimizer {name!r}{did_you_mean(name, known)}")

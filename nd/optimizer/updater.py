@@ -14,7 +14,21 @@ _ABSENT = object()
 
 
 class Updater:
-    """Call it as updater(index, grad, weight), or with a list of each."""
+    """Applies an optimizer, and keeps the state of each weight by its index.
+
+    Call it as `updater(index, grad, weight)`, or with a list of each.
+
+    Args:
+        optimizer: One of `mx.optimizer`.
+
+    Example:
+        >>> updater = mx.optimizer.Updater(mx.optimizer.Adam())
+        >>> updater(0, nd.ones(2), nd.zeros(2))
+        >>> resumed = mx.optimizer.Updater(mx.optimizer.Adam())
+        >>> resumed.set_states(updater.get_states())
+        >>> resumed.optimizer.num_update
+        1
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
@@ -90,5 +104,16 @@ def _check_pair(index: Any, grad: Any, weight: Any) -> None:
 
 
 def get_updater(optimizer: Optimizer) -> Updater:
-    """An Updater for the optimizer."""
+    """Makes an `Updater`.
+
+    Args:
+        optimizer: One of `mx.optimizer`.
+
+    Example:
+        >>> weight = nd.ones(2)
+        >>> mx.optimizer.get_updater(mx.optimizer.SGD(learning_rate=0.5))(0, nd.ones(2), weight)
+        >>> weight
+        [0.5 0.5]
+        <NDArray 2 float32 @cpu(0)>
+    """
     return Updater(optimizer)

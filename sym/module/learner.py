@@ -59,18 +59,22 @@ class Learner(Network):
         model.write_params(fname, *self.get_params())
 
     def load_params(self, fname: PathLike) -> None:
+        """Sets the parameters from a file that `save_params` has written."""
         self.set_params(*model.read_params(fname))
 
     def save_optimizer_states(self, fname: PathLike) -> None:
+        """Writes the optimizer's states and step counts to a file."""
         states = self._optimizing().get_states()
         with replacing(fname) as file:
             file.write(states)
 
     def load_optimizer_states(self, fname: PathLike) -> None:
+        """Reads what `save_optimizer_states` has written. MXNet's pickles are refused."""
         _restore(self._optimizing(), fname)
 
     @property
     def optimizer_initialized(self) -> bool:
+        """Whether the Module has an optimizer."""
         return self._updater is not None
 
     def _optimizing(self) -> Updater:
@@ -85,9 +89,15 @@ class Learner(Network):
         optimizer_params: Any = DEFAULT_OPTIONS,
         force_init: bool = False,
     ) -> None:
-        """As in MXNet, an optimizer given by name has rescale_grad = 1 / batch size by default.
+        """Makes the optimizer.
 
-        With kvstore="dist_sync", all ranks start from rank 0's parameters, and their batches join.
+        Args:
+            kvstore: A `KVStore` or its kind. With "dist_sync", all ranks start from rank 0's
+                parameters, and their batches join.
+            optimizer: One of `mx.optimizer`, or its name.
+            optimizer_params: The arguments of an optimizer that is given by name. As in MXNet,
+                `rescale_grad` is by default 1 over the batch size.
+            force_init: Whether to replace an optimizer that is there already.
         """
         self._ready()
         store = kvstore if isinstance(kvstore, KVStore) else KVStore(kvstore or "local")

@@ -89,6 +89,7 @@ class Network:
 
     @property
     def output_shapes(self) -> list[tuple[str, Shape]]:
+        """The name and the shape of each output."""
         shapes = (output.shape for output in self._outputs(True))
         return list(zip(self.output_names, shapes, strict=True))
 
@@ -272,6 +273,7 @@ class Network:
             replicas.backward(out_grads, self._output_axes)
 
     def forward_backward(self, data_batch: DataBatch) -> None:
+        """Runs a batch in train mode, and computes its gradients."""
         self.forward(data_batch, is_train=True)
         self.backward()
 

@@ -21,12 +21,27 @@ from sym.module.replicas import joined
 
 
 class Module(Learner):
-    """Runs and trains a symbol. Use fit(), or its steps in this order:
+    """Runs and trains a symbol.
 
-    bind, init_params or set_params, init_optimizer; then prepare, forward, backward, update.
+    Use `fit`, or take its steps yourself: first `bind`, `init_params` or `set_params`, and
+    `init_optimizer`; then, for each batch, `prepare`, `forward`, `backward` and `update`.
 
-    A list as `context` splits each batch among devices, in the proportions of work_load_list.
-    The arguments in state_names are neither fed nor learnt: see set_states().
+    Args:
+        symbol: The network.
+        data_names, label_names: The arguments that batches feed. The others are parameters.
+        logger: Where `fit` reports its metrics.
+        context: A device, or a list of devices among which each batch is split.
+        work_load_list: The proportions of that split, by default equal.
+        fixed_param_names: The parameters that are not trained.
+        state_names: Arguments that are neither fed nor learnt, but set by `set_states`.
+
+    Example:
+        >>> net = sym.SoftmaxOutput(sym.FullyConnected(sym.var("data"), num_hidden=2), name="softmax")
+        >>> batches = mx.io.NDArrayIter(np.eye(2), np.array([0, 1]), batch_size=2)
+        >>> module = mx.mod.Module(net)
+        >>> module.fit(batches, optimizer_params={"learning_rate": 1}, num_epoch=5)
+        >>> module.score(batches, "acc")
+        [('accuracy', 1.0)]
     """
 
     def update_metric(self, eval_metric: Any, labels: Sequence[Any], pad: int | None = 0) -> None:
@@ -140,9 +155,24 @@ class Module(Learner):
         progress: bool | None = None,
         sparse_row_id_fn: RowIds = None,
     ) -> None:
-        """Trains from begin_epoch up to num_epoch, after whichever steps are not done yet.
+        """Trains the network, after binding and initializing it if that is not done yet.
 
-        Each epoch has a progress bar: on a terminal only, unless progress says otherwise.
+        Args:
+            train_data, eval_data: Iterators over the batches to train on, and to score after each
+                epoch.
+            eval_metric, validation_metric: The metric of each, or anything that `mx.metric.create`
+                takes. The second is by default the first.
+            epoch_end_callback: Gets the epoch, the symbol, the parameters and the auxiliary states.
+            batch_end_callback, eval_batch_end_callback, eval_end_callback: Each gets a
+                `BatchEndParam`: after a training batch, after a validation batch, and after the
+                last of those. Every callback may also be a list.
+            kvstore, optimizer, optimizer_params: As for `init_optimizer`.
+            initializer, arg_params, aux_params, allow_missing: As for `init_params`.
+            force_rebind, force_init: Whether to bind again, and to start the parameters and the
+                optimizer again.
+            begin_epoch, num_epoch: The first epoch, and the one before which to stop.
+            progress: Whether each epoch has a progress bar. By default it has one on a terminal.
+            sparse_row_id_fn: As for `prepare`.
         """
         first = parsed("begin_epoch", Int(0), begin_epoch)
         epochs = range(first, parsed("num_epoch", Int(0), num_epoch))

@@ -74,7 +74,18 @@ def _check_gradients(
 def simple_forward(
     sym: Symbol, ctx: Context | None = None, is_train: bool = False, **inputs: Any
 ) -> Any:
-    """The output as a NumPy array, or a list of them: `simple_forward(x * 2, x=np.ones(3))`."""
+    """Runs a symbol, and gives its output as a NumPy array, or a list of them.
+
+    Args:
+        sym: The symbol.
+        ctx: The device, by default the current one.
+        is_train: Whether ops such as Dropout act as in training.
+        **inputs: The value of each argument, by name.
+
+    Example:
+        >>> mx.test_utils.simple_forward(sym.var("x") * 2, x=np.ones(3))
+        array([2., 2., 2.], dtype=float32)
+    """
     executor = sym.bind(ctx, {name: nd.array(value, ctx) for name, value in inputs.items()})
     outputs = [output.asnumpy() for output in executor.forward(is_train)]
     return outputs[0] if len(outputs) == 1 else outputs
@@ -91,7 +102,22 @@ def check_symbolic_forward(
     equal_nan: bool = False,
     dtype: Any = np.float32,
 ) -> list[NDArray]:
-    """Asserts that the outputs are those expected, and returns them."""
+    """Asserts that the outputs are those expected, and returns them.
+
+    Args:
+        sym: The symbol.
+        location: The value of each argument, in a dict by name or a list in order.
+        expected: The outputs, in the same way.
+        rtol, atol: As for `assert_almost_equal`.
+        aux_states: The value of each auxiliary state, in the same way.
+        ctx: The device, by default the current one.
+        equal_nan: Whether NaN equals NaN.
+        dtype: The type that NumPy arrays become. With "asnumpy" they keep their own.
+
+    Example:
+        >>> doubled = sym.var("x") * 2
+        >>> outputs = mx.test_utils.check_symbolic_forward(doubled, [np.ones(2)], [np.full(2, 2)])
+    """
     outputs = _bound(sym, location, aux_states, ctx, dtype, {}, {}).forward()
     names = sym.list_outputs()
     wanted = [expected[name] for name in names] if isinstance(expected, Mapping) else expected
@@ -114,7 +140,25 @@ def check_symbolic_backward(
     equal_nan: bool = False,
     dtype: Any = np.float32,
 ) -> dict[str, NDArray]:
-    """Asserts that the arguments' gradients are those expected, and returns them by name."""
+    """Asserts that the arguments' gradients are those expected, and returns them by name.
+
+    Args:
+        sym: The symbol.
+        location: The value of each argument, in a dict by name or a list in order.
+        out_grads: The gradient of each output.
+        expected: The gradient of each argument, by name or in order.
+        rtol, atol: As for `assert_almost_equal`.
+        aux_states: The value of each auxiliary state, in the same way.
+        grad_req: "write", "add" or "null", for all arguments or for each.
+        ctx: The device, by default the current one.
+        grad_stypes: The storage types of the gradients, for all or for each.
+        equal_nan: Whether NaN equals NaN.
+        dtype: The type that NumPy arrays become. With "asnumpy" they keep their own.
+
+    Example:
+        >>> x, square = np.array([1.0, 3.0]), sym.square(sym.var("x"))
+        >>> grads = mx.test_utils.check_symbolic_backward(square, [x], [nd.ones(2)], [2 * x])
+    """
     names = sym.list_arguments()
     wanted, asked = _by_name(expected, names), _by_name(grad_req, names)
     requests = {name: asked.get(name, "null") for name in wanted}
@@ -137,7 +181,24 @@ def check_numeric_gradient(
     grad_stype_dict: Mapping[str, str] | None = None,
     dtype: Any = np.float32,
 ) -> None:
-    """Asserts that the gradients of grad_nodes, by default all, agree with finite differences."""
+    """Asserts that a symbol's gradients agree with finite differences.
+
+    Args:
+        sym: The symbol.
+        location: The value of each argument, in a dict by name or a list in order.
+        aux_states: The value of each auxiliary state, in the same way.
+        numeric_eps: The step of the differences. The default suits the dtype.
+        rtol, atol: As for `assert_almost_equal`.
+        grad_nodes: The names of the arguments to check, by default all, or a dict of each one's
+            `grad_req`.
+        use_forward_train: Whether the differences are taken in train mode.
+        ctx: The device, by default the current one.
+        grad_stype_dict: The storage types of the gradients, by name.
+        dtype: The type that NumPy arrays become. With "asnumpy" they keep their own.
+
+    Example:
+        >>> mx.test_utils.check_numeric_gradient(sym.tanh(sym.var("x")), [np.array([0.1, 0.5])])
+    """
     names = sym.list_arguments() if grad_nodes is None else list(grad_nodes)
     requests = _by_name(grad_nodes if isinstance(grad_nodes, Mapping) else "write", names)
     executor = _bound(sym, location, aux_states, ctx, dtype, requests, grad_stype_dict or {})
