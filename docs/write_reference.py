@@ -8,6 +8,7 @@ import textwrap
 import typing
 from pathlib import Path
 
+from opreg.core import annotations
 from opreg.core.errors import OWN_PACKAGES
 
 FOLDER = Path(__file__).parent / "reference"
@@ -50,6 +51,8 @@ from opreg import nd, sym
 |---|---|"""
 
 _HEADING = re.compile(r"(?m)^(Args|Attributes|Returns|Raises|Example):\n")
+_COLUMNS = {"Args": "Argument", "Attributes": "Attribute"}
+_PROPERTIES = (property, functools.cached_property)
 
 
 def module_named(place):
@@ -96,12 +99,12 @@ def entries(text):
 
 
 def parameters(value):
-    """Those that a caller gives, without annotations."""
+    """Those of a function or a constructor, without their annotations."""
     try:
         found = inspect.signature(value).parameters.values()
     except ValueError:  # A class with a built-in constructor.
         return []
-    return [each.replace(annotation=each.empty) for each in found if each.name != "self"]
+    return [each.replace(annotation=each.empty) for each in found]
 
 
 def members(cls):
@@ -121,9 +124,6 @@ def members(cls):
     }
 
 
-_PROPERTIES = (property, functools.cached_property)
-
-
 class _Default(str):
     """A default as a signature shows it. Most objects would show an address."""
 
@@ -134,11 +134,10 @@ class _Default(str):
         return super().__new__(cls, repr(value) if plain else getattr(value, "__name__", "..."))
 
 
-def _call(name, value):
+def _call(name, value, skipped=0):
     shown = [
         each if each.default is each.empty else each.replace(default=_Default(each.default))
-        for each in parameters(value)
-        if each.name != "cls"
+        for each in parameters(value)[skipped:]
     ]
     return f"{name}{inspect.Signature(shown)}"
 
@@ -162,7 +161,7 @@ def _docstring(value):
         text = re.sub(r"\bdocs/([\w-]+\.md(#[\w-]+)?)", r"[docs/\1](../\1)", text)
         if heading == "Example":
             yield f"```pycon\n{text}\n```"
-        elif heading in ("Args", "Attributes"):
+        elif heading in _COLUMNS:
             rows = (
                 f"| {_code(names)} | {words.replace('|', '&#124;')} |"
                 for names, words in entries(text)
@@ -170,9 +169,6 @@ def _docstring(value):
             yield "\n".join([f"| {_COLUMNS[heading]} | Meaning |", "|---|---|", *rows])
         elif text:
             yield f"{heading}: {text}" if heading else text
-
-
-_COLUMNS = {"Args": "Argument", "Attributes": "Attribute"}
 
 
 def _families(named):
@@ -197,33 +193,40 @@ def _entry(name, value, others):
     bases = [base for base in getattr(value, "__mro__", ())[1:] if base in public()]
     notes = [f"It extends {_link(base)}." for base in bases[:1]]
     notes += [f"It is also offered as {_code(others)}."] if others else []
-    yield from [" ".join(notes)] if notes else []
-    yield from _docstring(value)
-    own = members(value) if inspect.isclass(value) else {}
+    prose, *rest = list(_docstring(value)) or [""]
+    yield from filter(None, [prose, " ".join(notes), *rest])
+    if inspect.isclass(value):
+        yield from _methods(value)
+
+
+def _methods(cls):
+    own = members(cls)
     for names in _families(own):
         member = own[names[0]]
         if len(names) > 2:
             yield f"**{_code(sorted(names))}**"
             yield f"These are alike. For instance, `{names[0]}`: {_summary(member)}"
-        else:
-            calls = (
-                each if isinstance(member, _PROPERTIES) else _call(each, member) for each in names
-            )
-            yield f"**{_code(f'{value.__name__}.{call}' for call in calls)}**"
-            yield from _docstring(member)
+            continue
+        if not isinstance(member, _PROPERTIES):
+            bound = not isinstance(inspect.getattr_static(cls, names[0]), staticmethod)
+            names = [_call(name, member, skipped=bound) for name in names]
+        yield f"**{_code(f'{cls.__name__}.{name}' for name in names)}**"
+        yield from _docstring(member)
 
 
-def _annotations(place):
-    """A table of the module's annotations for parameters, which cannot have docstrings."""
-    module = module_named(place)
-    rows = [
-        f"| `{place}.{name}` | {' | '.join(map(str, value.__metadata__))} |"
-        for name in module.__all__
-        if typing.get_origin(value := getattr(module, name)) is typing.Annotated
-    ]
-    if rows:
-        yield "### Annotations of parameters"
-        yield "\n".join(["| Annotation | Accepts | Meaning |", "|---|---|---|", *rows])
+def _annotations():
+    """The annotations for ops' signatures, which cannot have docstrings."""
+    rows = (
+        f"| `mx.{name}` | {value.__metadata__[0]} | {value.__metadata__[1]} |"
+        for name, value in vars(annotations).items()
+        if typing.get_origin(value) is typing.Annotated and len(value.__metadata__) == 2
+    )
+    yield "### Annotations of parameters"
+    yield "\n".join(["| Annotation | Accepts | Meaning |", "|---|---|---|", *rows])
+    yield (
+        "`mx.Static[int]` gives a rule a plain number, to loop or branch on, and each value "
+        "compiles anew. `mx.Array` annotates an input of an `array_op`: a NumPy or CuPy array."
+    )
 
 
 def _page(page):
@@ -251,7 +254,8 @@ def _page(page):
             if rest:
                 rows = (f"| {_code([n, *others[n]])} | {_summary(here[n])} |" for n in rest)
                 yield "\n".join(["| Used in the same way | Gives |", "|---|---|", *rows])
-        yield from _annotations(place)
+        if place == "mx":
+            yield from _annotations()
 
 
 def pages():

@@ -31,7 +31,8 @@ def do_checkpoint(
         period: The number of epochs between two saves.
 
     Example:
-        >>> net = sym.SoftmaxOutput(sym.FullyConnected(sym.var("data"), num_hidden=2), name="softmax")
+        >>> scores = sym.FullyConnected(sym.var("data"), num_hidden=2)
+        >>> net = sym.SoftmaxOutput(scores, name="softmax")
         >>> batches = mx.io.NDArrayIter(np.eye(2), np.array([0, 1]), batch_size=2)
         >>> callback = mx.callback.do_checkpoint("net")
         >>> mx.mod.Module(net).fit(batches, num_epoch=1, epoch_end_callback=callback)
@@ -57,7 +58,8 @@ def module_checkpoint(
         save_optimizer_states: Whether to save those too.
 
     Example:
-        >>> net = sym.SoftmaxOutput(sym.FullyConnected(sym.var("data"), num_hidden=2), name="softmax")
+        >>> scores = sym.FullyConnected(sym.var("data"), num_hidden=2)
+        >>> net = sym.SoftmaxOutput(scores, name="softmax")
         >>> batches = mx.io.NDArrayIter(np.eye(2), np.array([0, 1]), batch_size=2)
         >>> module = mx.mod.Module(net)
         >>> callback = mx.callback.module_checkpoint(module, "net", save_optimizer_states=True)
@@ -88,7 +90,8 @@ def log_train_metric(period: int, auto_reset: bool = False) -> Callable[[BatchEn
         auto_reset: Whether a line covers only the batches since the last one.
 
     Example:
-        >>> net = sym.SoftmaxOutput(sym.FullyConnected(sym.var("data"), num_hidden=2), name="softmax")
+        >>> scores = sym.FullyConnected(sym.var("data"), num_hidden=2)
+        >>> net = sym.SoftmaxOutput(scores, name="softmax")
         >>> batches = mx.io.NDArrayIter(np.eye(2), np.array([0, 1]), batch_size=2)
         >>> callback = mx.callback.log_train_metric(100)
         >>> mx.mod.Module(net).fit(batches, num_epoch=1, batch_end_callback=callback)
@@ -106,7 +109,8 @@ class LogValidationMetricsCallback:
     """An `eval_end_callback` that logs the validation metric.
 
     Example:
-        >>> net = sym.SoftmaxOutput(sym.FullyConnected(sym.var("data"), num_hidden=2), name="softmax")
+        >>> scores = sym.FullyConnected(sym.var("data"), num_hidden=2)
+        >>> net = sym.SoftmaxOutput(scores, name="softmax")
         >>> batches = mx.io.NDArrayIter(np.eye(2), np.array([0, 1]), batch_size=2)
         >>> callback = mx.callback.LogValidationMetricsCallback()
         >>> mx.mod.Module(net).fit(batches, batches, num_epoch=1, eval_end_callback=callback)
@@ -126,7 +130,8 @@ class ProgressBar:
         length: The bar's width in characters.
 
     Example:
-        >>> net = sym.SoftmaxOutput(sym.FullyConnected(sym.var("data"), num_hidden=2), name="softmax")
+        >>> scores = sym.FullyConnected(sym.var("data"), num_hidden=2)
+        >>> net = sym.SoftmaxOutput(scores, name="softmax")
         >>> batches = mx.io.NDArrayIter(np.eye(2), np.array([0, 1]), batch_size=2)
         >>> callback = mx.callback.ProgressBar(total=1)
         >>> mx.mod.Module(net).fit(batches, num_epoch=1, batch_end_callback=callback)
@@ -151,7 +156,8 @@ class Speedometer:
         auto_reset: Whether a line's metric covers only the batches since the last one.
 
     Example:
-        >>> net = sym.SoftmaxOutput(sym.FullyConnected(sym.var("data"), num_hidden=2), name="softmax")
+        >>> scores = sym.FullyConnected(sym.var("data"), num_hidden=2)
+        >>> net = sym.SoftmaxOutput(scores, name="softmax")
         >>> batches = mx.io.NDArrayIter(np.eye(2), np.array([0, 1]), batch_size=2)
         >>> callback = mx.callback.Speedometer(batch_size=2, frequent=100)
         >>> mx.mod.Module(net).fit(batches, num_epoch=1, batch_end_callback=callback)

@@ -28,7 +28,8 @@ class BatchEndParam(NamedTuple):
     Example:
         >>> def report(param: mx.model.BatchEndParam):
         ...     print(param.epoch, param.nbatch)
-        >>> net = sym.SoftmaxOutput(sym.FullyConnected(sym.var("data"), num_hidden=2), name="softmax")
+        >>> scores = sym.FullyConnected(sym.var("data"), num_hidden=2)
+        >>> net = sym.SoftmaxOutput(scores, name="softmax")
         >>> batches = mx.io.NDArrayIter(np.eye(2), np.array([0, 1]), batch_size=2)
         >>> mx.mod.Module(net).fit(batches, num_epoch=1, batch_end_callback=report)
         0 0

@@ -30,10 +30,16 @@ class MajorityVoteState:
     """What majority_vote_hook keeps between steps.
 
     Args:
-        process_group: the ranks that vote, which are those of the model. By default, all.
+        process_group: The ranks that vote, which are those of the model. By default, all.
 
-    `step` counts the votes, and decides which way zeros and ties go; restore it to resume a run
-    exactly. `bytes_sent` is the payload that this rank has sent to the others.
+    Attributes:
+        step: Counts the votes, and decides which way zeros and ties go. Restore it to resume a run
+            exactly.
+        bytes_sent: The payload that this rank has sent to the others.
+
+    Example:
+        >>> state = mx.kv.ddp.MajorityVoteState()
+        >>> state.step = 1000  # as it was at the checkpoint
     """
 
     def __init__(self, process_group: "dist.ProcessGroup | None" = None) -> None:
@@ -55,7 +61,8 @@ def majority_vote_hook(
     Example:
         >>> from opreg.kv.ddp import MajorityVoteState, majority_vote_hook
         >>> from torch import distributed
-        >>> distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+        >>> store = distributed.HashStore()  # for a job of one process
+        >>> distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
         >>> model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
         >>> model.register_comm_hook(MajorityVoteState(), majority_vote_hook)
         >>> model(torch.tensor([[5.0, -0.1]])).sum().backward()

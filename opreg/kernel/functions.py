@@ -8,7 +8,6 @@ from opreg.kernel.expression import INTEGERS, Axes, Expression, Kind, Level, exp
 from opreg.kernel.matrices import product
 from opreg.kernel.tracer import Tensor, Value, apply, as_expression, primitive, tracing_matrices
 
-
 _UNARY_DOC = """{meaning}.
 
 Args:

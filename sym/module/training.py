@@ -36,7 +36,8 @@ class Module(Learner):
         state_names: Arguments that are neither fed nor learnt, but set by `set_states`.
 
     Example:
-        >>> net = sym.SoftmaxOutput(sym.FullyConnected(sym.var("data"), num_hidden=2), name="softmax")
+        >>> scores = sym.FullyConnected(sym.var("data"), num_hidden=2)
+        >>> net = sym.SoftmaxOutput(scores, name="softmax")
         >>> batches = mx.io.NDArrayIter(np.eye(2), np.array([0, 1]), batch_size=2)
         >>> module = mx.mod.Module(net)
         >>> module.fit(batches, optimizer_params={"learning_rate": 1}, num_epoch=5)
