@@ -9,7 +9,7 @@ import numpy as np
 from nd.arrays.creation import checked_shape
 from nd.ndarray import NDArray
 from opreg.core.dtypes import FLOAT32, as_dtype
-from opreg.core.errors import OpregRuntimeError, OpregTypeError
+from opreg.core.errors import OpregAssertionError, OpregRuntimeError
 from opreg.core.inference import Shape
 
 
@@ -74,7 +74,7 @@ class DataBatch:
     def __post_init__(self) -> None:
         for name, arrays in (("data", self.data), ("label", self.label)):
             if not isinstance(arrays, list | tuple | None):
-                raise OpregTypeError(
+                raise OpregAssertionError(
                     f"{name} must be a list of arrays, not {type(arrays).__name__}"
                 )
 

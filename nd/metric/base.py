@@ -190,7 +190,7 @@ def create(metric: Any, *args: Any, **options: Any) -> EvalMetric:
     if callable(metric) and not isinstance(metric, type):
         return CustomMetric(metric, *args, **options)
     if not isinstance(metric, str):
-        raise OpregTypeError(
+        raise OpregAssertionError(
             f"expected a metric's name, a function, or an EvalMetric alone, not {metric!r:.80}"
         )
     if metric.lower() not in _classes:

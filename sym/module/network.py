@@ -121,7 +121,7 @@ class Network:
             warn("the Module is bound already; pass force_rebind=True to bind it again")
             return
         if inputs_need_grad and not for_training:
-            raise OpregValueError("inputs_need_grad needs for_training")
+            raise OpregAssertionError("inputs_need_grad needs for_training")
         data = descriptions("data_shapes", data_shapes, self.data_names)
         labels = descriptions("label_shapes", label_shapes or (), self.label_names)
         wanted = [name for name in self._param_names if name not in self._fixed]
@@ -295,7 +295,7 @@ class Network:
         """The gradient of each of data_names."""
         axes = [self._ready().axes[name] for name in self.data_names]
         if not self.inputs_need_grad:
-            raise OpregRuntimeError("get_input_grads() needs bind(inputs_need_grad=True)")
+            raise OpregAssertionError("get_input_grads() needs bind(inputs_need_grad=True)")
         return self._gathered(
             lambda each: [each.grad_dict[name] for name in self.data_names],
             axes,
@@ -313,7 +313,7 @@ class Network:
         """Copies in an array, or a list by device, for each of state_names; or fills in a value."""
         executors, count = self._ready().executors, len(self._state_names)
         if (states is None) == (value is None) or (states is not None and len(states) != count):
-            raise OpregValueError(f"set_states takes either {count} states or one value")
+            raise OpregAssertionError(f"set_states takes either {count} states or one value")
         if states is None:
             for state in (state for each in executors for state in self._states(each)):
                 state[...] = value

@@ -13,6 +13,7 @@ from nd.io import DataBatch
 from nd.io.base import restart
 from nd.kvstore.store import KVStore
 from nd.optimizer import Optimizer
+from opreg.core.errors import OpregAssertionError
 from opreg.core.parsers import Int, Optional, parsed
 from sym import model
 from sym.module.learner import DEFAULT_OPTIONS, Learner, RowIds
@@ -175,6 +176,8 @@ class Module(Learner):
             progress: Whether each epoch has a progress bar. By default it has one on a terminal.
             sparse_row_id_fn: As for `prepare`.
         """
+        if num_epoch is None:
+            raise OpregAssertionError("fit() needs num_epoch")
         first = parsed("begin_epoch", Int(0), begin_epoch)
         epochs = range(first, parsed("num_epoch", Int(0), num_epoch))
         eval_metric = metric.create(eval_metric)

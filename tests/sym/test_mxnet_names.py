@@ -152,3 +152,21 @@ def test_a_shared_module_must_have_the_parameters():
     other.init_params()
     with pytest.raises(ValueError, match="shared_module has no parameter"):
         table_module(shared_module=other)
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda module: module.fit(None), "num_epoch"),
+        (lambda module: module.set_states(), "one value"),
+        (lambda module: module.get_input_grads(), "inputs_need_grad"),
+        (lambda module: module.update(), "init_optimizer"),
+        (lambda module: mx.io.DataBatch(nd.ones(1)), "list of arrays"),
+        (lambda module: mx.metric.create(3), "metric's name"),
+    ],
+)
+def test_misuse_is_an_assertion_error_too_as_in_mxnet(call, cause):
+    module = table_module()
+    module.init_params(mx.init.Zero(), {"w": nd.ones((2, 1))})
+    with pytest.raises(AssertionError, match=cause):
+        call(module)
