@@ -2,17 +2,22 @@
 
 import dataclasses
 import importlib
+import inspect
 import pkgutil
 import sys
 import types
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from nd.optim.described import arguments, example, with_formula
 from nd.optim.members import MASTER, STEP
 from nd.optim.method import Handling, HasMethod, Method
+from nd.optim.modes import MODE, Modes
 from operators import optimizers
 from opreg.core.errors import OpregTypeError, OpregValueError, did_you_mean, placed
 from opreg.core.record import Op, WhenGiven
+from opreg.kernel.expression import Axes
+from opreg.rules import variants
 from opreg.rules.layouts import Initial, Width
 from opreg.rules.recipes import Recipe, declared, step_counts
 from opreg.rules.update import op_of
@@ -32,7 +37,10 @@ def declared_classes(
     for name, function, extends in declared.values():
         bases: list[type] = [classes[extends] if extends else base]
         bases += [namesakes[name]] if namesakes and name in namesakes else []
-        classes[name] = _class(name, bases, Method.of(function), module, function.__doc__)
+        method = Method.of(function)
+        bases[:0] = [Modes] * (MODE in method.params)
+        made = classes[name] = _class(name, bases, method, module, with_formula(function.__doc__))
+        made.__doc__ = f"{made.__doc__}\n\n{example(base._example, name, method)}"
     return classes
 
 
@@ -53,29 +61,30 @@ def class_from_rule(
     return _class(name or op.name, [base], method, module, op.doc)
 
 
-def _class(
-    name: str, bases: list[type], method: Method, module: str | None, doc: str | None
-) -> type[Any]:
-    fields = {"__module__": module, "__doc__": doc}
-    return types.new_class(name, (*bases,), {"method": method}, lambda own: own.update(fields))
+def _class(name: str, bases: list[type], method: Method, module: str | None, doc: str) -> type[Any]:
+    fields = {"__module__": module}
+    made = types.new_class(name, (*bases,), {"method": method}, lambda own: own.update(fields))
+    made.__doc__ = f"{doc}\n\n{arguments(inspect.signature(made), method)}".lstrip()
+    return made
 
 
 def _method_of(op: Op, given: Mapping[str, Any], reserved: set[str]) -> Method:
     inputs, outputs = op.rule.inputs, op.rule.outputs
+    shapes = [(each.axes, each.dtype) for each in outputs]
     if (
-        [each.input.mutated for each in inputs] != [False, False, *[True] * (len(inputs) - 2)]
-        or [each.dtype for each in outputs] != [Width.SAME]
-        or any(each.dtype is Width.WIDE for each in inputs)
+        len(inputs) < 2
+        or inputs[1].input.mutated
+        or shapes != [(Axes.ELEMENT, Width.SAME)]
+        or variants.MASTER in inputs
     ):
         raise OpregValueError("it must take a weight, a gradient and states, and return the weight")
-    taken = (reserved & set(op.params_by_name)) | ({STEP, MASTER} & set(op.mutated_inputs))
+    states = [each.name for each in inputs[2:]]
+    taken = (reserved & set(op.params_by_name)) | ({STEP, MASTER} & {*states})
     if taken:
         raise OpregValueError(f"optimizers use the name {min(taken)!r} themselves; rename it")
     for name, initial in given.items():
-        if name not in op.mutated_inputs:
-            raise OpregValueError(
-                f"it has no state {name!r}{did_you_mean(name, op.mutated_inputs)}"
-            )
+        if name not in states:
+            raise OpregValueError(f"it has no state {name!r}{did_you_mean(name, states)}")
         with placed(name):
             Initial(initial)
     flags = {item.when.flag: item.name for item in op.inputs if isinstance(item.when, WhenGiven)}

@@ -11,6 +11,7 @@ import math
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
+from nd.optim import modes
 from nd.optim.capturing import Skips, has_array_rate, settled
 from nd.optim.front import Front
 from nd.optim.method import Method, Setup
@@ -96,6 +97,22 @@ class Engine:
             unseen.note(self._squares)
         self._roster = roster
         return True
+
+    def carry(self, groups: Sequence[dict[str, Any]], states: Mapping[Any, Any]) -> None:
+        """Gives the groups what a step that has been taken leaves in them."""
+        for group, (setup, _) in zip(groups, self._read, strict=False):
+            if setup.recipe.carried:
+                group.update(setup.recipe.carried)
+            for name in setup.recipe.shown:
+                if holder := next((each for each in states.values() if name in each), None):
+                    held = self._front.storage(holder[name])  # Reading it would make a GPU wait.
+                    group[name] = number_in(held) if held.spec.ctx is CPU else holder[name]
+
+    def switch(
+        self, groups: Sequence[dict[str, Any]], states: MutableMapping[Any, Any], training: bool
+    ) -> None:
+        self.enrol(groups, states)
+        modes.switch(self._method, self._front, groups, states, training)
 
     def _setups(
         self, groups: Sequence[Mapping[str, Any]], states: Mapping[Any, Any], voted: bool

@@ -120,7 +120,7 @@ class Member:
         self._axes: list[int] | None = None
 
         # The count is the age of the states. PyTorch's SGD keeps none; its buffer means one step.
-        own = wanted.keys() - {MASTER}
+        own = {each.name for each, _ in specs if each.input.mutated} - {MASTER}
         begun = bool(converted or own & found.keys())
         count = state.get(STEP, int(begun)) if begun or not own else 0
         self.cell: NDArray[Any] | None = None
@@ -157,6 +157,8 @@ class Member:
         with placed(layout.name):
             source = source if old is None else self._front.storage(old)
         if source is not None:
+            if not layout.input.mutated and is_float(source.spec.dtype):
+                wanted = wanted.but(dtype=source.spec.dtype)  # A copy would miss users' writes.
             if old is not None and source.spec is wanted:
                 return old
             check_state(layout.name, source.spec.shape, wanted.shape)

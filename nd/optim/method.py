@@ -29,13 +29,18 @@ def _state_dtype(value: Any) -> str | None:
 class Handling(NamedTuple):
     """The options that every optimizer has, because they are no part of its rule."""
 
-    maximize: bool = False
-    max_grad_norm: Annotated[float, Float(0, finite=True)] | None = None
-    skip_nonfinite: bool = False
-    stochastic_rounding: bool = False
-    state_dtype: Annotated[str | None, _state_dtype] = None
-    seed: Annotated[int, Int(0)] = 0
-    capturable: bool = False
+    maximize: Annotated[bool, "Negates the gradient before all else."] = False
+    max_grad_norm: Annotated[
+        Annotated[float, Float(0, finite=True)] | None,
+        "Scales gradients down, as if to limit the norm of all of them to this.",
+    ] = None
+    skip_nonfinite: Annotated[bool, "Skips a step whose gradients hold a NaN or inf."] = False
+    stochastic_rounding: Annotated[
+        bool, "Rounds 16-bit weights at random, instead of keeping float32 copies of them."
+    ] = False
+    state_dtype: Annotated[str | None, _state_dtype, '"bfloat16" or "int8" saves memory.'] = None
+    seed: Annotated[int, Int(0), "Seeds the random rounding."] = 0
+    capturable: Annotated[bool, "Lets a CUDA graph replay the step."] = False
 
 
 _HANDLING = params_of(Handling)
@@ -136,6 +141,8 @@ class Method:
         fed = has_array_rate(group)  # Reading it would wait, and the states do not depend on it.
         options = _parsed(self.own, {**group, "lr": 1.0} if fed else group)
         recipe, handling = self.recipe(**options), Handling(**_parsed(_HANDLING, group))
+        if handling.capturable and recipe.carried:
+            raise OpregValueError("it cannot be capturable, since its groups change at each step")
         counted = Counted.of(self.recipe, options, fed) if handling.capturable else None
         return Setup(recipe, handling, counted=counted)
 
@@ -163,6 +170,8 @@ class HasMethod:
     _method: ClassVar[Method]
     _extras: ClassVar[Mapping[str, Any]] = {}
     """The front's own options, and their defaults."""
+    _example: ClassVar[str]
+    """How help() sets up its example."""
     __signature__: ClassVar[inspect.Signature | None]
 
     def __init_subclass__(cls, method: Method | None = None) -> None:

@@ -19,6 +19,7 @@ from opreg.core.files import PathLike
 from opreg.core.inference import Shape
 from opreg.core.parsers import Float, Int, parsed
 from opreg.device.memory import note_writes
+from opreg.rules.recipes import Recipe
 from opreg.storage import Storage, assign, converted, zeros
 
 _ARRAYS = Arrays()
@@ -33,6 +34,9 @@ class Optimizer(HasMethod):
     """
 
     _extras: ClassVar[Mapping[str, Any]] = {"schedule": None}
+    _example = """weight = nd.ones((4, 3))
+weight.grad = nd.ones((4, 3))
+optimizer = nd.optim.{name}([weight])"""
     _voted = False
     """DataParallel sets it for a step whose gradients are the signs of a majority."""
     _half_loaded = False
@@ -80,9 +84,9 @@ class Optimizer(HasMethod):
             group.setdefault("schedule_step", 0)
             if "lr" in group:
                 group.setdefault("initial_lr", group["lr"])
-            self._method.read(group | scheduled(group))
+            recipe = self._method.read(group | scheduled(group)).recipe
             listed = vars(self).get("_listed") or _Listed(self.param_groups)
-            listed.check(group, len(self.param_groups))
+            listed.check(group, len(self.param_groups), recipe)
         self.param_groups.append(group)
         self._engine.enrol([group], self.state)
 
@@ -106,12 +110,19 @@ class Optimizer(HasMethod):
             for group, rate in zip(self.param_groups, rates, strict=True):
                 group.update(rate)
             taken = self._engine.step(self.param_groups, self.state, self._skips, voted=self._voted)
-        if not taken:
+        if taken:
+            self._engine.carry(self.param_groups, self.state)
+        else:
             self.skipped_steps += 1
         for group, rate in zip(self.param_groups, rates, strict=True):
             if rate and taken:
                 group["schedule_step"] += 1
         return loss
+
+    def _switch(self, training: bool) -> None:
+        self._check_whole()
+        with placed(type(self).__name__):
+            self._engine.switch(self.param_groups, self.state, training)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the states and options. Parameters go by name, or else by position."""
@@ -235,14 +246,15 @@ class _Listed:
             self._names.update(group.get("param_names", ()))
             self._named.update(["param_names" in group] if group["params"] else ())
 
-    def check(self, group: Mapping[str, Any], number: int) -> None:
+    def check(self, group: Mapping[str, Any], number: int, recipe: Recipe) -> None:
         """Adds a group, unless it clashes with those before."""
         self._named.update(["param_names" in group] if group["params"] else ())
         if len(self._named) > 1:
             raise OpregValueError("either every parameter has a name or none has")
         for at, param in enumerate(group["params"]):
             with placed(label_of(group, number, at)):
-                check_weight(_ARRAYS.storage(param).spec)
+                check_weight(spec := _ARRAYS.storage(param).spec)
+                recipe.check(spec.shape)
                 if id(param) in self._held:
                     raise OpregValueError("it is listed twice, or is already in a group")
                 self._held.add(id(param))

@@ -28,6 +28,7 @@ def state_specs(setup: Setup, weight: Spec, *, by_rows: bool = False) -> list[tu
 
     by_rows says that the elements of a vector are updated one by one, so cannot share a scale.
     """
+    setup.recipe.check(weight.shape)
     narrow, wide = setup.handling.state_dtype, widened(weight.dtype)
     narrow, stacked = None if narrow == "float32" else narrow, setup.recipe.op.rule.stacked
     if setup.handling.state_dtype and weight.dtype == FLOAT64:

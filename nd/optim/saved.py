@@ -91,7 +91,8 @@ def _check_arrays(
     arrays = {k: v for k, v in state.items() if k != STEP and (k in known or not tolerant)}
     coded = {name for name, pair in forms.items() if all(each.name in state for each in pair)}
     codes = {each.name: each for name in coded for each in forms[name]}
-    for layout in basic.states(whole) if arrays or STEP in state else ():
+    given = {name for name, each in layouts.items() if not each.input.mutated}
+    for layout in basic.states(whole) if arrays.keys() - given or STEP in state else ():
         optional = layout.input.when and layout.name not in present
         if layout.name not in {*state, *coded} and not optional:
             raise OpregValueError(f"its saved state lacks {layout.name}")

@@ -8,16 +8,16 @@ from operators.optimizers.common import (
     Decoupled,
     Eps,
     LearningRate,
-    Precise,
     Size,
     WeightDecay,
     decayed,
 )
 from operators.updates.formulas import denominator, moving_average
-from opreg import GlobalState, Initial, Momentum, Rate, State, Tensor
-from opreg.core.errors import OpregValueError, warn
+from opreg import GlobalState, Initial, Momentum, Rate, State, Static, Tensor
+from opreg.core.errors import OpregValueError
 from opreg.core.parsers import Float, Int
 from opreg.kernel import global_sum, maximum, minimum, sqrt, tensor_sum, where
+from opreg.kernel.sampling import every
 from opreg.rules.recipes import Recipe, optimizer
 from opreg.rules.update import update_rule
 
@@ -29,7 +29,7 @@ def prodigy_rule(
     exp_avg: State | None,
     exp_avg_sq: State,
     s: State,
-    p0: Annotated[Precise, Initial("weight")],
+    p0: Annotated[Tensor, Initial("weight")],
     d: GlobalState,
     d_max: GlobalState,
     d_numerator: GlobalState,
@@ -47,6 +47,7 @@ def prodigy_rule(
     d0: float,
     d_coef: float,
     growth_rate: float,
+    period: Static[int],
 ) -> Tensor:
     rate = d * lr * (sqrt(1 - beta2 ** (k + 1)) / (1 - beta1 ** (k + 1)) if corrected else 1)
     shrunk, grad = decayed(weight, grad, rate, wd, decouple)
@@ -54,10 +55,10 @@ def prodigy_rule(
     exp_avg_sq[...] = moving_average(exp_avg_sq, push * push, where(live, beta2, 1))
     if exp_avg is not None:
         exp_avg[...] = moving_average(exp_avg, push, where(live, beta1, 1))
-    s[...] = where(live, beta3, 1) * s + d / d0 * (live * d if safeguard else rate) * grad
-    p0[...] = p0
+    sample = grad if period == 1 else where(every(period), grad, 0)
+    s[...] = where(live, beta3, 1) * s + d / d0 * (live * d if safeguard else rate) * sample
 
-    progress = beta3 * d_numerator + global_sum(d / d0 * rate * tensor_sum(grad * (p0 - weight)))
+    progress = beta3 * d_numerator + global_sum(d / d0 * rate * tensor_sum(sample * (p0 - weight)))
     total = global_sum(live * tensor_sum(abs(s)))
     moves, estimate = total != 0, d_coef * progress / total
     d_numerator[...] = where(moves, progress, d_numerator)
@@ -82,7 +83,9 @@ def prodigy(
     d_coef: Annotated[Size, "Multiplies each estimate of d."] = 1.0,
     growth_rate: Annotated[float, Float(1), "The most that a step multiplies d by."] = math.inf,
     fsdp_in_use: Annotated[bool, "Must be false."] = False,
-    slice_p: Annotated[int, Int(1), "Has no effect: the sums take every element."] = 1,
+    slice_p: Annotated[
+        int, Int(1, 2**24), "The sums take every nth element. It saves no memory."
+    ] = 1,
 ) -> Recipe:
     """Adam that finds its rate from d, the distance to a solution (Mishchenko and Defazio, 2024).
 
@@ -94,25 +97,19 @@ def prodigy(
         d = max(d, d_coef·n/Σ|s|)
         w = (1 - a·λ)·w - a·m/(√v + d·ε)
 
-    The sums span all parameters, and each one's state has the same `d`.
+    The sums span all parameters. After a step, each group shows the estimate as `d`: a float
+    or, on a GPU, an array of one element.
     """
     if fsdp_in_use:
         raise OpregValueError("fsdp_in_use=True is not supported: flat shards cannot be summed")
-    if slice_p > 1:
-        warn("Prodigy ignores slice_p: its sums take every element, of which a slice is a sample")
-    numbers = {
-        "lr": lr,
-        "beta1": betas[0],
-        "beta2": betas[1],
-        "eps": eps,
-        "wd": weight_decay or None,
-        "beta3": math.sqrt(betas[1]) if beta3 is None else beta3,
-        "decouple": decouple,
-        "corrected": use_bias_correction,
-        "safeguard": safeguard_warmup,
-        "d0": d0,
-        "d_coef": d_coef,
-        "growth_rate": growth_rate,
-    }
-    first = {"d": d0, "d_max": d0}
-    return Recipe(prodigy_rule, numbers, initial=first, optional=["exp_avg"] * (betas[0] > 0))
+    beta3 = math.sqrt(betas[1]) if beta3 is None else beta3
+    numbers = {"lr": lr, "beta1": betas[0], "beta2": betas[1], "beta3": beta3, "eps": eps}
+    numbers |= {"d0": d0, "d_coef": d_coef, "growth_rate": growth_rate, "period": slice_p}
+    flags = {"decouple": decouple, "corrected": use_bias_correction, "safeguard": safeguard_warmup}
+    return Recipe(
+        prodigy_rule,
+        {**numbers, **flags, "wd": weight_decay or None},
+        initial={"d": d0, "d_max": d0},
+        optional=["exp_avg"] * (betas[0] > 0),
+        shown=["d"],
+    )

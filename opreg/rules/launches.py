@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from opreg.core.inference import Shape
 from opreg.core.params import Params
-from opreg.device.context import CPU, Context, activated
+from opreg.device.context import CPU, Context, activated, array_module
 from opreg.kernel.expression import Axes, Expression
 from opreg.kernel.folds import fold
 from opreg.kernel.program import Executable, Launch
 from opreg.kernel.reductions import GLOBAL_SUM
+from opreg.kernel.sampling import PHASE
 from opreg.rules.stages import ALONG_ROW, Stage, parts_of
 from opreg.runtime.compute import Step, Steps
 from opreg.runtime.totals import Part, Pause, Shard, zeroed
@@ -144,6 +145,11 @@ class Launches:
             return self.operands.arrays[int(key.value)]
         if key.name == "size":
             return _constant(self._size(key.value), self.ctx)
+        if key.name == PHASE and key not in self.scratch:
+            (rows, columns, _), arange = self.matrix, array_module(self.ctx).arange
+            with activated(self.ctx):
+                places = arange(rows) * -columns if key.axes is Axes.ROW else arange(columns)
+                self.scratch[key] = Dense.copy_of(places % key.value, stage.kernel.real)
         if key not in self.scratch:  # the sums along the rows, which this stage keeps
             self.scratch[key] = zeroed((self.matrix.rows,), self.ctx, stage.kernel.real)
         return self.scratch[key]

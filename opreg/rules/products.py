@@ -12,7 +12,6 @@ import numpy as np
 
 from opreg.core.annotations import Array
 from opreg.core.dtypes import DType, named, widened
-from opreg.core.errors import OpregValueError
 from opreg.core.inference import Shape
 from opreg.device.context import Context, activated, array_module
 from opreg.device.memory import allocate
@@ -105,9 +104,9 @@ class Multiplying(Launches):
 
     def of(self, stages: Sequence[Stage], executables: Sequence[Executable]) -> Sequence[Step]:
         """The call's rounds."""
-        if self.part and self.part.shard and any(stage.products for stage in stages):
-            raise OpregValueError("a matrix product needs the whole parameter, not a shard of it")
-        self._workspace = _Workspace(stages, self.ctx, self.part and self.part.totals)
+        # A shard's rounds have pauses, in which other calls run.
+        shared = self.part.totals if self.part and not self.part.shard else None
+        self._workspace = _Workspace(stages, self.ctx, shared)
         for stage, executable in zip(stages, executables, strict=True):
             self.add(stage, executable)
             self._workspace.release(stage)

@@ -15,6 +15,7 @@ from opreg.core.record import Op, WhenGiven
 from opreg.rules.idle import Idle
 from opreg.rules.layouts import Initial, Layout
 from opreg.rules.update import op_of
+from opreg.rules.update_rule import GRADIENT
 
 Keywords: TypeAlias = Mapping[str, object]
 
@@ -41,6 +42,10 @@ class Recipe:
     `idle` takes the step's keywords, and gives the closed form of that step for a row whose
     gradient is zero, or None if it has none. It lets the rows of a table catch up later.
     `check` refuses the shapes of parameters that the optimizer cannot take.
+
+    A step that is taken updates its group: with the options in `carried`, and with the values of
+    the global states in `shown`. If there is the option train_mode, `turn` gives the recipe whose
+    op(weight, *states) moves a weight from its present mode to the other.
     """
 
     def __init__(
@@ -54,8 +59,12 @@ class Recipe:
         vote: Vote | None = None,
         idle: Callable[..., Idle | None] | None = None,
         check: Callable[[Shape], None] = lambda shape: None,
+        carried: Keywords | None = None,
+        shown: Collection[str] = (),
+        turn: "Callable[[], Recipe] | None" = None,
     ) -> None:
-        self._idle, self.check = idle, check
+        self._idle, self.check, self.turn = idle, check, turn
+        self.carried, self.shown = carried, shown
         self.op, self._numbers, self.vote = op_of(rule), numbers, vote
         self._names, self._initial, self._optional = names or {}, initial or {}, optional
 
@@ -69,13 +78,15 @@ class Recipe:
 
     def flags(self, shape: Shape) -> dict[str, bool]:
         """The keywords that say which optional states a parameter has."""
-        self.check(shape)
         present = self._optional(shape) if callable(self._optional) else self._optional
         inputs = self.op.inputs
         return {i.when.flag: i.name in present for i in inputs if isinstance(i.when, WhenGiven)}
 
     def states(self, shape: Shape) -> list[Layout]:
-        """The states of a parameter, in the rule's order and under users' names."""
+        """The states of a parameter, in the rule's order and under users' names.
+
+        What the rule only reads, beside the weight and the gradient, is kept as a state too.
+        """
         layouts = self.op.rule.inputs
         if any(each.input.when for each in layouts):
             layouts = self.op.rule.present(self.op.parse(self.keywords(1) | self.flags(shape)))
@@ -84,8 +95,8 @@ class Recipe:
                 each.named(self._names.get(each.name, each.name)),
                 initial=Initial(self._initial.get(each.name, each.initial)).value,
             )
-            for each in layouts
-            if each.input.mutated
+            for at, each in enumerate(layouts)
+            if each.input.mutated or at > GRADIENT
         ]
 
     def outline(self) -> object:

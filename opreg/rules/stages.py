@@ -16,6 +16,7 @@ from opreg.kernel.folds import added_to_block
 from opreg.kernel.matrices import PRODUCT, STORED, dtype_in_memory
 from opreg.kernel.program import Kernel, Operand, Reach, load
 from opreg.kernel.reductions import ACROSS_ROWS, GLOBAL_SUM
+from opreg.kernel.sampling import PHASE
 
 GRADIENT = 1
 ALONG_ROW = {"tensor_sum": "row_sum", "tensor_max": "row_max"}
@@ -77,7 +78,11 @@ class _Cutter:
         wide = [node for node in nodes if node.name in (*_CUTS, GLOBAL_SUM)]
         self.reach = Reach.SUMMED if wide and reach is Reach.IN_TURN else reach
         self.in_rows = in_rows
-        self.known = {*self.dtypes, *wide, *(node for node in nodes if node.name == "size")}
+        self.known = {
+            *self.dtypes,
+            *wide,
+            *(node for node in nodes if node.name in ("size", PHASE)),
+        }
         """What kernels load, rather than compute."""
         self.stages: list[Stage] = []
         ready, last = _readiness(nodes), 0

@@ -59,7 +59,7 @@ def with_wide_states(op: Op) -> Op:
 
 @functools.cache
 def for_optimizers(op: Op) -> Op:
-    """Takes any float as the gradient, and numbers in any range: they come of checked options."""
+    """Reads any float beside the weight, and takes any numbers: they come of checked options."""
     rule: UpdateRule = op.rule
 
     def unbounded(parser: Parser) -> Parser:
@@ -67,8 +67,10 @@ def for_optimizers(op: Op) -> Op:
             return Optional(unbounded(parser.parser))
         return Float(finite=parser.finite) if type(parser) is Float else parser
 
-    weight, gradient, *others = rule.inputs
-    inputs = (weight, dataclasses.replace(gradient, dtype=Width.ANY), *others)
+    inputs = tuple(
+        dataclasses.replace(each, dtype=Width.ANY) if at and not each.input.mutated else each
+        for at, each in enumerate(rule.inputs)
+    )
     params = tuple(dataclasses.replace(each, parser=unbounded(each.parser)) for each in rule.params)
     return with_wide_states(_changed(op, inputs=inputs, params=params))
 

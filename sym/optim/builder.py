@@ -59,6 +59,7 @@ class Builder(Optimizer):
         return [
             self._state(init, param, each.name, value=each.initial, per_row=each.axes is Axes.ROW)
             for each in recipe.states(())
+            if each.input.mutated
         ]
 
     def _gradient(self, net: Net, info: ParameterInfo) -> str:

@@ -15,6 +15,14 @@ def optimizer_names():
     return [name for name in nd.optim.__all__ if name not in ("Optimizer", "Schedule", "from_rule")]
 
 
+def training(name, params, **options):
+    """The optimizer of that name, ready to step."""
+    optimizer = getattr(nd.optim, name)(params, **options)
+    if hasattr(optimizer, "train"):
+        optimizer.train()
+    return optimizer
+
+
 def random(*shape):
     return nd.array(np.random.default_rng(shape).uniform(-1, 1, shape))
 

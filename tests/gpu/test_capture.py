@@ -73,7 +73,9 @@ def test_replays_follow_the_rate_the_count_and_the_gradient(name, options, gpu):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in optimizer_names() if name != "Muon"])
+@pytest.mark.parametrize(
+    "name", [name for name in optimizer_names() if name not in ("Muon", "AdamWScheduleFree")]
+)
 def test_every_optimizer_without_products_is_replayed(name, gpu):
     ends = []
     for ctx, options in [(gpu, {"lr": nd.array([0.125], gpu), "capturable": True}), (CPU, {})]:

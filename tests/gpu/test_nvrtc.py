@@ -24,7 +24,7 @@ from tests.gpu import double
 from tests.gpu.cases import batches, every_case, rotating_cases
 from tests.gpu.programs import program_of
 from tests.gpu.rules import driver_cases
-from tests.gpu.scenes import optimizer_names
+from tests.gpu.scenes import optimizer_names, training
 from tests.needs import needs
 
 ARCHITECTURES = (80, 90)
@@ -132,7 +132,7 @@ def test_all_that_each_optimizer_launches_compiles(options, stype, target):
             params = [nd.ones((4, 40)), nd.ones((40, 3))]
             for param in params:
                 param.grad = param.tostype(stype)
-            getattr(nd.optim, name)(params, **options).step()
+            training(name, params, **options).step()
 
     sources = launched_by(step_each)
     assert len(sources) >= 15

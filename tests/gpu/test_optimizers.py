@@ -9,7 +9,7 @@ import nd.kvstore
 import nd.optim
 import opreg
 from opreg.device.context import CPU
-from tests.gpu.scenes import MATRIX, STYPES, optimizer_names, play, random
+from tests.gpu.scenes import MATRIX, STYPES, optimizer_names, play, random, training
 
 
 def mxnet_optimizer(name, stype):
@@ -25,7 +25,7 @@ def optimizer(name, dtype="float32", stypes=STYPES[:1], **options):
     """Two groups, whose gradients move in memory at every step, saved and loaded on the way."""
     params = [random(*shape).astype(dtype) for shape in [(4, 3), (5, 8), (2, 1031), (0, 2)]]
     groups = [{"params": params[:3]}, {"params": params[3:], "lr": 0.5}]
-    optimizer, gradients = getattr(nd.optim, name)(groups, lr=0.1, **options), []
+    optimizer, gradients = training(name, groups, lr=0.1, **options), []
     for step in range(3):
         for param, stype in zip(params, itertools.cycle(stypes)):
             param.grad = (random(*param.shape) * (step - 0.5)).astype(dtype).tostype(stype)
@@ -34,6 +34,9 @@ def optimizer(name, dtype="float32", stypes=STYPES[:1], **options):
         yield from params
         if step == 1:
             optimizer.load_state_dict(optimizer.state_dict())
+    if hasattr(optimizer, "eval"):
+        optimizer.eval()
+        yield from params
 
 
 @pytest.mark.parametrize("stype", STYPES[:2])
@@ -52,7 +55,7 @@ def test_optimizers(name, stype, gpu):
 def test_no_optimizer_waits_for_dense_gradients(name, gpu, record):
     with gpu:
         params = [random(4, 3), random(5, 8), random(2, 1031)]
-    stepper = getattr(nd.optim, name)(params)
+    stepper = training(name, params)
     for _ in range(2):
         for param in params:
             param.grad = nd.ones_like(param)

@@ -30,6 +30,9 @@ class FusedOptimizer(HasMethod, torch.optim.Optimizer):
     """
 
     _extras: ClassVar[Mapping[str, Any]] = {"foreach": None, "fused": None, "differentiable": False}
+    _example = """weight = torch.nn.Parameter(torch.ones(4, 3))
+weight.sum().backward()
+optimizer = mx.torch_optim.{name}([weight])"""
     _options: ClassVar[Options]
     _namesake: ClassVar[Namesake | None] = None
     _zero: Zero | None = None
@@ -160,8 +163,14 @@ class FusedOptimizer(HasMethod, torch.optim.Optimizer):
         with _surroundings(groups) as stack:
             if self._zero:
                 groups = stack.enter_context(self._zero.joined(groups, self.state))
-            if not self._engine.step(groups, self.state, self._skips):
+            if self._engine.step(groups, self.state, self._skips):
+                self._engine.carry(self.param_groups, self.state)
+            else:
                 self.skipped_steps += 1
+
+    def _switch(self, training: bool) -> None:
+        with placed(type(self).__name__), _surroundings(self.param_groups):
+            self._engine.switch(self.param_groups, self.state, training)
 
     def _step_apart(self, foreign: Mapping[Any, str]) -> None:
         """Kernels step what they can, and PyTorch's own code the rest."""

@@ -31,9 +31,10 @@ EVERY = {
     "Muon": {},
     "LAMB": {},
     "Prodigy": {"d0": 0.1},
+    "AdamWScheduleFree": {"train_mode": True, "warmup_steps": 2},
 }
 # Those that give a sparse gradient the numbers of a dense one.
-EVERY_ROW = ["ASGD", "Adafactor", "Muon", "LAMB", "Prodigy"]
+EVERY_ROW = ["ASGD", "Adafactor", "Muon", "LAMB", "Prodigy", "AdamWScheduleFree"]
 
 
 class Arrays:

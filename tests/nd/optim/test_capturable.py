@@ -28,7 +28,11 @@ def model():
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((name, {}) for name in declared if hasattr(nd.optim, name)),
+        *(
+            (name, {})
+            for name in declared
+            if hasattr(nd.optim, name) and name != "AdamWScheduleFree"
+        ),
         ("AdamW", {"state_dtype": "int8", "max_grad_norm": 1}),
         ("SGD", {"momentum": 0.9, "dampening": 0.5}),
         ("Adam", {"amsgrad": True, "weight_decay": 0.1, "state_dtype": "bfloat16", "seed": 5}),

@@ -7,6 +7,7 @@ import pytest
 
 from opreg import Epsilon, OpregError, Rate, RowState, State, StepCount, Tensor, update_op
 from opreg.kernel import row_sum, sqrt
+from opreg.rules.update import update_rule
 from tests.nd.optim.fronts import TORCH, assert_close, normal, start, train
 
 
@@ -55,6 +56,36 @@ def test_a_registered_op_by_name(front):
     ours = front.optim.from_rule("sgd_update")([front.param(normal(0, 4))], lr=0.1, wd=0.2)
     theirs = start(TORCH, "SGD", [(4,)], lr=0.1, weight_decay=0.2)
     assert_close(train(front, ours, range(2)), train(TORCH, theirs, range(2)))
+
+
+@update_rule(lazy_rows=True)
+def _with_hessian(
+    weight: Tensor, grad: Tensor, hessian: Tensor, mean: State, *, lr: Rate, t: StepCount
+) -> Tensor:
+    mean += (grad - mean) / t
+    return weight - lr * mean / hessian
+
+
+@pytest.mark.parametrize("rows", [None, [0, 1]], ids=["dense", "sparse"])
+@pytest.mark.parametrize(
+    ("dtype", "options"), [("float32", {"state_dtype": "int8"}), ("bfloat16", {"maximize": True})]
+)
+def test_a_tensor_that_is_only_read_is_the_users_to_write(front, dtype, options, rows):
+    kind = front.optim.from_rule(_with_hessian, states={"hessian": 4})
+    sign = -1 if "maximize" in options else 1
+    given, made = (front.param(np.zeros((2, 4)), dtype) for _ in range(2))
+    optimizer = kind([given, made], lr=1, **options)
+    own = front.param(np.full((2, 4), 2), "float16")
+    optimizer.state[given]["hessian"] = own = getattr(own, "data", own)
+    kind([given, made], lr=1).load_state_dict(optimizer.state_dict())
+    for _ in range(2):
+        for param in (given, made):
+            front.give(param, np.full((2, 4), sign), rows)
+        optimizer.step()
+        own[:] = 8
+    np.testing.assert_allclose(front.read(given), -1 / 2 - 1 / 8, rtol=0.03)
+    np.testing.assert_allclose(front.read(made), -1 / 4 - 1 / 4, rtol=0.03)
+    assert float(optimizer.state[given]["step"]) == 2
 
 
 def test_refusals(front):

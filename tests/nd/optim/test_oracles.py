@@ -1,15 +1,17 @@
 """The optimizers beside their oracles, over random options and shapes."""
 
+import copy
 import random
 import types
 
 import numpy as np
 import prodigyopt
 import pytest
+import schedulefree
 import torch
 from numpy.testing import assert_allclose
 
-from opreg import OpregError, OpregWarning
+from opreg import OpregError
 from tests.nd.optim.fronts import (
     ARRAYS,
     DROP_IN,
@@ -25,7 +27,11 @@ from tests.nd.optim.fronts import (
     weights,
 )
 
-PACKAGES = Tensors(types.SimpleNamespace(Prodigy=prodigyopt.Prodigy))
+PACKAGES = Tensors(
+    types.SimpleNamespace(
+        Prodigy=prodigyopt.Prodigy, AdamWScheduleFree=schedulefree.AdamWScheduleFree
+    )
+)
 SHAPES = [(), (1,), (67,), (5, 3), (1, 9), (40, 33), (3, 4, 5), (2, 3, 2, 17)]
 EITHER = [False, True]
 ADAM = {"betas": [(0.9, 0.999), (0.5, 0.7)], "eps": [1e-8, 1e-2], "weight_decay": [0, 0.1]}
@@ -61,6 +67,14 @@ CHOICES = {
         "d0": [1e-3, 0.01],
         "d_coef": [1, 2],
         "growth_rate": [np.inf, 1.1],
+        "slice_p": [1, 1, 2, 11],
+    },
+    "AdamWScheduleFree": {
+        **ADAM,
+        "lr": [0.0025, 0.05],
+        "warmup_steps": [0, 4],
+        "r": [0, 0.5],
+        "weight_lr_power": [2, 0],
     },
 }
 MUON = {
@@ -79,6 +93,7 @@ SEEDS = [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in ran
 def descend(side, optimizer, steps=10):
     """Noisy gradients of a bowl, under a rate that starts at 0 for those that can take it."""
     rate = optimizer.param_groups[0]["lr"]
+    getattr(optimizer, "train", bool)()
     for step in range(steps):
         for at, param in enumerate(params_of(optimizer)):
             side.give(param, side.read(param) + 0.5 * normal([step, at], *param.shape))
@@ -107,6 +122,8 @@ def test_weights_and_states_are_the_oracles(name, seed):
                 oracle.read(theirs.state[other][key]),
             )
             assert oracle is PACKAGES or found.shape == expected.shape
+            if key in ("s", "p0"):
+                found = found.ravel()[:: options["slice_p"]]
             assert_allclose(found.ravel(), expected.ravel(), 1e-3, 1e-4 * abs(expected).max())
 
 
@@ -160,14 +177,61 @@ def test_prodigy_shares_its_estimate_and_leaves_a_frozen_group_alone(front):
         results.append(descend(side, optimizer, 12))
         if side is front:
             (d,) = {side.read(state["d"]).item() for state in optimizer.state.values()}
+            shown = [group["d"] for group in optimizer.param_groups]
     assert_allclose(*results, rtol=1e-4, atol=1e-5)
     assert d == pytest.approx(optimizer.param_groups[0]["d"], rel=1e-3)
+    assert shown == [d, d]
     assert d > 2e-3
 
 
-def test_prodigy_says_that_it_takes_no_slices():
-    with pytest.warns(OpregWarning, match="ignores slice_p"):
-        start(ARRAYS, "Prodigy", slice_p=11)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_schedule_free_modes_with_groups_and_missing_gradients(front, dtype):
+    """A 16-bit weight is followed through its master."""
+    results = []
+    for side, own in ((front, dtype), (PACKAGES, "float32")):
+        params = [side.param(np.round(8 * normal(at, 4, 3)) / 8, own) for at in range(3)]
+        groups = [{"params": params[:2]}, {"params": params[2:], "lr": 0.3, "betas": (0.5, 0.9)}]
+        optimizer, seen = side.optim.AdamWScheduleFree(groups, lr=0.1, warmup_steps=3), []
+        for step in range(6):
+            optimizer.train()
+            for at, param in enumerate(params):
+                side.give(param, np.round(8 * normal([step, at], 4, 3)) / 8)
+            params[1].grad = None if step in (0, 3) else params[1].grad
+            optimizer.step()
+            for _ in range(step % 3):
+                optimizer.eval()
+            held = [optimizer.state.get(p, {}).get("master_weight", p) for p in params]
+            assert_allclose(weights(side, optimizer), np.ravel([*map(side.read, held)]), 2**-8)
+            seen += map(side.read, held)
+        keys = "k", "lr_max", "weight_sum", "scheduled_lr", "train_mode"
+        results.append((seen, [[group[key] for key in keys] for group in optimizer.param_groups]))
+    for found, expected in zip(*results, strict=True):
+        assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
+
+
+def test_schedule_free_steps_only_in_training_and_counts_only_steps_taken(front):
+    optimizer = start(front, "AdamWScheduleFree", skip_nonfinite=True)
+    with pytest.raises(OpregError, match=r"call train\(\) first"):
+        train(front, optimizer, [0])
+    optimizer.train()
+    front.give(params_of(optimizer)[1], np.full(7, np.nan))
+    optimizer.step()
+    assert optimizer.param_groups[0]["k"] == 0
+    assert not hasattr(start(front, "AdamW"), "train")
+
+
+@pytest.mark.parametrize("sides", [(DROP_IN, PACKAGES), (PACKAGES, DROP_IN)], ids=["out", "in"])
+def test_schedule_free_passes_its_state_to_and_from_the_package(sides):
+    first, second = (start(side, "AdamWScheduleFree", lr=0.1) for side in sides)
+    first.train()
+    train(TORCH, first, range(3))
+    first.eval()
+    for old, new in zip(params_of(first), params_of(second), strict=True):
+        new.data.copy_(old.data)
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    first.train()
+    second.train()
+    assert_close(train(TORCH, second, range(3, 6)), train(TORCH, first, range(3, 6)))
 
 
 @pytest.mark.parametrize("name", EVERY_ROW)
@@ -188,9 +252,16 @@ def test_a_sparse_gradient_gives_the_dense_numbers(name):
         ("NAdam", {"betas": (0.9,)}, "betas: expected two floats"),
         ("Adafactor", {"eps": (1e-30, None)}, "eps: expected a float >= 0 or None, and"),
         ("Adafactor", {"beta2_decay": 1}, "beta2_decay"),
+        ("Muon", {"ns_coefficients": (1, 2)}, "expected three floats"),
+        ("AdamWScheduleFree", {"capturable": True}, "cannot be capturable"),
         ("Prodigy", {"fsdp_in_use": True}, "fsdp_in_use"),
     ],
 )
 def test_bad_options_are_refused(name, options, message):
     with pytest.raises(OpregError, match=message):
         start(ARRAYS, name, **options)
+
+
+def test_muon_refuses_what_is_no_matrix_at_once(front):
+    with pytest.raises(ValueError, match=r"a matrix|2D"):
+        front.optim.Muon([front.param(np.ones(3))])
