@@ -25,6 +25,7 @@ from opreg.device.context import CPU, Context, activated, array_module, as_conte
 from opreg.device.randomness import generator
 from opreg.storage import Dense, converted
 from opreg.storage.checks import checked_at_once
+from opreg.storage.folder import Folder
 from opreg.storage.id_map import Ids
 from opreg.storage.keyed import IDS
 
@@ -115,6 +116,14 @@ class Table(Watched, Storable):
             weight = converted(source, source.spec.but(stype="default"))
             table._begin(_plain(weight), parsed("sparse", Bool(), sparse))  # type: ignore[arg-type]
         return table
+
+    def __repr__(self) -> str:
+        table = self._table
+        if isinstance(table, KeyedArrayTable) and isinstance(table.home, Folder):
+            # Showing the values would make every row.
+            (rows, width), dtype = self.shape, table.weight.spec.dtype
+            return f"<{type(self).__name__} {rows}x{width} {dtype} in {table.home.path}>"
+        return super().__repr__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         table = self._table

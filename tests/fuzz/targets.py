@@ -1,5 +1,6 @@
 """What is fuzzed: functions that take any bytes and may raise only OpregError, and their seeds."""
 
+import contextlib
 import io
 import json
 import shutil
@@ -16,6 +17,8 @@ from opreg.core.params import REQUIRED
 from opreg.core.parsers import as_text
 from sym.graph.summary import summary
 from tests.nd.files.making import STORED, call, graph, variable
+from tests.nd.kvstore import stored as shards
+from tests.nd.tables.keyed import stored as tables
 from tests.samples import all_samples
 
 
@@ -119,30 +122,51 @@ def _text_reader(iterator):
     return read
 
 
-def _table_reader(kind):
-    """Takes the content of a table's head, or of a file of its rows."""
+def _replacing_a_file(kind, use):
+    """Takes the content of one file of a stored folder: that whose size is nearest."""
+
+    def files_in(folder):
+        return sorted([*Path(folder).rglob("*.safetensors"), *Path(folder).glob("*.json")])
 
     def read(data):
         with tempfile.TemporaryDirectory() as folder:
             shutil.copytree(STORED / kind, folder, dirs_exist_ok=True)
-            files = sorted(Path(folder).glob("*.safetensors"))
+            files = files_in(folder)
             min(files, key=lambda path: abs(path.stat().st_size - len(data))).write_bytes(data)
-            in_files = kind == "table_files"
-            table = nd.Table(None, 2, capacity=4, path=folder if in_files else None)
-            try:
-                if not in_files:
-                    table.load(folder)
-                nd.optim.AdamW([table])
-                assert table([1, 3, 5]).shape == (3, 2)
-            finally:
-                table.close()
+            use(folder)
 
-    return read, lambda: [path.read_bytes() for path in sorted((STORED / kind).glob("*.safet*"))]
+    return read, lambda: [path.read_bytes() for path in files_in(STORED / kind)]
+
+
+def _train(table, optimizer):
+    with contextlib.closing(table):
+        assert tables.train(table, optimizer, tables.BATCHES[3:])([1, 3]).shape[0] == 2
+
+
+def _loading_into(make):
+    def use(folder):
+        table, optimizer = make()
+        table.load(folder)
+        _train(table, optimizer)
+
+    return use
+
+
+def _load_shards(folder):
+    with tempfile.TemporaryDirectory() as working:
+        parts = shards.keyed_parts(opreg.kv.create(), working)
+        with contextlib.closing(parts["files"].shard):
+            opreg.kv.load_checkpoint(folder, parts)
+            shards.keyed_steps(parts, shards.BATCHES[2:])
 
 
 TARGETS = {
-    "table": _table_reader("table_checkpoint"),
-    "table_files": _table_reader("table_files"),
+    "table": _replacing_a_file("table_checkpoint", _loading_into(tables.make)),
+    "table_int8": _replacing_a_file(
+        "table_checkpoint_int8", _loading_into(tables.make_in_eight_bits)
+    ),
+    "table_files": _replacing_a_file("table_files", lambda path: _train(*tables.make(path=path))),
+    "sharded": _replacing_a_file("sharded_keyed", _load_shards),
     "csv": (_text_reader(opreg.io.CSVIter), lambda: [b'1,2.5,-3\n"4",5e1,6,\n7,8,9\n']),
     "libsvm": (_text_reader(opreg.io.LibSVMIter), lambda: [b"1 0:1 2:.5\n0:2 qid:1 1:3 # a\n-1\n"]),
     "params": (read_params, params_seeds),

@@ -24,7 +24,8 @@ def mutated(rng, data):
 @pytest.mark.parametrize("target", TARGETS)
 def test_only_our_errors_come_out(target):
     read, make_seeds = TARGETS[target]
-    rng, seeds, refused, rounds = random.Random(0), make_seeds(), 0, 500
+    rng, seeds, refused = random.Random(0), make_seeds(), 0
+    rounds = 60 if target.startswith(("table", "sharded")) else 500  # Those copy folders.
     for _ in range(rounds):
         data = mutated(rng, rng.choice(seeds))
         try:

@@ -1,6 +1,7 @@
 """What the embedding layers do differently when they are keyed, or in files."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -90,6 +91,15 @@ class KeyedLayer(Storable, torch.nn.Module):
                 "under DistributedDataParallel each rank would give an id another row; "
                 "use a ShardedTable"
             )
+
+    def extra_repr(self) -> str:
+        """PyTorch's own would take the repr of the parameters too, and so read every row."""
+        options = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        text: str = super().extra_repr.__func__(SimpleNamespace(**options))  # type: ignore[attr-defined]
+        if isinstance(table := self._table, KeyedTensorTable):
+            text += f", capacity={table.capacity}" if table.capacity else ""
+            text += f", path={str(table.home.path)!r}" if isinstance(table.home, Folder) else ""
+        return text
 
     def __prepare_scriptable__(self) -> Self:
         if self.num_embeddings is None:

@@ -130,6 +130,15 @@ def test_disk_use_follows_the_rows_touched(tmp_path):
     shutil.rmtree(tmp_path)
 
 
+def test_printing_a_table_in_files_makes_no_rows(tmp_path):
+    table = nd.Table(1000, 2, path=tmp_path / "a")
+    layer = torch_nn.EmbeddingBag(1000, 2, mode="sum", padding_idx=3, path=tmp_path / "b")
+    plain = torch.nn.EmbeddingBag(1000, 2, mode="sum", padding_idx=3)
+    assert repr(table) == f"<Table 1000x2 float32 in {tmp_path}/a>"
+    assert repr(layer) == f"{repr(plain)[:-1]}, path='{tmp_path}/b')"
+    assert len(table.ids) == len(layer.ids) == 0
+
+
 @contextlib.contextmanager
 def memory_cap(extra):
     """Lets the process map only so many more bytes of private memory."""
