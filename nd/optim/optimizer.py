@@ -27,10 +27,28 @@ _KEPT = ("params", "name", "initial_lr", "schedule_step")  # in a group, beside 
 
 
 class Optimizer(HasMethod):
-    """Updates arrays from their `grad`. They come as a list, as (name, array) pairs or as groups.
+    """The base of the optimizers, which update arrays from their `grad`. See docs/optimizers.md.
 
-    `param_groups` lists the groups as dicts, whose options each step reads anew. `state` maps each
-    parameter that has had a gradient to its step count and states.
+    To make a class of your own, use `from_rule`.
+
+    Args:
+        params: A list of arrays, of `(name, array)` pairs, or of groups. A group is a dict with
+            such a list as "params", and options of its own.
+        *args, **options: The class's options, which are the defaults of every group.
+
+    Attributes:
+        param_groups: The groups, as dicts. Each step reads their options anew.
+        state: The step count and the states of each parameter that has had a gradient.
+        skipped_steps: How many steps `skip_nonfinite` has skipped.
+
+    Example:
+        >>> weight, bias = nd.ones(2), nd.ones(1)
+        >>> optimizer = nd.optim.SGD([{"params": [weight]}, {"params": [bias], "lr": 0.25}], lr=0.5)
+        >>> weight.grad, bias.grad = nd.ones(2), nd.ones(1)
+        >>> optimizer.step()
+        >>> nd.concatenate([weight, bias])
+        [0.5  0.5  0.75]
+        <NDArray 3 float32 @cpu(0)>
     """
 
     _extras: ClassVar[Mapping[str, Any]] = {"schedule": None}
@@ -75,7 +93,12 @@ optimizer = nd.optim.{name}([weight])"""
         return self._engine.grad_norm
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
-        """Adds {"params": [...], **options}. Missing options come from the constructor."""
+        """Adds a group of parameters.
+
+        Args:
+            param_group: A dict with the parameters as "params", and any options. The other options
+                come from the constructor.
+        """
         with placed(type(self).__name__):
             if not isinstance(param_group, Mapping) or "params" not in param_group:
                 raise OpregTypeError("a group is a dict that has the key 'params'")
@@ -91,7 +114,11 @@ optimizer = nd.optim.{name}([weight])"""
         self._engine.enrol([group], self.state)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops every gradient, or fills it with zeros."""
+        """Clears every gradient.
+
+        Args:
+            set_to_none: Whether to drop the gradients, rather than fill them with zeros.
+        """
         for group in self.param_groups:
             for param in group["params"]:
                 if set_to_none:
@@ -102,7 +129,14 @@ optimizer = nd.optim.{name}([weight])"""
                     note_writes([storage.memory])
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates the parameters that have a gradient. Returns what closure does, called first."""
+        """Updates the parameters that have a gradient. A step that is refused changes nothing.
+
+        Args:
+            closure: A function to call first, such as one that computes the gradients.
+
+        Returns:
+            What the closure returns.
+        """
         self._check_whole()
         loss = None if closure is None else closure()
         with placed(type(self).__name__):
@@ -134,7 +168,22 @@ optimizer = nd.optim.{name}([weight])"""
             self._restore(state_dict, _shape_of, _copy_for)
 
     def save(self, path: PathLike) -> None:
-        """Writes the states and options to one safetensors file, whole or not at all."""
+        """Writes the states and options to one safetensors file, whole or not at all.
+
+        Args:
+            path: The file. It does not hold the weights, which `nd.save` can write.
+
+        Example:
+            >>> weight = nd.ones(2)
+            >>> weight.grad = nd.ones(2)
+            >>> optimizer = nd.optim.Adam([weight])
+            >>> optimizer.step()
+            >>> optimizer.save("adam.safetensors")
+            >>> resumed = nd.optim.Adam([weight])
+            >>> resumed.load("adam.safetensors")
+            >>> resumed.state[weight]["step"]
+            1
+        """
         checkpoint.write(path, self._method, self._exported(lambda storage: storage))
 
     def load(self, path: PathLike) -> None:

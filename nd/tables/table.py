@@ -52,22 +52,34 @@ def _random_seed() -> int:
 
 
 class Table(Watched, Storable):
-    """A matrix whose rows are looked up by id, and whose step costs only as much as those rows.
+    """An embedding table: a matrix of rows by id, whose step costs only as much as the rows read.
 
     It starts as draws from the standard normal, and with a gradient attached. Give it to an
-    optimizer of nd.optim. With sparse=False it trains to the numbers of a dense gradient; with
-    sparse=True, a row moves only in the steps that look it up. Otherwise it is an NDArray.
+    optimizer of `nd.optim`. In all else it is an `NDArray`. See docs/tables.md, and for the last
+    four arguments docs/large-tables.md.
 
-    With rows=None it is keyed: any int64 id gets a row when training first looks it up, and with a
-    `capacity` the rows unused for longest make way. With a `path` it lives in that folder's files.
-    In both cases a row starts from its id and `seed` alone, or as init(ids) gives it.
+    Args:
+        rows: The number of rows. With None the table is keyed: any int64 id gets a row when
+            training first looks it up.
+        width: The number of values in a row.
+        sparse: Whether a row moves only in the steps that look it up. Otherwise the table trains to
+            the numbers of a dense gradient.
+        dtype, ctx: The element type and the device.
+        path: A folder whose files hold the table and its optimizer's states. It is reopened if it
+            has them.
+        capacity: The most ids that a keyed table holds. Those unused for longest make way.
+        seed: For a table that is keyed or in files. With its id, it decides a row's first values.
+        init: In place of a seed, a function from a NumPy array of ids to their first rows.
 
-        table = nd.Table(1_000_000, 64)
-        optimizer = nd.optim.AdamW([table])
-        with nd.autograd.record():
-            loss = table.lookup([3, 17]).sum()
-        loss.backward()
-        optimizer.step()
+    Example:
+        >>> table = nd.Table(100_000, 16)
+        >>> optimizer = nd.optim.AdamW([table])
+        >>> with nd.autograd.record():
+        ...     loss = table.lookup([3, 17]).sum()
+        >>> loss.backward()
+        >>> optimizer.step()
+        >>> table.update_path
+        'catch-up'
     """
 
     __slots__ = ("_weight",)
@@ -192,9 +204,20 @@ class Table(Watched, Storable):
         weights: NDArray | None = None,
         mode: Literal["sum", "mean"] = "sum",
     ) -> NDArray:
-        """The sum or mean of the rows in each bag. `offsets` has where each starts among `ids`.
+        """The sum or the mean of the rows in each bag of ids. An empty bag gives zeros.
 
-        `weights` has a factor for each id. An empty bag gives zeros.
+        Args:
+            ids: The ids of all bags, one bag after another.
+            offsets: The position among the ids at which each bag starts.
+            weights: A factor for each id.
+            mode: "sum" or "mean".
+
+        Example:
+            >>> table = nd.Table.from_array([[1.0], [2.0], [4.0]])
+            >>> table.pool([0, 1, 2], offsets=[0, 2])
+            [[3.]
+             [4.]]
+            <NDArray 2x1 float64 @cpu(0)>
         """
 
         def pooled(weights: NDArray | None = weights) -> NDArray:

@@ -34,7 +34,20 @@ if TYPE_CHECKING:
 def from_rule(
     rule: Any, *, name: str | None = None, states: Mapping[str, float | str] | None = None
 ) -> "type[Optimizer]":
-    """Like nd.optim.from_rule, but the class is a torch.optim.Optimizer."""
+    """Makes a subclass of `torch.optim.Optimizer` of an update rule.
+
+    Args:
+        rule, name, states: As for `nd.optim.from_rule`.
+
+    Example:
+        >>> @mx.update_op
+        ... def squashed(weight: mx.Tensor, grad: mx.Tensor, *, lr: mx.Rate):
+        ...     return weight - lr * mx.kernel.tanh(grad)
+        >>> model = torch.nn.Linear(4, 1)
+        >>> optimizer = mx.torch_optim.from_rule(squashed)(model.parameters(), lr=0.1)
+        >>> model(torch.ones(4)).backward()
+        >>> optimizer.step()
+    """
     return _classes.class_from_rule(_Fused, rule, name, states)
 
 

@@ -129,19 +129,32 @@ def _is_plain(tensor: object, weight: torch.Tensor) -> bool:
 
 
 class Embedding(_TableLayer, torch.nn.Embedding):
-    """torch.nn.Embedding, with its arguments, whose step costs only as much as the rows it read.
+    """A `torch.nn.Embedding` whose step costs only as much as the rows that it has read.
 
-    That takes an optimizer from opreg.torch_optim. sparse=False still gives the numbers of dense
-    training, and sparse=True those of lazy updates.
+    That takes an optimizer from `opreg.torch_optim`. See docs/tables.md, and for the last four
+    arguments docs/large-tables.md.
 
-    With num_embeddings=None it is keyed: any int64 id gets a row when training first looks it up,
-    and with a `capacity` the rows unused for longest make way. With a `path` it lives in that
-    folder's files. In both cases a row starts from its id and `seed` alone, or as init(ids).
+    Args:
+        num_embeddings: The number of rows. With None the table is keyed: any int64 id gets a row
+            when training first looks it up.
+        embedding_dim: The number of values in a row.
+        sparse: Whether a row moves only in the steps that look it up. Otherwise the table trains to
+            the numbers of a dense gradient.
+        padding_idx, max_norm, norm_type, scale_grad_by_freq, _weight, _freeze, device, dtype: As in
+            PyTorch.
+        path: A folder whose files hold the table and its optimizer's states. It is reopened if it
+            has them.
+        capacity: The most ids that a keyed table holds. Those unused for longest make way.
+        seed: For a table that is keyed or in files. With its id, it decides a row's first values.
+        init: In place of a seed, a function from a NumPy array of ids to their first rows.
 
-        layer = Embedding(1_000_000, 64)
-        optimizer = opreg.torch_optim.AdamW(layer.parameters())
-        layer(torch.tensor([3, 17])).sum().backward()
-        optimizer.step()
+    Example:
+        >>> layer = mx.torch_nn.Embedding(100_000, 16)
+        >>> optimizer = mx.torch_optim.AdamW(layer.parameters())
+        >>> layer(torch.tensor([3, 17])).sum().backward()
+        >>> optimizer.step()
+        >>> layer.update_path
+        'catch-up'
     """
 
     def __init__(
@@ -204,12 +217,20 @@ class Embedding(_TableLayer, torch.nn.Embedding):
 
 
 class EmbeddingBag(_TableLayer, torch.nn.EmbeddingBag):
-    """torch.nn.EmbeddingBag, with its arguments, whose step costs only as much as the rows it read.
+    """A `torch.nn.EmbeddingBag` whose step costs only as much as the rows that it has read.
 
-    It trains as Embedding does, and can be keyed or in files as that can.
+    Args:
+        num_embeddings, embedding_dim, sparse, path, capacity, seed, init: As for `Embedding`.
+        mode: How the rows of a bag are pooled: "sum", "mean" or "max".
+        max_norm, norm_type, scale_grad_by_freq, _weight: As in PyTorch.
+        include_last_offset, padding_idx, device, dtype: As in PyTorch.
 
-        layer = EmbeddingBag(1_000_000, 64, mode="sum")
-        layer(torch.tensor([3, 17, 4]), offsets=torch.tensor([0, 2]))  # two bags
+    Example:
+        >>> layer = mx.torch_nn.EmbeddingBag(None, 16, mode="sum")
+        >>> layer(torch.tensor([3, 2**60, 3]), offsets=torch.tensor([0, 2])).shape
+        torch.Size([2, 16])
+        >>> len(layer.ids)
+        2
     """
 
     def __init__(
