@@ -14,24 +14,24 @@ from opreg.core.errors import OWN_PACKAGES
 FOLDER = Path(__file__).parent / "reference"
 NOTICE = "<!-- `make generated` writes this page from the docstrings. Edit those instead. -->"
 
-# Each page's title and its modules, under the names that examples use.
+# Each page's title, its modules under the names that examples use, and its page of the manual.
 PAGES = {
-    "opreg": ("Declaring ops, devices and errors", "mx mx.parsers mx.testing"),
-    "kernel": ("The functions of rules", "mx.kernel"),
-    "arrays": ("Arrays", "nd nd.sparse nd.random nd.files"),
-    "autograd": ("Autograd", "mx.autograd"),
-    "optim": ("Optimizers", "nd.optim mx.torch_optim"),
-    "torch_nn": ("Embedding layers for PyTorch", "mx.torch_nn"),
-    "kvstore": ("Many machines", "mx.kv mx.kv.ddp"),
-    "symbols": ("Graphs", "sym mx.name mx.viz"),
-    "caffe2": ("Caffe2's optimizers", "sym.optim"),
-    "optimizer": ("MXNet's optimizers and schedulers", "mx.optimizer mx.lr_scheduler"),
-    "module": ("MXNet's Module and checkpoints", "mx.mod mx.model mx.callback"),
-    "io": ("MXNet's data iterators", "mx.io"),
-    "initializer": ("MXNet's initializers", "mx.init"),
-    "metric": ("MXNet's metrics", "mx.metric"),
-    "operator": ("MXNet's custom operators", "mx.operator"),
-    "test_utils": ("MXNet's test helpers", "mx.test_utils"),
+    "opreg": ("Declaring ops, devices and errors", "mx mx.parsers mx.testing", "custom-operators"),
+    "kernel": ("The functions of rules", "mx.kernel", "custom-operators"),
+    "arrays": ("Arrays", "nd nd.sparse nd.random nd.files", "arrays"),
+    "autograd": ("Autograd", "mx.autograd", "arrays"),
+    "optim": ("Optimizers", "nd.optim mx.torch_optim", "optimizers"),
+    "torch_nn": ("Embedding layers for PyTorch", "mx.torch_nn", "tables"),
+    "kvstore": ("Many machines", "mx.kv mx.kv.ddp", "distributed"),
+    "symbols": ("Graphs", "sym mx.name mx.viz", "graphs"),
+    "caffe2": ("Caffe2's optimizers", "sym.optim", "caffe2"),
+    "optimizer": ("MXNet's optimizers", "mx.optimizer mx.lr_scheduler", "mxnet-optimizers"),
+    "module": ("MXNet's Module and checkpoints", "mx.mod mx.model mx.callback", "migrating"),
+    "io": ("MXNet's data iterators", "mx.io", "migrating"),
+    "initializer": ("MXNet's initializers", "mx.init", "migrating"),
+    "metric": ("MXNet's metrics", "mx.metric", "migrating"),
+    "operator": ("MXNet's custom operators", "mx.operator", "migrating"),
+    "test_utils": ("MXNet's test helpers", "mx.test_utils", "migrating"),
 }
 
 INDEX = """\
@@ -46,6 +46,9 @@ import opreg as mx
 import torch
 from opreg import nd, sym
 ```
+
+An optimizer that both `nd.optim` and `mx.torch_optim` offer stands once, with the arguments of the
+first. [The drop-in](../pytorch.md) says how the second differs.
 
 | Page | Modules |
 |---|---|"""
@@ -77,7 +80,7 @@ def exported(places):
 def public():
     """Every public class and function, with its names. The first says on which page it stands."""
     found = {}
-    for page, (_, places) in PAGES.items():
+    for page, (_, places, _) in PAGES.items():
         for name, value in exported(places):
             found.setdefault(value, []).append((page, name))
     for value, names in found.items():  # A class's own name comes before its other ones.
@@ -109,19 +112,24 @@ def parameters(value):
 
 def members(cls):
     """The public methods and properties of a class, but for those that a public base shows."""
+    if not inspect.isclass(cls):
+        return {}
     shown = {owner for base in cls.__mro__[1:] if base in public() for owner in base.__mro__}
+    owners = [owner for owner in cls.__mro__ if is_ours(owner) and owner not in shown]
+    inherited = {name for owner in cls.__mro__ if owner not in owners for name in vars(owner)}
     found = {}
-    for owner in filter(is_ours, cls.__mro__):
-        for name, member in vars(owner).items() if owner not in shown else ():
+    for owner in owners:
+        for name, member in vars(owner).items():
             member = getattr(member, "__func__", member)
-            if inspect.isfunction(member) or isinstance(member, _PROPERTIES):
+            is_method = inspect.isfunction(member) or isinstance(member, _PROPERTIES)
+            if is_method and not name.startswith("_") and (member.__doc__ or name not in inherited):
                 found.setdefault(name, member)
-    return {
-        name: member
-        for name, member in found.items()
-        if not name.startswith("_")
-        and (member.__doc__ or not any(name in vars(owner) for owner in shown))
-    }
+    return found
+
+
+def is_bound(cls, name):
+    """Whether a method's first parameter is the instance or the class."""
+    return not isinstance(inspect.getattr_static(cls, name), staticmethod)
 
 
 class _Default(str):
@@ -195,8 +203,7 @@ def _entry(name, value, others):
     notes += [f"It is also offered as {_code(others)}."] if others else []
     prose, *rest = list(_docstring(value)) or [""]
     yield from filter(None, [prose, " ".join(notes), *rest])
-    if inspect.isclass(value):
-        yield from _methods(value)
+    yield from _methods(value)
 
 
 def _methods(cls):
@@ -208,10 +215,9 @@ def _methods(cls):
             yield f"These are alike. For instance, `{names[0]}`: {_summary(member)}"
             continue
         if not isinstance(member, _PROPERTIES):
-            bound = not isinstance(inspect.getattr_static(cls, names[0]), staticmethod)
-            names = [_call(name, member, skipped=bound) for name in names]
+            names = [_call(name, member, skipped=is_bound(cls, name)) for name in names]
         yield f"**{_code(f'{cls.__name__}.{name}' for name in names)}**"
-        yield from _docstring(member)
+        yield from [f"This is {_link(member)}."] if member in public() else _docstring(member)
 
 
 def _annotations():
@@ -230,7 +236,7 @@ def _annotations():
 
 
 def _page(page):
-    title, places = PAGES[page]
+    title, places, guide = PAGES[page]
     # The optimizers of both fronts are classes of their own, but with one declaration.
     twins = {}
     for value, names in public().items():
@@ -238,6 +244,10 @@ def _page(page):
             key = (value.__name__, _summary(value)) if inspect.isclass(value) else value
             twins.setdefault(key, (value, []))[1].extend(name for _, name in names)
     yield from (NOTICE, f"# {title}")
+    yield (
+        f"[The manual](../{guide}.md) shows how these are used together. "
+        "The examples assume [a few imports](README.md)."
+    )
     for place in places.split():
         here = {n[0]: v for v, n in twins.values() if n[0].rpartition(".")[0] == place}
         others = {names[0]: names[1:] for _, names in twins.values()}
@@ -262,7 +272,7 @@ def pages():
     """The text of each file."""
     rows = (
         f"| [{title}]({page}.md) | {_code(places.split())} |"
-        for page, (title, places) in PAGES.items()
+        for page, (title, places, _) in PAGES.items()
     )
     blocks = {page: _page(page) for page in PAGES} | {"README": [NOTICE, "\n".join([INDEX, *rows])]}
     return {f"{name}.md": "\n\n".join(each) + "\n" for name, each in blocks.items()}

@@ -1,7 +1,6 @@
 """Runs the examples in the public docstrings, in the current folder. Prints those that fail."""
 
 import doctest
-import inspect
 import sys
 import warnings
 
@@ -24,7 +23,7 @@ def docstrings():
     found = {}
     for value, ((_, name), *_) in public().items():
         found.setdefault(value.__doc__ or "", name)
-        for key, member in members(value).items() if inspect.isclass(value) else ():
+        for key, member in members(value).items():
             found.setdefault(member.__doc__ or "", f"{name}.{key}")
     return found
 

@@ -14,15 +14,39 @@ from tests.public_api import MODULES
 
 pytest.importorskip("torch")
 
+NAMED = {names[0][1]: value for value, names in reference.public().items()}
+# Users get these from opreg, and never call their constructors.
+NOT_CONSTRUCTED = {
+    *("nd.NDArray", "nd.CSRNDArray", "nd.RowSparseNDArray", "nd.sparse.BaseSparseNDArray"),
+    *("mx.Tensor", "mx.State", "mx.RowState", "mx.ColumnState", "mx.TensorState"),
+    *("mx.GlobalState", "sym.Symbol", "sym.Executor"),
+}
+
 
 def documented(value):
     entries = reference.entries(reference.sections(value).get("Args", ""))
-    return [name for names, _ in entries for name in names]
+    return sorted(name for names, _ in entries for name in names)
 
 
-def taken(value):
+def taken(value, skipped=0):
     stars = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
-    return [stars.get(each.kind, "") + each.name for each in reference.parameters(value)]
+    parameters = reference.parameters(value)[skipped:]
+    return sorted(stars.get(each.kind, "") + each.name for each in parameters)
+
+
+def test_the_documented_arguments_are_those_of_the_signature():
+    wanted = {name: [] if name in NOT_CONSTRUCTED else taken(v) for name, v in NAMED.items()}
+    assert {name: documented(value) for name, value in NAMED.items()} == wanted
+
+
+def test_so_are_those_of_each_method_that_lists_any():
+    found, wanted = {}, {}
+    for name, cls in NAMED.items():
+        for key, member in reference.members(cls).items():
+            if member not in reference.public() and (names := documented(member)):
+                found[name, key] = names
+                wanted[name, key] = taken(member, skipped=reference.is_bound(cls, key))
+    assert found and found == wanted
 
 
 def test_the_examples_run(tmp_path):

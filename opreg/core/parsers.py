@@ -74,7 +74,6 @@ class _Bounded:
     low: float = -math.inf
     high: float = math.inf
     static: bool = field(default=False, kw_only=True, repr=False)
-    """A traced rule gets the number itself, and is compiled anew for each value."""
 
     def _range(self) -> str:
         if self.high < math.inf:
@@ -89,6 +88,7 @@ class Float(_Bounded):
     Args:
         low, high: The inclusive bounds.
         finite: Whether to refuse infinities and NaN.
+        static: Whether a rule gets the number itself, and is compiled anew for each value.
 
     Example:
         >>> mx.parsers.Float(0, 1)("0.9")
@@ -136,6 +136,7 @@ class Int(_Bounded):
 
     Args:
         low, high: The inclusive bounds.
+        static: Whether a rule gets the number itself, and is compiled anew for each value.
 
     Example:
         >>> mx.parsers.Int(1, 8)("3")

@@ -148,10 +148,12 @@ class Op:
 
     @functools.cached_property
     def params_by_name(self) -> dict[str, Param]:
+        """Each `Param`, by its keyword."""
         return {param.name: param for param in self.params}
 
     @functools.cached_property
     def runtime_params(self) -> tuple[str, ...]:
+        """The names of the numbers that reach a kernel at run time."""
         return tuple(param.name for param in self.params if param.runtime)
 
     @functools.cached_property
@@ -160,6 +162,7 @@ class Op:
 
     @property
     def mutated_inputs(self) -> tuple[str, ...]:
+        """The names of the inputs that the op writes to."""
         return tuple(item.name for item in self.inputs if item.mutated)
 
     def parse(self, given: Mapping[str, Any]) -> Params:
@@ -217,6 +220,7 @@ class Op:
         return self.outputs(params) if callable(self.outputs) else self.outputs
 
     def visible_count(self, params: Params) -> int:
+        """How many of one call's outputs users see."""
         if self.visible_outputs:
             return self.visible_outputs(params)
         return len(self.outputs_for(params))

@@ -245,7 +245,22 @@ def row_mean(x: Value) -> Tensor:
 
 
 def addmm(addend: Tensor, x: Tensor, y: Tensor, *, beta: Value = 1, alpha: Value = 1) -> Tensor:
-    """beta * addend + alpha * (x @ y). With plain numbers it is one product, rounded once."""
+    """`beta * addend + alpha * (x @ y)`, for update rules on matrices.
+
+    Args:
+        addend: A matrix with the product's shape.
+        x, y: The matrices to multiply.
+        beta, alpha: The factors. If both are plain numbers, this is one product, rounded once.
+
+    Example:
+        >>> @mx.update_op
+        ... def cubed_step(weight: mx.Tensor, grad: mx.Tensor):
+        ...     return mx.kernel.addmm(weight, grad @ grad.T, grad, alpha=-1)
+        >>> nd.cubed_step(nd.zeros((2, 2)), 2 * nd.eye(2))
+        [[-8.  0.]
+         [ 0. -8.]]
+        <NDArray 2x2 float32 @cpu(0)>
+    """
     if isinstance(alpha, Tensor) or isinstance(beta, Tensor):
         return beta * addend + alpha * (x @ y)
     left, right, real = as_expression(x), as_expression(y), tracing_matrices("addmm").real.name
