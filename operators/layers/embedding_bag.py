@@ -28,8 +28,8 @@ from opreg.storage import (
     checked_indices,
     group_rows,
 )
-from opreg.storage.checks import checked_at_once, passes
-from opreg.storage.indices import bag_of_each
+from opreg.storage.checks import checked_at_once
+from opreg.storage.indices import bag_of_each, checked_bounds
 
 Ids = Annotated[Dense, "The row numbers of all bags, end to end."]
 Offsets = Annotated[Dense, "Where each bag starts in data: from 0, never falling."]
@@ -55,12 +55,7 @@ class Bags(NamedTuple):
         cls, xp: Any, ids: Array, offsets: Array, factors: Dense | None, mode: str
     ) -> "Bags":
         """The bags of checked ids."""
-        starts = checked_indices(offsets, len(ids) + 1, "offset")
-        bounds = xp.concatenate([starts, xp.full(1, len(ids), INT64)])
-        rising = (bounds[0] == 0) & (bounds[1:] >= bounds[:-1]).all()
-        if (len(ids) and not len(starts)) or not passes(rising):
-            raise OpregValueError("offsets must start at 0 and never fall")
-        return cls(xp, ids, bounds, factors, mode == "mean")
+        return cls(xp, ids, checked_bounds(offsets, len(ids)), factors, mode == "mean")
 
     def only(self, kept: Array) -> "Bags":
         """The bags with just those ids for which kept is true."""

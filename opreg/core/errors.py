@@ -1,10 +1,9 @@
 """Errors and warnings. Each error is an OpregError and also the built-in that fits it."""
 
-import contextlib
 import difflib
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import FrameType
 
 OWN_PACKAGES = frozenset({"opreg", "operators", "nd", "sym"})
@@ -64,13 +63,20 @@ class StorageFallbackWarning(OpregWarning):
     """Sparse input is being processed at the cost of dense input."""
 
 
-@contextlib.contextmanager
-def placed(place: str) -> Iterator[None]:
+class placed:  # noqa: N801 - As a generator, it would show in the time of small calls.
     """Puts a place first in our errors that are raised inside the block."""
-    try:
-        yield
-    except OpregError as error:
-        raise error.within(place) from None
+
+    __slots__ = ("_place",)
+
+    def __init__(self, place: str) -> None:
+        self._place = place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OpregError):
+            raise error.within(self._place) from None
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -1,11 +1,10 @@
 """The helper threads that share large CPU kernels with their caller."""
 
-import contextlib
 import contextvars
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from opreg.core.errors import OpregError
 from opreg.core.forking import after_fork
@@ -55,18 +54,21 @@ def get_num_threads() -> int:
     return _override.get()[0] or _pool.wanted
 
 
-@contextlib.contextmanager
-def num_threads(count: int, team: int = 0) -> Iterator[None]:
+class num_threads:  # noqa: N801
     """Sets the count inside a block, for the calling thread alone.
 
     team is the address of GOMP_parallel in another library's OpenMP, whose threads then do the
     helping. They spin between that library's kernels, and would keep ours from their cores.
     """
-    token = _override.set((count, team))
-    try:
-        yield
-    finally:
-        _override.reset(token)
+
+    def __init__(self, count: int, team: int = 0) -> None:
+        self._setting = count, team
+
+    def __enter__(self) -> None:
+        self._token = _override.set(self._setting)
+
+    def __exit__(self, *exception: object) -> None:
+        _override.reset(self._token)
 
 
 def openmp_team() -> int:

@@ -76,6 +76,9 @@ class Kernel:
     keeps_rows: bool = False
     """Its tiles must start anew in each row, so it cannot treat its operands as flat."""
 
+    def __hash__(self) -> int:
+        return hash(self.stores)  # Each lookup finds its executable by this, and enums hash slowly.
+
     @functools.cached_property
     def nodes(self) -> list[Expression]:
         return ordered([*(value for _, value in self.stores), *filter(None, [self.when])])

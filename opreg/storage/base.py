@@ -12,7 +12,7 @@ from opreg.core.dtypes import DType, as_dtype
 from opreg.core.errors import OpregValueError
 from opreg.core.forking import forkable_lock
 from opreg.core.inference import MAX_RANK, Shape
-from opreg.device.context import Context, activated, context_of
+from opreg.device.context import CPU, Context, activated, context_of
 from opreg.device.memory import Memory, address_of, allocate
 
 
@@ -67,6 +67,11 @@ def spec_of(shape: Shape, dtype: DType, stype: str, ctx: Context) -> Spec:
         return _specs.setdefault((shape, dtype, stype, ctx), spec)
 
 
+@functools.lru_cache(maxsize=1024)
+def _dense_spec(shape: Shape, dtype: DType, ctx: Context) -> Spec:
+    return spec_of(shape, as_dtype(dtype), "default", ctx)
+
+
 class Storage:
     """The values of an array. Its spec never changes; what a sparse one stores may."""
 
@@ -100,16 +105,15 @@ class Dense(Storage):
         on_host = isinstance(array, np.ndarray)
         # A view of our own cannot be reshaped behind our back, and pins the base's size.
         self.array = array = array.view(np.ndarray) if on_host else array.view()
-        self.spec = spec_of(array.shape, as_dtype(array.dtype), "default", context_of(array))
-        self.address = address_of(array)
-        self.plain: bool = (
-            array.flags.c_contiguous and array.dtype.isnative and self.address % array.itemsize == 0
-        )
+        dtype, flags = array.dtype, array.flags
+        self.spec = _dense_spec(array.shape, dtype, CPU if on_host else context_of(array))
+        self.address = address = address_of(array)
+        self.plain: bool = flags.c_contiguous and dtype.isnative and address % dtype.itemsize == 0
         """Whether a kernel can walk it."""
         self.serial = next(_serials)
         """Names it, for caches that must not keep it alive."""
         self.memory = memory or Memory()
-        trusted = owned and self.plain and (not on_host or array.flags.writeable)
+        trusted = owned and self.plain and (not on_host or flags.writeable)
         self.owner = self.memory if trusted else None
 
     @classmethod

@@ -1,27 +1,44 @@
 """Dense storage over memory that is known only by its address."""
 
+import ctypes
+import sys
 from collections.abc import Sequence
-from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
+from opreg.core.dtypes import DType
 from opreg.device.context import CPU
 from opreg.device.gpus import load_cupy
 from opreg.storage.base import Dense, Spec
 
 
+class _HostMemory(ctypes.c_char * (sys.maxsize >> 1)):  # type: ignore[misc]
+    """All that follows an address. One type serves every length, as making a type is slow."""
+
+
+def host_array(
+    address: int,
+    shape: Sequence[int],
+    dtype: DType,
+    strides: Sequence[int] | None = None,
+    owner: object = None,
+) -> Any:
+    """A NumPy array at an address, which keeps owner alive."""
+    memory = _HostMemory.from_address(address)
+    memory.owner = owner
+    return np.ndarray(shape, dtype, memory, 0, strides)  # type: ignore[arg-type]
+
+
 def borrowed(
     address: int, spec: Spec, strides: Sequence[int] | None = None, owner: object = None
 ) -> Dense:
-    """Strides are in bytes. The storage keeps owner alive; without one, the caller must."""
+    """Strides are bytes, not negative. The storage keeps owner alive, or else the caller must."""
     if not spec.size:
         return Dense.empty(spec)
     steps = None if strides is None else tuple(strides)
     if spec.ctx is CPU:
-        layout = {"shape": spec.shape, "strides": steps, "typestr": f"V{spec.dtype.itemsize}"}
-        interface = {**layout, "data": (address, False), "version": 3}
-        holder = SimpleNamespace(__array_interface__=interface, owner=owner)
-        return Dense(np.asarray(holder).view(spec.dtype))
+        return Dense(host_array(address, spec.shape, spec.dtype, steps, owner))
     cupy, length = load_cupy(), spec.size * spec.dtype.itemsize
     if steps is not None:
         reaches = ((size - 1) * step for size, step in zip(spec.shape, steps, strict=True))

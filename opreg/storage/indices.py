@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opreg.core.dtypes import INT64, as_dtype, is_float, widened
-from opreg.core.errors import OpregIndexError, OpregTypeError
+from opreg.core.errors import OpregIndexError, OpregTypeError, OpregValueError
 from opreg.device.context import CPU, activated, array_module, context_of
 from opreg.kernel.backends import native_indices
 from opreg.storage.base import Dense
@@ -34,6 +34,20 @@ def checked_indices(indices: Any, limit: int, what: str = "index") -> Any:
     if fractional and (whole != flat).any():
         raise OpregIndexError(f"{what} {flat[whole != flat][0].item()} is not a whole number")
     return whole
+
+
+def checked_bounds(offsets: Any, count: int) -> Any:
+    """Where each bag starts among so many ids, and then where the last one ends, as int64."""
+    ctx = context_of(offsets)
+    native, flat = native_indices(ctx), offsets.reshape(-1)
+    if native and (bounds := native.checked_indices(flat, count + 1, bounds=True)) is not None:
+        return bounds
+    xp, starts = array_module(ctx), checked_indices(flat, count + 1, "offset")
+    bounds = xp.concatenate([starts, xp.full(1, count, INT64)])
+    rising = (bounds[0] == 0) & (bounds[1:] >= bounds[:-1]).all()
+    if (count and not len(starts)) or not passes(rising):
+        raise OpregValueError("offsets must start at 0 and never fall")
+    return bounds
 
 
 def checked_keys(ids: Any) -> Any:

@@ -22,13 +22,13 @@ from opreg.storage import Dense, RowSlices, RowSparse
 Part = RowSlices | RowSparse
 
 
-def own_part(slices: RowSlices, borrowed: Dense) -> Part:
+def own_part(slices: RowSlices, borrowed: Dense | None) -> Part:
     """The slices in memory of their own, since whoever made `borrowed` may write to it later."""
     groups = slices.padded
     if not groups.listed and 2 * groups.rows.spec.size <= slices.values.spec.shape[0]:
         return slices.summed()  # That is much smaller. A GPU would have to wait to learn so.
     if slices.values is borrowed:
-        slices.values = Dense.copy_of(borrowed.array)
+        slices.values = Dense.copy_of(slices.values.array)
     return slices
 
 

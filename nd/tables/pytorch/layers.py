@@ -12,7 +12,7 @@ from torch.utils.dlpack import from_dlpack
 from nd.tables.keyed.files import Options
 from nd.tables.pytorch.keyed import KeyedLayer
 from nd.tables.pytorch.lookups import gathered, pooled
-from nd.tables.pytorch.memory import as_pytorch_runs, dense_of, never_compiled
+from nd.tables.pytorch.memory import array_of, as_pytorch_runs, never_compiled
 from nd.tables.pytorch.watched import Watched, unwatched, watch_in_place
 from operators.layers.embedding_bag import Bags
 from opreg import Array
@@ -90,7 +90,7 @@ class _TableLayer(KeyedLayer):
     def _located(self, weight: Watched, ids: torch.Tensor) -> tuple[Array, int | None, bool]:
         """The row of each id, that of the padding, and whether some ids have none, and so -1."""
         table = weight._table
-        rows = table.locate(dense_of(ids).array, self.training)
+        rows = table.locate(array_of(ids), self.training)
         unknown = self.num_embeddings is None and not self.training and bool((rows < 0).any())
         return rows, None if self.padding_idx is None else table.row_of(self.padding_idx), unknown
 
@@ -316,12 +316,12 @@ class EmbeddingBag(_TableLayer, torch.nn.EmbeddingBag):
                     include_last_offset=self.include_last_offset,
                     padding_idx=padding,
                 )
-            own = None if factors is None else Dense.copy_of(dense_of(factors).array.reshape(-1))
+            own = None if factors is None else Dense.copy_of(array_of(factors).reshape(-1))
 
             def checked() -> tuple[Bags, int | None, bool]:
                 (rows, padding, unknown), xp = self._located(weight, input), array_module(ctx)
                 return (
-                    Bags.checked(xp, rows, dense_of(starts).array, own, self.mode),
+                    Bags.checked(xp, rows, array_of(starts), own, self.mode),
                     padding,
                     unknown,
                 )

@@ -8,7 +8,7 @@ from torch.utils.dlpack import from_dlpack
 
 from nd.tables.keyed.core import KeyedTable
 from nd.tables.pytorch.gradient import Pending, TableGradient, own_part
-from nd.tables.pytorch.memory import as_pytorch_runs, dense_of, never_compiled
+from nd.tables.pytorch.memory import array_of, as_pytorch_runs, dense_of, never_compiled
 from nd.tables.pytorch.watched import Watched
 from operators.layers.embedding_bag import Bags
 from opreg import Array
@@ -57,8 +57,8 @@ class _Lookup(torch.autograd.Function):
     ) -> torch.Tensor:
         ctx.bags, ctx.sparse, ctx.spec = bags, sparse, weight._table.weight.spec
         ctx.listed, ctx.table = listed, weight._table
-        out = torch.empty((*shape, weight.shape[1]), dtype=weight.dtype, device=weight.device)
-        fill(dense_of(out.view(shape.numel(), weight.shape[1])))
+        out = torch.empty((*shape, ctx.spec.width), dtype=weight.dtype, device=weight.device)
+        fill(Dense(array_of(out).reshape(shape.numel(), ctx.spec.width)))
         return out
 
     @staticmethod
@@ -80,18 +80,22 @@ class _Lookup(torch.autograd.Function):
 def _gradient(ctx: Any, grad: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     with as_pytorch_runs(ctx.spec.ctx):
         bags = ctx.bags()
-        bags = bags._replace(ids=ctx.listed(bags.ids))
-        grad = grad.reshape(len(bags.bounds) - 1, shape[1])
+        if (ids := ctx.listed(bags.ids)) is not bags.ids:
+            bags = bags._replace(ids=ids)
+        rows = len(bags.bounds) - 1, shape[1]
         if torch.is_grad_enabled():
-            return _differentiable(bags, grad, shape, ctx.sparse)
-        given = dense_of(grad)
-        pending = Pending([own_part(bags.table_gradient(given, shape), given)], ctx.sparse, grad)
+            return _differentiable(bags, grad.reshape(rows), shape, ctx.sparse)
+        given = Dense(array_of(grad).reshape(rows))
+        slices = bags.table_gradient(given, shape)
+        borrowed = given if grad.is_contiguous() else None  # or else it is a copy already
+        pending = Pending([own_part(slices, borrowed)], ctx.sparse, grad)
     # DistributedDataParallel asks in native code whether a gradient is sparse.
     real = ctx.sparse and torch.distributed.is_available() and torch.distributed.is_initialized()
     return pending.realized() if real else TableGradient.of(pending)
 
 
-_looked_up: Callable[..., torch.Tensor] = _Lookup.apply
+# Function's own apply() adds only what torch.func needs, and under that no lookup comes here.
+_looked_up: Callable[..., torch.Tensor] = super(torch.autograd.Function, _Lookup).apply  # type: ignore[misc]
 
 
 def _differentiable(

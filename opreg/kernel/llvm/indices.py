@@ -19,13 +19,15 @@ DIGIT = 11  # the most bits that one pass of the radix sort orders
 _CHECKED = (INT64, FLOAT32, np.dtype("int32"), FLOAT64)
 
 
-def checked_indices(flat: Any, limit: int) -> Any:
-    """An int64 copy of flat. None if it holds a bad index, or is of a kind that is not compiled."""
+def checked_indices(flat: Any, limit: int, *, bounds: bool = False) -> Any:
+    """An int64 copy of flat. None if it holds a bad index, or is of a kind that is not compiled.
+
+    Bounds must start at 0 and never fall, and get one more: the highest index there can be.
+    """
     if flat.dtype not in _CHECKED or not (flat.flags.c_contiguous and flat.flags.aligned):
         return None
-    whole = np.empty(len(flat), INT64)
-    faults = _checking(flat.dtype)(address_of(flat), address_of(whole), len(flat), limit)
-    return None if faults else whole
+    whole, check = np.empty(len(flat) + bounds, INT64), _checking(flat.dtype, bounds)
+    return None if check(address_of(flat), address_of(whole), len(flat), limit) else whole
 
 
 def group_rows(ids: Any, limit: int, bounds: Any, shift: int) -> tuple[Any, Any, Any]:
@@ -42,10 +44,10 @@ def group_rows(ids: Any, limit: int, bounds: Any, shift: int) -> tuple[Any, Any,
 
 
 @functools.cache
-def _checking(dtype: DType) -> Any:
+def _checking(dtype: DType, bounds: bool) -> Any:
     builder, element, faults = Builder(), element_type(dtype), Carried("i64", "0")
-    let = builder.let
-    with builder.loop("0", "%count", 1, faults) as at:
+    let, before = builder.let, Carried("i64", "0")
+    with builder.loop("0", "%count", 1, faults, before) as at:
         index = given = builder.read("%given", element, at.value)
         if dtype.kind == "f":
             index = let(f"freeze i64 {let(f'fptosi {element} {given} to i64')}")
@@ -55,6 +57,15 @@ def _checking(dtype: DType) -> Any:
             index = let(f"sext {element} {given} to i64")
         builder.write("%whole", "i64", at.value, index)
         faults.value = _counted(builder, faults.value, let(f"icmp uge i64 {index}, %limit"))
+        if bounds:
+            faults.value = _counted(
+                builder, faults.value, let(f"icmp slt i64 {index}, {before.value}")
+            )
+            before.value = index
+    if bounds:
+        builder.write("%whole", "i64", "%count", let("sub i64 %limit, 1"))
+        first = builder.read("%whole", "i64", 0)
+        faults.value = _counted(builder, faults.value, let(f"icmp ne i64 {first}, 0"))
     return _compiled(builder, "check", ("given", "whole"), ("count", "limit"), faults.value)
 
 
