@@ -156,7 +156,7 @@ class Roster:
                 member.trained,
                 setup.recipe.idle(int(self._counts.item(at)) + 1) if closed else None,
                 lazy=able and bool(setup.recipe.keywords(1).get(LAZY, True)),
-                watched=sharing[table] == 1 and table.watch(member.states),
+                states=member.states if sharing[table] == 1 else None,
             )
             if able and member.flags.get(LAZY) != visit.listed:
                 member.flags[LAZY], self._update = visit.listed, None

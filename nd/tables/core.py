@@ -140,16 +140,19 @@ class Visit:
         idle: Idle | None,
         *,
         lazy: bool,
-        watched: bool,
+        states: Sequence[object] | None,
     ) -> None:
-        """lazy says that the rule can leave rows out, and watched that every read will be seen."""
+        """lazy says that the rule can leave rows out.
+
+        states are the front's arrays, or None if the table is behind several parameters.
+        """
         self.table, self._trained, self._idle = table, trained, None
         self._others = None if table.sparse and lazy else idle
         if (table.sparse and lazy) or (idle and idle.changes_nothing):
             self.path = LISTED_ROWS
         elif reason := _why_every_row(trained, idle):
             self.path = f"{EVERY_ROW}: {reason}"
-        elif not watched:
+        elif states is None or not table.watch(states):
             self.path = f"{EVERY_ROW}: another array shares the memory of the weight or of a state"
         else:
             self.path, self._idle = CATCH_UP, idle

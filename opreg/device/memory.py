@@ -3,6 +3,8 @@
 import ctypes
 import itertools
 import math
+import mmap
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,7 +14,7 @@ from opreg.core.dtypes import DType
 from opreg.core.inference import Shape
 from opreg.device.context import CPU, Context, activated, array_module
 
-_LINE, _PAGE = 64, 4096
+_LINE, _PAGE, _HUGE = 64, 4096, 1 << 22
 _MAX_WORK: Any = 1000
 _offsets = itertools.cycle(range(0, 64 * 9 * _LINE, 9 * _LINE))
 
@@ -49,6 +51,16 @@ def allocate(shape: Shape, dtype: DType, ctx: Context, *, zeroed: bool = False) 
     slack = _PAGE if size >= 16 * _PAGE else _LINE
     raw = make(size + slack, np.uint8)
     return np.ndarray(shape, dtype, raw, (next(_offsets) - address_of(raw)) % slack)
+
+
+def prefer_huge_pages(address: int, length: int) -> None:
+    """Asks Linux for them, as NumPy does. With small ones, each scattered row misses the TLB."""
+    if sys.platform == "linux" and length >= _HUGE:
+        head = -address % mmap.PAGESIZE
+        pages = (length - head) // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(address + head), ctypes.c_size_t(pages), mmap.MADV_HUGEPAGE
+        )
 
 
 def address_of(array: Any) -> int:

@@ -17,6 +17,7 @@ from opreg.core.dtypes import FLOAT_NAMES, DType, as_dtype
 from opreg.core.errors import OpregTypeError, OpregValueError
 from opreg.core.inference import Shape
 from opreg.device.context import CPU, Context, gpu
+from opreg.device.memory import prefer_huge_pages
 from opreg.storage import Dense, spec_of
 from opreg.storage.borrowed import borrowed
 
@@ -89,10 +90,9 @@ def cleared(new: torch.Tensor) -> torch.Tensor:
     # Pages that are given back to the system come again as zeros.
     head, tail = -new.data_ptr() % mmap.PAGESIZE, (new.data_ptr() + new.nbytes) % mmap.PAGESIZE
     pages = ctypes.c_void_p(new.data_ptr() + head), ctypes.c_size_t(new.nbytes - head - tail)
-    advise = ctypes.CDLL(None).madvise
-    if advise(*pages, mmap.MADV_DONTNEED):
+    if ctypes.CDLL(None).madvise(*pages, mmap.MADV_DONTNEED):
         return new.zero_()
-    advise(*pages, mmap.MADV_HUGEPAGE)  # as NumPy does
+    prefer_huge_pages(new.data_ptr(), new.nbytes)
     ctypes.memset(new.data_ptr(), 0, head)
     ctypes.memset(new.data_ptr() + new.nbytes - tail, 0, tail)
     return new

@@ -17,6 +17,7 @@ from nd.optim.pytorch import tensors
 from nd.optim.pytorch.layouts import TableTensor
 from nd.tables.core import TableCore
 from nd.tables.pytorch.memory import as_pytorch_runs, never_compiled
+from opreg.device.memory import prefer_huge_pages
 from opreg.storage import Dense
 
 _OWN = ("_table", "_ticket", "_is_param")  # the attributes that a copy of a tensor does not take
@@ -120,7 +121,7 @@ class Watched(TableTensor):
         return result
 
     def _table_to_step(self) -> TensorTable:
-        self._table.sparse = self.grad is not None and self.grad.is_sparse
+        self._table.sparse = (grad := self.grad) is not None and grad.is_sparse
         return self._table.bound_to(self)
 
     def _column(self) -> Dense | None:
@@ -164,6 +165,8 @@ def watch_in_place(tensor: torch.Tensor, table: TensorTable | None = None) -> bo
         or weakref.getweakrefs(tensor)
     ):
         return False
+    if tensor.is_cpu:  # A new layer's weight has yet to be written, and so gets them at once.
+        prefer_huge_pages(_storage_of(tensor).data_ptr(), _storage_of(tensor).nbytes())
     watched = Watched.of(table or TensorTable(), tensor, tensor.requires_grad)
     vars(watched).update(vars(tensor), _is_param=isinstance(tensor, torch.nn.Parameter))
     watched.grad = tensor.grad

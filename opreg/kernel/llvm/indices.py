@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,10 @@ from opreg.kernel.llvm.machine import compile_functions, fresh_symbol
 
 DIGIT = 11  # the most bits that one pass of the radix sort orders
 _CHECKED = (INT64, FLOAT32, np.dtype("int32"), FLOAT64)
+_GROUPING = (
+    ("ids", "bounds", "scratch", "rows", "order", "starts"),
+    ("count", "bags", "size", "shift"),
+)
 
 
 def checked_indices(flat: Any, limit: int, *, bounds: bool = False) -> Any:
@@ -32,14 +36,20 @@ def checked_indices(flat: Any, limit: int, *, bounds: bool = False) -> Any:
 
 def group_rows(ids: Any, limit: int, bounds: Any, shift: int) -> tuple[Any, Any, Any]:
     """The fields of RowGroups, for checked indices that leave `shift` bits for a position."""
-    count, passes = len(ids), max(1, -(-limit.bit_length() // DIGIT))
-    digit = -(-limit.bit_length() // passes)
-    ids, scratch = np.ascontiguousarray(ids, INT64), np.empty(2 * count + (passes << digit), INT64)
-    scratch[2 * count :] = 0
-    rows, order, starts = parts = [np.empty(count + 1, INT64) for _ in range(3)]
-    bags = np.ascontiguousarray(ids if bounds is None else bounds, INT64)
-    addresses = map(address_of, (ids, bags, scratch, *parts))
-    found = _grouping(passes, bounds is not None)(*addresses, count, len(bags) - 1, digit, shift)
+    count, words = len(ids), limit // 64 + 1
+    if words <= count:  # A bit for each row then costs less than a sort does.
+        grouping, size, zeroed, others = _ranking(bounds is not None), words, words, words
+    else:
+        passes = max(1, -(-limit.bit_length() // DIGIT))
+        grouping, size = _sorting(passes, bounds is not None), -(-limit.bit_length() // passes)
+        zeroed, others = passes << size, count
+    ids, scratch = np.ascontiguousarray(ids, INT64), np.empty(count + others + zeroed, INT64)
+    scratch[count + others :] = 0
+    rows, order, starts = parts = np.empty((3, count + 1), INT64)
+    bags = ids if bounds is None else np.ascontiguousarray(bounds, INT64)
+    first, step = address_of(parts), parts.strides[0]
+    addresses = *map(address_of, (ids, bags, scratch)), first, first + step, first + 2 * step
+    found = grouping(*addresses, count, len(bags) - 1, size, shift)
     return rows[:found], order[:count], starts[: found + 1]
 
 
@@ -58,10 +68,8 @@ def _checking(dtype: DType, bounds: bool) -> Any:
         builder.write("%whole", "i64", at.value, index)
         faults.value = _counted(builder, faults.value, let(f"icmp uge i64 {index}, %limit"))
         if bounds:
-            faults.value = _counted(
-                builder, faults.value, let(f"icmp slt i64 {index}, {before.value}")
-            )
-            before.value = index
+            falls = let(f"icmp slt i64 {index}, {before.value}")
+            faults.value, before.value = _counted(builder, faults.value, falls), index
     if bounds:
         builder.write("%whole", "i64", "%count", let("sub i64 %limit, 1"))
         first = builder.read("%whole", "i64", 0)
@@ -70,7 +78,52 @@ def _checking(dtype: DType, bounds: bool) -> Any:
 
 
 @functools.cache
-def _grouping(passes: int, in_bags: bool) -> Any:
+def _ranking(in_bags: bool) -> Any:
+    """A row's group is the number of bits that are set before its own. %size counts their words."""
+    builder = Builder()
+    let, read, write = builder.let, builder.read, builder.write
+    before = builder.offset("%scratch", "i64", "%count")
+    words, ends = builder.offset(before, "i64", "%size"), builder.offset("%starts", "i64", 1)
+    low = let(f"sub i64 {let('shl i64 1, %shift')}, 1")
+    builder.declare("i64 @llvm.ctpop.i64(i64)")
+
+    def place_of(row: str) -> tuple[str, str]:
+        return let(f"lshr i64 {row}, 6"), let(f"shl i64 1, {let(f'and i64 {row}, 63')}")
+
+    def with_bits(count: str, word: str) -> str:
+        return let(f"add i64 {count}, {let(f'call i64 @llvm.ctpop.i64(i64 {word})')}")
+
+    # The results are written in no order, so their memory is asked for beforehand.
+    for batch in _batches(builder, "%ids"):
+        builder.prefetch(builder.offset("%order", "i64", batch[0][0]))
+        builder.prefetch(builder.offset("%scratch", "i64", batch[0][0]))
+        builder.prefetch(builder.offset(builder.offset("%ids", "i64", batch[0][0]), "i8", 2048))
+        for word, bit in [place_of(row) for _, row in batch]:
+            write(words, "i64", word, let(f"or i64 {read(words, 'i64', word)}, {bit}"))
+    found = Carried("i64", "0")
+    with builder.loop("0", "%size", 1, found) as at:
+        write(before, "i64", at.value, found.value)
+        found.value = with_bits(found.value, read(words, "i64", at.value))
+    with builder.loop("-1", found.value, 1) as at:
+        write(ends, "i64", at.value, "0")
+        builder.prefetch(builder.offset("%rows", "i64", at.value))
+    with _keyed(builder, in_bags) as (row, put):
+        word, bit = place_of(row)
+        lower = let(f"and i64 {read(words, 'i64', word)}, {let(f'sub i64 {bit}, 1')}")
+        put(group := with_bits(read(before, "i64", word), lower))
+        write("%rows", "i64", group, row)
+        _raised(builder, ends, group)
+    _accumulate(builder, ends, found.value)
+    for batch in _batches(builder, "%scratch"):
+        places = [_raised(builder, ends, let(f"lshr i64 {key}, %shift")) for _, key in batch]
+        for place, (_, key) in zip(places, batch, strict=True):
+            write("%order", "i64", place, let(f"and i64 {key}, {low}"))
+    return _compiled(builder, "rank", *_GROUPING, found.value)
+
+
+@functools.cache
+def _sorting(passes: int, in_bags: bool) -> Any:
+    """%size is the bits that a pass orders."""
     builder = Builder()
     let, write = builder.let, builder.write
     keys, low = _sorted(builder, passes, in_bags), let(f"sub i64 {let('shl i64 1, %shift')}, 1")
@@ -85,49 +138,69 @@ def _grouping(passes: int, in_bags: bool) -> Any:
             found.value = _counted(builder, found.value, let(f"icmp ne i64 {row}, {before.value}"))
             before.value = row
     write("%starts", "i64", found.value, "%count")
-    pointers = ("ids", "bounds", "scratch", "rows", "order", "starts")
-    return _compiled(builder, "group", pointers, ("count", "bags", "digit", "shift"), found.value)
+    return _compiled(builder, "sort", *_GROUPING, found.value)
 
 
 def _sorted(builder: Builder, passes: int, in_bags: bool) -> str:
     """A stable radix sort of keys, each an id above its position or its bag's."""
-    let, read, write = builder.let, builder.read, builder.write
+    let, write = builder.let, builder.write
     keys, spare, counts = (
         builder.offset("%scratch", "i64", let(f"mul i64 %count, {k}")) for k in range(3)
     )
-    digits = let("shl i64 1, %digit")
+    digits = let("shl i64 1, %size")
     mask = let(f"sub i64 {digits}, 1")
     tallies = [builder.offset(counts, "i64", let(f"mul i64 {digits}, {k}")) for k in range(passes)]
-    shifts = [let(f"add i64 %shift, {let(f'mul i64 %digit, {k}')}") for k in range(passes)]
+    shifts = [let(f"add i64 %shift, {let(f'mul i64 %size, {k}')}") for k in range(passes)]
 
     def tally(key: str, turn: int) -> str:
-        """Adds one to the tally of a key's digit, and gives its old value."""
         digit = let(f"and i64 {let(f'lshr i64 {key}, {shifts[turn]}')}, {mask}")
-        old = read(tallies[turn], "i64", digit)
-        write(tallies[turn], "i64", digit, let(f"add i64 {old}, 1"))
-        return old
+        return _raised(builder, tallies[turn], digit)
 
-    with contextlib.ExitStack() as loops:
-        at = label = loops.enter_context(builder.loop("0", "%bags" if in_bags else "%count", 1))
-        if in_bags:
-            bag = builder.offset("%bounds", "i64", label.value)
-            at = loops.enter_context(builder.loop(read(bag, "i64", 0), read(bag, "i64", 1), 1))
-        high = let(f"shl i64 {read('%ids', 'i64', at.value)}, %shift")
-        write(keys, "i64", at.value, let(f"or i64 {high}, {label.value}"))
+    with _keyed(builder, in_bags) as (row, put):
+        put(row)
     for batch in _batches(builder, keys):
         for (_, key), turn in itertools.product(batch, range(passes)):
             tally(key, turn)
     for turn in range(passes):
-        total = Carried("i64", "0")
-        with builder.loop("0", digits, 1, total) as digit:
-            own = read(tallies[turn], "i64", digit.value)
-            write(tallies[turn], "i64", digit.value, total.value)
-            total.value = let(f"add i64 {total.value}, {own}")
+        _accumulate(builder, tallies[turn], digits)
         for batch in _batches(builder, keys):
             for place, key in [(tally(key, turn), key) for _, key in batch]:
                 write(spare, "i64", place, key)
         keys, spare = spare, keys
     return keys
+
+
+@contextlib.contextmanager
+def _keyed(builder: Builder, in_bags: bool) -> Iterator[tuple[str, Callable[[str], None]]]:
+    """Loops over the ids. Yields one, and a function that makes its key from a number."""
+    let, read = builder.let, builder.read
+    with contextlib.ExitStack() as loops:
+        at = label = loops.enter_context(builder.loop("0", "%bags" if in_bags else "%count", 1))
+        if in_bags:
+            bag = builder.offset("%bounds", "i64", label.value)
+            at = loops.enter_context(builder.loop(read(bag, "i64", 0), read(bag, "i64", 1), 1))
+
+        def put(number: str) -> None:
+            key = let(f"or i64 {let(f'shl i64 {number}, %shift')}, {label.value}")
+            builder.write("%scratch", "i64", at.value, key)
+
+        yield read("%ids", "i64", at.value), put
+
+
+def _raised(builder: Builder, tallies: str, index: str) -> str:
+    """Adds one to a tally, and gives its old value."""
+    old = builder.read(tallies, "i64", index)
+    builder.write(tallies, "i64", index, builder.let(f"add i64 {old}, 1"))
+    return old
+
+
+def _accumulate(builder: Builder, tallies: str, count: str) -> None:
+    """Replaces each tally with the sum of those before it."""
+    total = Carried("i64", "0")
+    with builder.loop("0", count, 1, total) as at:
+        own = builder.read(tallies, "i64", at.value)
+        builder.write(tallies, "i64", at.value, total.value)
+        total.value = builder.let(f"add i64 {total.value}, {own}")
 
 
 def _batches(builder: Builder, keys: str, *carried: Carried) -> Iterator[list[tuple[str, str]]]:

@@ -122,6 +122,22 @@ def test_writes_ties_accumulation_and_resuming(tmp_path):
     assert_alike(lambda run: run.weight, runs)
 
 
+@pytest.mark.parametrize("rows", [1, 63, 64, 65, 6399, 6400, 70_000, 5_000_000])
+def test_repeated_ids_are_summed_however_large_the_table(rows):
+    """Ids are grouped by a bit for each row, or by a sort of one, two or three passes."""
+    random, table = np.random.default_rng(rows), nd.Table.from_array(np.zeros((rows, 1), "f2"))
+    for count, bags in ((100, 100), (100, 9), (3, 1), (0, 2)):
+        ids = random.choice([0, rows - 1, *random.integers(rows, size=20)], count)
+        offsets, head = np.arange(bags) * count // bags, random.integers(1, 9, (bags, 1))
+        with autograd.record():
+            found = table.lookup(ids) if bags == count else table.pool(ids, offsets)
+        found.backward(nd.array(head, dtype="f2"))
+        listed, places = np.unique(ids, return_inverse=True)
+        sums = np.bincount(places, head[:, 0].repeat(np.diff(offsets, append=count)))
+        np.testing.assert_array_equal(table.grad.indices.asnumpy(), listed)
+        np.testing.assert_array_equal(table.grad.data.asnumpy()[:, 0], sums)
+
+
 def stepper(table, **options):
     """A function that takes steps on the gradient of row 0."""
     optimizer = nd.optim.AdamW([table], **options)
