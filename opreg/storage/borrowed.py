@@ -27,7 +27,7 @@ def host_array(
     """A NumPy array at an address, which keeps owner alive."""
     memory = _HostMemory.from_address(address)
     memory.owner = owner
-    return np.ndarray(shape, dtype, memory, 0, strides)  # type: ignore[arg-type]
+    return np.ndarray(shape, dtype, memory, 0, strides)
 
 
 def borrowed(

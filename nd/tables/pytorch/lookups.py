@@ -95,7 +95,7 @@ def _gradient(ctx: Any, grad: torch.Tensor, shape: tuple[int, ...]) -> torch.Ten
 
 
 # Function's own apply() adds only what torch.func needs, and under that no lookup comes here.
-_looked_up: Callable[..., torch.Tensor] = super(torch.autograd.Function, _Lookup).apply  # type: ignore[misc]
+_looked_up: Callable[..., torch.Tensor] = super(torch.autograd.Function, _Lookup).apply
 
 
 def _differentiable(

@@ -159,6 +159,22 @@ class Program:
         )
         self.step(between=lambda: utils.clip_grad_value_(params, 0.05))
 
+    def clip_in_the_step(self):
+        group, clip = self.optimizer.param_groups[0], torch.nn.utils.clip_grad_norm_
+        if type(self.optimizer) is getattr(OURS[1], self.name):
+            group["max_grad_norm"] = 0.1
+            self.step()
+            group["max_grad_norm"] = None
+        else:
+            self.step(between=lambda: clip(self.model.parameters(), 0.1))
+
+    def compile(self):
+        whole = self.model
+        if self.side is OURS:
+            self.model = torch.nn.ModuleList(torch.compile(each, backend="eager") for each in whole)
+        self.step()
+        self.model = whole
+
     def tie(self):
         if self.model[0].max_norm is None:
             self.step((self.model[0](self.ids(3)) @ self.model[0].weight.T).logsumexp(1).mean())
@@ -183,8 +199,10 @@ HABITS = [
     *(Program.evaluate, Program.change_options, Program.scale_loss, Program.freeze, Program.read),
     *(Program.write, Program.replace_data, Program.keep_views, Program.average_weights),
     *(Program.copy_all, Program.resume, Program.read_gradient, Program.read_states),
+    Program.compile,
 ]
-DENSE_HABITS = [Program.clip, Program.tie, Program.convert]  # PyTorch refuses some, if sparse.
+# PyTorch refuses some of these, if sparse.
+DENSE_HABITS = [Program.clip, Program.clip_in_the_step, Program.tie, Program.convert]
 
 
 def check_program(seed, sparse):
