@@ -90,7 +90,6 @@ class Op:
             default, all inputs and outputs are alike.
         infer_storage: A function `(params, stypes)` that gives the outputs' storage types, to pick
             the sparse compute function, or None, to pick the dense one.
-        storage_by_value: Whether `infer_storage` reads run-time numbers, as that of `x > 0.5` does.
         compute: A compute function for each pair of a device ("cpu" or "gpu") and a storage
             ("dense" or "sparse"), as `on_every_device` gives them.
         gradient: A function `(forward, *output_gradients)` that gives a value or None for each
@@ -104,6 +103,7 @@ class Op:
         list_inputs: A function of the parameters that gives the inputs of a call, where `when` and
             `variadic` cannot describe them.
         rule: The traced rule behind the op, if it has one.
+        storage_by_value: Whether `infer_storage` reads run-time numbers, as that of `x > 0.5` does.
 
     Example:
         >>> def rolled(xp, data, *, shift):
@@ -132,7 +132,6 @@ class Op:
     infer_shape: InferShape = same_shape
     infer_type: InferType = same_type
     infer_storage: InferStorage = dense_only
-    storage_by_value: bool = False
     compute: Mapping[tuple[str, str], Compute]
     gradient: Gradient | None
     random: bool = False
@@ -141,6 +140,7 @@ class Op:
     count_inputs: Callable[[int], Mapping[str, Any]] | None = None
     list_inputs: Callable[[Params], Sequence[Input]] | None = None
     rule: Any = None
+    storage_by_value: bool = False
     plans: dict[Any, Any] = field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
