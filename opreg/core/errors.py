@@ -10,7 +10,15 @@ OWN_PACKAGES = frozenset({"opreg", "operators", "nd", "sym"})
 
 
 class OpregError(RuntimeError):
-    """The base of every error that opreg raises. It is a RuntimeError, as MXNetError is."""
+    """The base of every error that opreg raises. It is a RuntimeError, as MXNetError is.
+
+    Example:
+        >>> try:
+        ...     nd.ones(2) + nd.ones(3)
+        ... except mx.OpregError as error:
+        ...     print(isinstance(error, ValueError))
+        True
+    """
 
     def within(self, place: str) -> "OpregError":
         """The same kind of error, with its place put first."""
@@ -56,11 +64,24 @@ class OpregOSError(OpregError, OSError):
 
 
 class OpregWarning(UserWarning):
-    """The base of every warning that opreg gives."""
+    """The base of every warning that opreg gives.
+
+    Example:
+        >>> import warnings
+        >>> warnings.simplefilter("error", mx.OpregWarning)
+    """
 
 
 class StorageFallbackWarning(OpregWarning):
-    """Sparse input is being processed at the cost of dense input."""
+    """Sparse input is being processed at the cost of dense input.
+
+    Example:
+        >>> import warnings
+        >>> warnings.simplefilter("error", mx.StorageFallbackWarning)
+        >>> nd.exp(nd.sparse.zeros("row_sparse", (1000, 8)))
+        Traceback (most recent call last):
+        opreg.core.errors.StorageFallbackWarning: exp...
+    """
 
 
 class placed:  # noqa: N801 - As a generator, it would show in the time of small calls.
