@@ -19,6 +19,7 @@ from nd.optim.roster import Roster
 from nd.optim.states import same_objects
 from nd.tables.core import Trainer
 from opreg.core.errors import OpregValueError, placed
+from opreg.core.interrupts import uninterrupted
 from opreg.device.context import CPU
 from opreg.device.gpus import is_capturing, refuse_capture
 from opreg.runtime.totals import Peers, number_in, zeroed
@@ -32,6 +33,7 @@ class Engine:
         self._read: list[tuple[Setup, list[Any]]] = []
         """For each group: its setup, and the options that it was read from."""
         self._roster: Roster | None = None
+        self._has_tables = False
         self._squares: Dense | None = None
         self._captured: list[object] = []
         """What CUDA graphs point to."""
@@ -47,6 +49,7 @@ class Engine:
         for group in groups:
             for param in group["params"]:
                 if table := self._front.table(param):
+                    self._has_tables = True
                     table.enrol(Trainer(self._method, self._front, group, states, param))
 
     def begin(self, groups: Sequence[Mapping[str, Any]], states: MutableMapping[Any, Any]) -> None:
@@ -68,6 +71,18 @@ class Engine:
         Where all groups are capturable, the host never learns that, and `unseen` counts it.
         voted says that the gradients are the signs of a majority.
         """
+        if not self._has_tables:
+            return self._step(groups, states, unseen, voted)
+        with uninterrupted:  # A table's rows and its record of their steps must not part.
+            return self._step(groups, states, unseen, voted)
+
+    def _step(
+        self,
+        groups: Sequence[Mapping[str, Any]],
+        states: MutableMapping[Any, Any],
+        unseen: Skips,
+        voted: bool,
+    ) -> bool:
         setups, captured = self._setups(groups, states, voted), is_capturing()
         outline = [
             (setup.outline(), len(g["params"])) for setup, g in zip(setups, groups, strict=True)

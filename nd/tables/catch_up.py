@@ -57,6 +57,20 @@ class Lag:
             and (trained is self.trained or _places(trained) == _places(self.trained))
         )
 
+    def raise_peak(self, idle: Idle, count: int) -> None:
+        """Takes a running maximum through the first missed step, after which it stays as it is.
+
+        It is below what it follows only if it is newer than that, or one of them has been edited.
+        """
+        if self.history.steps or not (idle.peak_of and idle.squares):
+            return
+        peak, squares = (self.trained.states[name].array for name in (idle.squares, idle.peak_of))
+        with activated(ctx := self.trained.weight.spec.ctx):
+            for span in spans(count, 1 << 12):
+                faded = squares[span] * idle.kept[idle.peak_of]
+                # Rows that are never written take no memory.
+                array_module(ctx).copyto(peak[span], faded, where=faded > peak[span])
+
     def advance(self, idle: Idle, rows: Array) -> None:
         """Notes a step that these rows, which were up to date, have taken, and the rest missed."""
         self.history.append(idle)
@@ -85,10 +99,8 @@ class Lag:
         places[steps] = np.arange(len(steps))
         with np.errstate(all="ignore"):
             columns = self._hold(_numbers(self.history.since(steps)))
-        try:
-            self._launch(moved(rows, spec.ctx), moved(places[marks], spec.ctx), columns)
-        finally:  # Ctrl-C waits for the kernel, and must not make the rows take these steps twice.
-            self.marks[rows] = self.history.steps
+        self._launch(moved(rows, spec.ctx), moved(places[marks], spec.ctx), columns)
+        self.marks[rows] = self.history.steps
 
     def _launch(self, rows: Array, runs: Array, columns: list[Dense]) -> None:
         """Each row takes the run of steps whose numbers are at that place in the columns."""
@@ -141,10 +153,8 @@ class DeviceLag(Lag):
         behind = marks != steps
         behind[1:] &= rows[1:] != rows[:-1]
         wanted = xp.where(behind, rows, -1)  # A CUDA kernel skips a row that is out of bounds.
-        try:
-            self._launch(wanted, marks, self._columns)
-        finally:
-            self.marks[rows] = steps
+        self._launch(wanted, marks, self._columns)
+        self.marks[rows] = steps
 
 
 def _places(trained: Trained) -> list[object]:

@@ -11,7 +11,7 @@ from nd.tables.catch_up import DeviceLag, Lag, Trained
 from nd.tables.history import History, why_inexact
 from opreg import Array
 from opreg.core.dtypes import widened
-from opreg.core.forking import forkable_lock
+from opreg.core.interrupts import Guard
 from opreg.device.context import CPU, activated, array_module
 from opreg.rules.idle import Idle
 from opreg.storage import Dense, RowSlices, RowSparse, Storage, checked_indices
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 LISTED_ROWS, CATCH_UP, EVERY_ROW = "listed rows", "catch-up", "every row"
 
-writing = forkable_lock()  # A read may write, and threads that only read expect to be safe.
+writing = Guard()  # A read may write, and threads that only read expect to be safe.
 
 
 class Trainer(NamedTuple):
@@ -184,6 +184,7 @@ class Visit:
         self.table.update_path = self.path
         self.table.stepped(self._others)
         if self._idle and self.table.lag:
+            self.table.lag.raise_peak(self._idle, self.table.count)
             self.table.lag.advance(self._idle, self._rows)
 
 

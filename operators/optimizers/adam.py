@@ -60,10 +60,14 @@ def _idle(
     epsilon: float,
     wd: float = 0.0,
     shrinkage: float = 0.0,
-    squares: str = "exp_avg_sq",
+    amsgrad: bool = False,
 ) -> Idle | None:
     kept = {"exp_avg": beta1, "exp_avg_sq": beta2}
-    idle = Idle(kept, 1 - shrinkage, momentum="exp_avg", rate=lr, squares=squares, epsilon=epsilon)
+    idle = Idle(
+        kept, 1 - shrinkage, momentum="exp_avg", rate=lr, squares="exp_avg_sq", epsilon=epsilon
+    )
+    if amsgrad:
+        idle = idle._replace(squares=_NAMES["peak"], peak_of=idle.squares)
     return None if wd else idle
 
 
@@ -95,7 +99,7 @@ def adam(
             **(decay if weight_decay else {}),
         }
 
-    idle = functools.partial(_idle, squares=_NAMES["peak"]) if amsgrad else _idle
+    idle = functools.partial(_idle, amsgrad=amsgrad)
     return Recipe(adam_rule, numbers, names=_NAMES, optional=["peak"] * amsgrad, idle=idle)
 
 

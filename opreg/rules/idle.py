@@ -14,6 +14,7 @@ class Idle(NamedTuple):
 
     Without `squares` there is no division, and without `momentum` no such term at all. `scale`
     is a factor that the rule multiplies by, and so rounds; `decay` is a share that it subtracts.
+    `peak_of` names a state of which `squares` is the running maximum, as in AMSGrad.
     """
 
     kept: Mapping[str, float] = MappingProxyType({})
@@ -24,6 +25,7 @@ class Idle(NamedTuple):
     pull: float = 0.0
     squares: str | None = None
     epsilon: float = 0.0
+    peak_of: str | None = None
 
     @property
     def form(self) -> tuple[tuple[str, ...], str | None, str | None]:

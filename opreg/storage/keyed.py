@@ -8,7 +8,7 @@ import numpy as np
 from opreg.core.annotations import Array
 from opreg.core.dtypes import INT64
 from opreg.core.errors import OpregValueError
-from opreg.core.forking import forkable_lock
+from opreg.core.interrupts import Guard
 from opreg.device.context import CPU, Context, activated, moved
 from opreg.device.memory import note_writes
 from opreg.storage.base import Dense
@@ -19,7 +19,7 @@ from opreg.storage.recency import Recency
 from opreg.storage.rows import Rows
 
 IDS, LAST_USED = "ids", "last_used"
-_lock = forkable_lock()  # The native loops let other threads run.
+_lock = Guard()  # The native loops let other threads run.
 
 
 class KeyedRows(Rows):

@@ -20,6 +20,7 @@ from nd.optim.pytorch.threads import on_pytorchs_threads
 from nd.optim.roster import Groups, label_of
 from nd.optim.states import States
 from opreg.core.errors import OpregError, OpregValueError, placed, warn
+from opreg.core.interrupts import uninterrupted
 from opreg.rules.products import multiplier
 
 
@@ -215,6 +216,7 @@ optimizer = mx.torch_optim.{name}([weight])"""
             self._engine.sparse.update(found[0].sparse)
 
         with (
+            uninterrupted,
             self.register_load_state_dict_pre_hook(take_states),
             self.register_load_state_dict_post_hook(put_states, prepend=True),
         ):

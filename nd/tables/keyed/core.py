@@ -97,18 +97,20 @@ class KeyedTable(TableCore):
     @contextlib.contextmanager
     def replacing(self, head: Head, count: int) -> Iterator[None]:
         """Drops every row, for a block that writes so many new ones and counts them."""
-        self.home.clear()
-        self.home.begin()
-        self.fault = "a load into this table failed halfway; load it again"
-        self.param.grad, self._graded = None, Log()
-        self.restart(head, count)
-        self.refresh()
-        self.rows.reserve(count)
+        with writing:
+            self.home.clear()
+            self.home.begin()
+            self.fault = "a load into this table failed halfway; load it again"
+            self.param.grad, self._graded = None, Log()
+            self.restart(head, count)
+            self.refresh()
+            self.rows.reserve(count)
         yield
-        self.rows.reindex(count)
-        self.fault = None
-        self.home.end()
-        self.states.adopt()
+        with writing:
+            self.rows.reindex(count)
+            self.fault = None
+            self.home.end()
+            self.states.adopt()
 
     def refresh(self) -> None:
         """Points all that holds a column at its present memory."""
@@ -235,7 +237,8 @@ class KeyedTable(TableCore):
 
     def enrol(self, trainer: Trainer) -> None:
         if not self.fault:
-            self.states.enrol(trainer)
+            with writing:
+                self.states.enrol(trainer)
 
     def make_states(self, setup: Setup) -> None:
         self.check()

@@ -48,7 +48,8 @@ HEAD = "checkpoint.safetensors"
 
 def head_of(table: KeyedTable) -> Head:
     """The table as it is. No row has to catch up for this."""
-    table.states.adopt()
+    with writing:
+        table.states.adopt()
     initials = {STATE + name: initial for name, initial in table.states.initials.items()}
     columns = {
         name: ColumnLayout(each.dense.spec.shape[1:], each.dense.spec.dtype, initials.get(name, 0))
@@ -98,7 +99,7 @@ def written(table: KeyedTable, folder: Path, path: Path, metadata: Any = None) -
 
     If that or the block fails, the new rows are removed.
     """
-    with writing:
+    with writing.lock:
         table.check()
         head, earlier = head_of(table), table.rows.changes.saves if table.rows.changes else []
         head.saves, head.metadata = write_rows(folder, table.rows), metadata
@@ -113,8 +114,9 @@ def written(table: KeyedTable, folder: Path, path: Path, metadata: Any = None) -
 
 def note_saved(table: KeyedTable, saves: list[Save]) -> None:
     """From here on a save needs only what has changed, unless writes can go unseen."""
-    seen = table.watch(list(table.states.arrays.values()))
-    table.rows.changes = Changes(saves) if seen else None
+    with writing:
+        seen = table.watch(list(table.states.arrays.values()))
+        table.rows.changes = Changes(saves) if seen else None
 
 
 def save(table: KeyedTable, path: PathLike, metadata: Any) -> None:
@@ -124,7 +126,7 @@ def save(table: KeyedTable, path: PathLike, metadata: Any) -> None:
         if (folder / LOCK).exists():
             raise OpregValueError("a checkpoint needs a folder apart from a table's working files")
         folder.mkdir(parents=True, exist_ok=True)
-    with taking_turns(folder, writes=True), writing:
+    with taking_turns(folder, writes=True), writing.lock:
         with written(table, folder, folder / HEAD, metadata) as head:
             pass
         with naming(folder):
@@ -172,7 +174,7 @@ def prepare_load(table: KeyedTable, folder: Path, sources: Sequence[Source]) -> 
     places = saved_places(pieces, count) if whole else None
 
     def step() -> None:
-        with writing, table.replacing(_without_lag(first), count):
+        with writing.lock, table.replacing(_without_lag(first), count):
             for share, history in zip(shares, histories, strict=True):
                 table.end_lag()  # Each share has a history of its own.
                 _append(table, share, history, places)

@@ -167,6 +167,15 @@ def test_a_step_touches_only_its_rows():
     assert 0 < (memory != before).any(axis=1).sum() <= 48
 
 
+def test_amsgrad_after_its_maximum_is_reset():
+    runs = run_pair("Adam", amsgrad=True)
+    for run in runs:
+        run.train().optimizer.state[run.layer.weight]["max_exp_avg_sq"].zero_()
+        run.train()
+    assert runs[0].layer.update_path == "catch-up"
+    assert distance(runs[0].layer.weight, runs[1].layer.weight) < 1e-8
+
+
 def test_a_full_history_starts_again():
     runs = run_pair("SGD", momentum=0.9, weight_decay=0.01, lr=0.01)
     for run in runs:
