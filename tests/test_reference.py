@@ -34,6 +34,12 @@ def taken(value, skipped=0):
     return sorted(stars.get(each.kind, "") + each.name for each in parameters)
 
 
+def test_each_class_and_function_has_a_summary_and_an_example():
+    parts = {name: reference.sections(value) for name, value in NAMED.items()}
+    assert [name for name, each in parts.items() if not each[""]] == []
+    assert [name for name, each in parts.items() if ">>>" not in each.get("Example", "")] == []
+
+
 def test_the_documented_arguments_are_those_of_the_signature():
     wanted = {name: [] if name in NOT_CONSTRUCTED else taken(v) for name, v in NAMED.items()}
     assert {name: documented(value) for name, value in NAMED.items()} == wanted
