@@ -113,9 +113,18 @@ class Network:
         shared_module: "Network | None" = None,
         grad_req: str | Mapping[str, str] = "write",
     ) -> None:
-        """Makes the arrays, from a DataDesc or (name, shape) for each input. Parameters stay.
+        """Makes the arrays for inputs of some shapes. Parameters that are set already keep their
+        values.
 
-        With a shared_module, the parameters, auxiliary states and optimizer are that Module's own.
+        Args:
+            data_shapes, label_shapes: A `DataDesc`, or a pair of a name and a shape, for each
+                input.
+            for_training: Whether to make gradients.
+            inputs_need_grad: Whether the data get gradients too, for `get_input_grads`.
+            force_rebind: Whether to bind a Module that is bound already, rather than warn.
+            shared_module: A Module whose parameters, auxiliary states and optimizer this one then
+                shares.
+            grad_req: "write", "add" or "null", for all gradients or in a dict by name.
         """
         if self.binded and not force_rebind:
             warn("the Module is bound already; pass force_rebind=True to bind it again")
@@ -174,7 +183,15 @@ class Network:
         force_init: bool = False,
         allow_extra: bool = False,
     ) -> None:
-        """Takes the values that are given, and the initializer's for the rest: all, or none."""
+        """Gives the parameters their first values. If that fails, none of them changes.
+
+        Args:
+            initializer: One of `mx.init`, or its name. It fills the parameters that are not given.
+            arg_params, aux_params: Values for the parameters and for the auxiliary states, by name.
+            allow_missing: Whether such a dict may lack some names.
+            force_init: Whether to replace values that are set already, rather than warn.
+            allow_extra: Whether to accept names that the network lacks, without a warning.
+        """
         replicas = self._replicas
         if self.params_initialized and not force_init:
             warn("the parameters are set already; pass force_init=True to set them again")

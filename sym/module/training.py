@@ -98,7 +98,16 @@ class Module(Learner):
         always_output_list: bool = False,
         sparse_row_id_fn: RowIds = None,
     ) -> Any:
-        """The outputs for an iterator's items, or for one array: one array, or a list of them."""
+        """Runs the network, and gives its outputs without the padding.
+
+        Args:
+            eval_data: An iterator over batches, or one array.
+            num_batch: The most batches to run.
+            merge_batches: Whether to join the batches' outputs. Otherwise each batch has a list.
+            reset: Whether to start the iterator again first.
+            always_output_list: Whether a single output comes in a list too.
+            sparse_row_id_fn: As for `prepare`.
+        """
         if hasattr(eval_data, "shape"):
             eval_data, reset = [DataBatch([eval_data])], False
         batches = [
@@ -121,7 +130,16 @@ class Module(Learner):
         epoch: int = 0,
         sparse_row_id_fn: RowIds = None,
     ) -> list[tuple[str, float]]:
-        """Pairs of a metric's name and its value over an iterator. Padding does not count."""
+        """Runs the network, and gives a list of pairs of a metric's name and its value.
+
+        Args:
+            eval_data: An iterator over batches. Their padding does not count.
+            eval_metric: A metric, or anything that `mx.metric.create` takes.
+            num_batch, reset, sparse_row_id_fn: As for `predict`.
+            batch_end_callback, score_end_callback: Each gets a `BatchEndParam`: after each batch,
+                and at the end.
+            epoch: The epoch that the callbacks are told.
+        """
         eval_metric, count = metric.create(eval_metric), 0
         eval_metric.reset()
         batches = self._inferring(eval_data, num_batch, reset, sparse_row_id_fn)
