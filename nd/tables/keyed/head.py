@@ -165,7 +165,7 @@ def _parsed(fields: Mapping[str, Any], arrays: dict[str, Array]) -> Head:
         progress = Progress(str(progress["optimizer"]), *counts)
     if behind is not None:
         states = behind["momentum"], behind["squares"]
-        behind = Behind(tuple(behind["kept"]), *states, _whole(behind, "waiting"))
+        behind = Behind(tuple(map(str, behind["kept"])), *states, _whole(behind, "waiting"))
     return Head(
         _whole(fields, "count", 0, limit or capacity or MAX_KEYS),
         limit,
