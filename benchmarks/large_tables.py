@@ -1,6 +1,6 @@
 """Measures keyed tables and tables in files: python -m benchmarks.large_tables [MEASURE...].
 
-Each measure runs in a process of its own. Files go to the temporary folder, and need 6 GB there.
+Each measure runs in a process of its own. Files go to the temporary folder, and need 3 GB there.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import resource
 import statistics
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +56,12 @@ def disk_use(folder) -> int:
     return sum(path.stat().st_blocks * 512 for path in Path(folder).iterdir())
 
 
+def alone(function, *arguments):
+    """Calls it in a new process, whose memory nothing else has used."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def growth():
     """Trains on ids that are all new, in rows of 16 floats."""
     train(nd.Table(None, 16), hashes(100_000))
@@ -66,14 +73,18 @@ def growth():
 def key_bytes():
     """Resident memory beyond the rows themselves, just before and after the map has doubled."""
     for count, capacity in itertools.product((8 * MILLION, 9 * MILLION), (None, 16 * MILLION)):
-        ids, table = hashes(count), nd.Table(None, 1, capacity=capacity)
-        with nd.autograd.train_mode():
-            table(ids[:BATCH])
-            before = memory("RssAnon")
-            for start in range(0, count, BATCH):
-                table(ids[start : start + BATCH])
-        extra = (memory("RssAnon") - before) / count - 4
+        extra = alone(_bytes_per_key, count, capacity)
         yield f"{count:,} ids" + ", with a capacity" * bool(capacity), f"{extra:.1f} bytes an id"
+
+
+def _bytes_per_key(count: int, capacity: int | None) -> float:
+    ids, table = hashes(count), nd.Table(None, 1, capacity=capacity)
+    with nd.autograd.train_mode():
+        table(ids[:BATCH])
+        before = memory("RssAnon")
+        for start in range(0, count, BATCH):
+            table(ids[start : start + BATCH])
+    return (memory("RssAnon") - before) / count - 4
 
 
 def warm_step():
@@ -163,5 +174,4 @@ if __name__ == "__main__":
     if unknown := set(names) - set(MEASURES):
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
     for name in names:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            pool.apply(report, [name])
+        alone(report, name)

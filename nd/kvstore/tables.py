@@ -94,8 +94,8 @@ class ShardedTable:
                     raise OpregValueError(
                         "the optimizer must hold the array it is given, and no other"
                     )
-                self._check_rule()
             on_failure.pop_all()
+        self._stepped = False
         # Tables that are alike must not be taken for each other.
         world.tables += 1
         self._fact += f" (number {world.tables})"
@@ -160,6 +160,8 @@ class ShardedTable:
             with world.agreed("ShardedTable.update") as facts:
                 facts.append(self._fact)
                 refuse_norms(self.optimizer, "each rank sees only its own rows")
+                if not self._stepped:
+                    self._check_rule()
                 facts += options_of(self.optimizer, sharded=True)
                 flat, given = self._checked(ids), storage_of(grad)
                 wanted = spec.but(shape=(*ids.shape, *self.shape[1:]), stype="default")
@@ -177,6 +179,7 @@ class ShardedTable:
         try:
             with self._owners_agree("ShardedTable.update"):
                 self.optimizer.step()
+            self._stepped = True
         finally:
             self.shard.grad = None
 

@@ -59,6 +59,8 @@ def switch(
         for at, param in enumerate(group["params"]):
             if state := states.get(param):
                 with placed(label_of(group, number, at)):
+                    if table := front.table(param):
+                        table.settle()  # Its next save must know that every row has moved.
                     works.append(_work(recipe, front, param, state))
                 moved.append(param)
     Prepared(works, note=front.write_noter(moved)).run()

@@ -69,6 +69,8 @@ class Progress(NamedTuple):
     optimizer: str
     step: int
     schedule_step: int
+    carried: Mapping[str, object]
+    """The options that the optimizer keeps up to date itself, without which its states mislead."""
 
 
 class Behind(NamedTuple):
@@ -162,7 +164,7 @@ def _parsed(fields: Mapping[str, Any], arrays: dict[str, Array]) -> Head:
     progress, behind = fields["progress"], fields["behind"]
     if progress is not None:
         counts = _whole(progress, "step"), _whole(progress, "schedule_step")
-        progress = Progress(str(progress["optimizer"]), *counts)
+        progress = Progress(str(progress["optimizer"]), *counts, {**progress.get("carried", {})})
     if behind is not None:
         states = behind["momentum"], behind["squares"]
         behind = Behind(tuple(map(str, behind["kept"])), *states, _whole(behind, "waiting"))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from nd.optim.members import STEP, count_of
 from nd.optim.method import Setup
+from nd.optim.modes import MODE
 from nd.optim.precision import MASTER, other_forms, recoded, state_specs
 from nd.optim.states import State
 from nd.tables.catch_up import Trained
@@ -30,6 +31,12 @@ _SCHEDULE = "schedule_step"
 
 def _has_rows(layout: Layout) -> bool:
     return layout.axes in (Axes.ELEMENT, Axes.ROW)
+
+
+def _carried(trainer: Trainer) -> dict[str, object]:
+    """The options that its steps, or its train() and eval(), have left in the group."""
+    recipe, options = trainer.method.read(trainer.group).recipe, trainer.method.parse(trainer.group)
+    return {name: options[name] for name in [*(recipe.carried or ()), *[MODE] * bool(recipe.turn)]}
 
 
 class TableStates:
@@ -112,6 +119,8 @@ class TableStates:
         self._take(trainer, trainer.method.read(trainer.group), state)
 
     def _hand_over(self, trainer: Trainer, stored: Progress) -> None:
+        carried = {name: stored.carried.get(name) for name in _carried(trainer)}
+        trainer.method.read({**trainer.group, **carried})
         state = State({STEP: stored.step, **self.arrays})
         for name, values in self._others.items():
             array = trainer.front.zeros(trainer.param, values.shape, values.dtype)
@@ -119,6 +128,7 @@ class TableStates:
             state[name.removeprefix(STATE)] = array
         if _SCHEDULE in trainer.group:
             trainer.group[_SCHEDULE] = stored.schedule_step
+        trainer.group.update(carried)
         trainer.states[trainer.param] = state
         self._own(trainer, state)
 
@@ -232,4 +242,4 @@ class TableStates:
             for name, value in self._state.items()
             if name != STEP and name not in self.arrays and value is not None
         }
-        return Progress(owner.method.name, *counts), others
+        return Progress(owner.method.name, *counts, _carried(owner)), others

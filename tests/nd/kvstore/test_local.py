@@ -112,8 +112,14 @@ def clipped(params):
         ("no other", lambda kv: table_of(kv, lambda params: sgd([nd.ones(1)]))),
         ("init gave", lambda kv: table_of(kv, init=lambda ids: ids * 1.0)),
         ("either init or seed", lambda kv: table_of(kv, init=abs, seed=1)),
-        ("sums over all rows", lambda kv: table_of(kv, nd.optim.LAMB)),
-        ("sums over all rows", lambda kv: mx.kv.ShardedTable(kv, (None, 2), nd.optim.Prodigy)),
+        (
+            "over all rows",
+            lambda kv: table_of(kv, nd.optim.LAMB).update(nd.ones(1), nd.ones((1, 2))),
+        ),
+        (
+            "over all rows",
+            lambda kv: table_of(kv, nd.optim.Prodigy).update(nd.ones(0), nd.ones((0, 2))),
+        ),
         ("capacity is for a keyed", lambda kv: table_of(kv, capacity=1)),
         ("must be a matrix", lambda kv: mx.kv.ShardedTable(kv, (None, 2, 2), sgd)),
         ("integers", lambda kv: mx.kv.ShardedTable(kv, (None, 2), sgd).lookup(nd.ones(1))),

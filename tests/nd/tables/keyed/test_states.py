@@ -84,6 +84,27 @@ def test_an_optimizers_state_dict_suits_the_checkpoint_saved_beside_it(library, 
     assert torch.equal(train(*second, range(18, 25))[0], train(*first, range(18, 25))[0])
 
 
+@pytest.mark.parametrize("Run", [TorchRun, ArrayRun])
+@pytest.mark.parametrize("kind", ["files", "keyed files"])
+def test_a_schedule_free_optimizer_resumes_from_either_mode(Run, kind, tmp_path):
+    def run_of(kind, folder=""):
+        return Run(kind, tmp_path / folder, "AdamWScheduleFree", warmup_steps=6)
+
+    def trained(run, start, stop):
+        run.optimizer.train()
+        return run.train(start, stop)
+
+    expected, first = trained(run_of("keyed"), 0, 9), trained(run_of(kind, "a"), 0, 4)
+    for name in ("training", "evaluation"):
+        first.table.save(tmp_path / name)
+    first.table.flush(), first.optimizer.eval()
+    first.table.save(tmp_path / "evaluation"), first.table.close()
+    assert_same(trained(run_of(kind, "a"), 4, 9), expected, 1e-12)
+    for name in ("training", "evaluation"):
+        (second := run_of(kind, f"from {name}")).table.load(tmp_path / name)
+        assert_same(trained(second, 4, 9), expected, 1e-12)
+
+
 def test_a_rule_that_counts_rows_needs_a_fixed_number_of_them(tmp_path):
     in_files = ArrayRun("files", tmp_path, "Adafactor").train(0, 5)
     assert_same(in_files, TorchRun("oracle", None, "Adafactor").train(0, 5))
