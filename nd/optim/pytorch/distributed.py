@@ -17,7 +17,7 @@ from typing import Any, Self
 import torch
 from torch import distributed
 
-from nd.optim.pytorch.memory import dtype_of, shape_of, shared, tensor_over
+from nd.optim.pytorch.memory import shape_of, shared, tensor_over
 from nd.optim.roster import Groups
 from nd.optim.states import State
 from opreg.core.errors import OpregValueError
@@ -159,10 +159,13 @@ class Split:
         return alike(array, self.placements)
 
     def gather(self, local: Storage) -> Storage:
-        part = tensor_over(_dense(local)).to(self.mesh.device_type).contiguous()
-        whole = self._distributed(part, self.placements).full_tensor()
-        whole = whole.to(tensor_over(_dense(local)).device).contiguous()
-        return shared(whole.wait() if hasattr(whole, "wait") else whole, dtype_of(whole))
+        part = tensor_over(_dense(local))
+        carried = (
+            torch.float16 if part.dtype == torch.int16 else part.dtype
+        )  # Gloo and NCCL lack it.
+        sent = part.view(carried).to(self.mesh.device_type).contiguous()
+        whole = self._distributed(sent, self.placements).full_tensor()
+        return shared(whole.to(part.device).contiguous(), local.spec.dtype)
 
     def scatter(self, whole: Storage, local: Storage) -> None:
         tensor_over(_dense(local)).copy_(self._cut(tensor_over(_dense(whole)))._local_tensor)

@@ -50,4 +50,6 @@ def with_pytorch(product: Product, matrices: Matrices) -> Step:
 def _is_native(dtype: str) -> bool:
     """Whether the processor multiplies in it. If not, float32 is many times faster."""
     names = ("avx512_bf16", "amx_bf16", "bf16") if dtype == "bfloat16" else ("amx_fp16",)
-    return any(map(torch.cpu.get_capabilities().get, names))
+    if hasattr(torch.cpu, "get_capabilities"):
+        return any(map(torch.cpu.get_capabilities().get, names))
+    return any(getattr(torch.cpu, f"_is_{name}_supported", bool)() for name in names)  # in 2.10

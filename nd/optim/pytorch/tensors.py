@@ -54,11 +54,10 @@ def _zeros(param: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> tor
 
 
 def copy_for(value: torch.Tensor, param: torch.Tensor) -> torch.Tensor:
-    """A dense copy of a saved state, in its own precision, beside param."""
-    value = value.detach().to_dense()
-    if is_split(value) or is_split(param) or obstacle(param):
-        return value.to(param.device, copy=True)
-    return _zeros(param, value.shape, value.dtype).copy_(value)
+    """A copy of a saved state, in its own precision, beside param. For kernels it is dense."""
+    if is_split(value) or obstacle(param):
+        return value.detach().to(param.device, copy=True)
+    return _zeros(param, value.shape, value.dtype).copy_(value.detach().to_dense())
 
 
 def new_count(count: int) -> torch.Tensor:
