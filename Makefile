@@ -5,6 +5,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 # The lower bounds of setup.cfg, as exact versions.
 OLDEST = $(shell sed -n '/^install_requires/,/^$$/s/>=/==/p' setup.cfg)
+OLDEST_TORCH = $(shell sed -n 's/^torch = torch>=/torch==/p' setup.cfg)
 
 # The tests start many interpreters, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -22,7 +23,9 @@ test-slow: $(VENV)/test
 
 test-versions:
 	$(MAKE) test VENV=.venv/newest PYTHON=$(NEWEST)
-	$(MAKE) test VENV=.venv/oldest PINS="$(OLDEST)"
+	$(MAKE) .venv/oldest/test VENV=.venv/oldest PINS="$(OLDEST)"
+	.venv/oldest/bin/python -m pip install --quiet $(OLDEST_TORCH)
+	$(MAKE) test VENV=.venv/oldest
 
 generated: $(VENV)/test
 	$(BIN)/python -m opreg.tools.stubs

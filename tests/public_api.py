@@ -34,6 +34,8 @@ MODULES = {
     "sym": ["callback", "model", "module", "name", "optim", "test_utils", "visualization"],
 }
 
+NEW_IN_PYTORCH = {"swap_in_optimizer_params_and_state"}  # Older versions lack it.
+
 PINNED = {
     line.partition("(")[0]
     for line in (ROOT / "tests" / "public_api.txt").read_text("utf-8").splitlines()
@@ -47,7 +49,7 @@ def listing():
     for package, modules in MODULES.items():
         for place in [package, *(f"{package}.{module}" for module in modules)]:
             module = importlib.import_module(place)
-            for name in sorted(module.__all__):
+            for name in sorted({*module.__all__} - NEW_IN_PYTORCH):
                 lines += _lines(f"{place}.{name}", getattr(module, name), seen)
     return lines
 

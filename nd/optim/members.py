@@ -53,7 +53,7 @@ def count_of(value: Any) -> int:
 
 def _op_for(setup: Setup, weight: Spec, states: Sequence[Layout]) -> Op:
     """The recipe's op, for states that are stored in this way."""
-    op = variants.for_optimizers(setup.recipe.op)
+    op = variants.with_wide_states(variants.with_any_gradient(setup.recipe.op))
     mastered = any(each.name == MASTER for each in states)
     if mastered:
         op = variants.with_master(op, weight.dtype)

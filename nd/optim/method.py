@@ -113,7 +113,8 @@ class Method:
         """The constructor's, where extras are the front's own keywords and their defaults."""
         argument, defaults = inspect.Parameter, {**self.defaults, **extras}
         listed = [argument("params", argument.POSITIONAL_OR_KEYWORD)]
-        for name in dict.fromkeys([*self.positional, *self.params, *extras]):
+        shared = [name for name in self.params if name not in extras]
+        for name in dict.fromkeys([*self.positional, *shared, *extras]):
             by_place = name in self.positional
             kind = argument.POSITIONAL_OR_KEYWORD if by_place else argument.KEYWORD_ONLY
             listed.append(argument(name, kind, default=defaults.get(name, argument.empty)))
@@ -169,7 +170,7 @@ class HasMethod:
 
     _method: ClassVar[Method]
     _extras: ClassVar[Mapping[str, Any]] = {}
-    """The front's own options, and their defaults."""
+    """The front's own options with their defaults, and any others that its signatures end with."""
     _example: ClassVar[str]
     """How help() sets up its example."""
     __signature__: ClassVar[inspect.Signature | None]

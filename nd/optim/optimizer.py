@@ -51,7 +51,7 @@ class Optimizer(HasMethod):
         <NDArray 3 float32 @cpu(0)>
     """
 
-    _extras: ClassVar[Mapping[str, Any]] = {"schedule": None}
+    _extras: ClassVar[Mapping[str, Any]] = {"schedule": None, "capturable": False}
     _example = """weight = nd.ones((4, 3))
 weight.grad = nd.ones((4, 3))
 optimizer = nd.optim.{name}([weight])"""

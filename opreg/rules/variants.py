@@ -58,21 +58,23 @@ def with_wide_states(op: Op) -> Op:
 
 
 @functools.cache
-def for_optimizers(op: Op) -> Op:
-    """Reads any float beside the weight, and takes any numbers: they come of checked options."""
-    rule: UpdateRule = op.rule
+def with_any_gradient(op: Op) -> Op:
+    """The gradient may be any float, whatever the weight is."""
+    weight, gradient, *others = op.rule.inputs
+    return _changed(op, inputs=(weight, dataclasses.replace(gradient, dtype=Width.ANY), *others))
 
-    def unbounded(parser: Parser) -> Parser:
+
+@functools.cache
+def unbounded(op: Op) -> Op:
+    """Takes floats outside the ranges that the rule declares."""
+
+    def loosened(parser: Parser) -> Parser:
         if isinstance(parser, Optional):
-            return Optional(unbounded(parser.parser))
+            return Optional(loosened(parser.parser))
         return Float(finite=parser.finite) if type(parser) is Float else parser
 
-    inputs = tuple(
-        dataclasses.replace(each, dtype=Width.ANY) if at and not each.input.mutated else each
-        for at, each in enumerate(rule.inputs)
-    )
-    params = tuple(dataclasses.replace(each, parser=unbounded(each.parser)) for each in rule.params)
-    return with_wide_states(_changed(op, inputs=inputs, params=params))
+    params = (dataclasses.replace(each, parser=loosened(each.parser)) for each in op.rule.params)
+    return _changed(op, params=tuple(params))
 
 
 @functools.cache

@@ -160,9 +160,8 @@ class Split:
 
     def gather(self, local: Storage) -> Storage:
         part = tensor_over(_dense(local))
-        carried = (
-            torch.float16 if part.dtype == torch.int16 else part.dtype
-        )  # Gloo and NCCL lack it.
+        # Neither Gloo nor NCCL carries int16.
+        carried = torch.float16 if part.dtype == torch.int16 else part.dtype
         sent = part.view(carried).to(self.mesh.device_type).contiguous()
         whole = self._distributed(sent, self.placements).full_tensor()
         return shared(whole.to(part.device).contiguous(), local.spec.dtype)

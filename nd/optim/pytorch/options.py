@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from nd.optim.method import Method
@@ -10,6 +10,7 @@ from nd.optim.pytorch.namesake import ANY_WAY, Namesake
 from opreg.core.errors import OpregError, did_you_mean, warn
 from opreg.core.params import Param
 from opreg.core.parsers import Float
+from opreg.rules import variants
 from opreg.rules.recipes import Recipe
 
 _SPANNING = {"max_grad_norm": None, "skip_nonfinite": False}
@@ -30,21 +31,27 @@ class Group(dict[str, Any]):
 class Options:
     def __init__(self, declared: Method, namesake: Namesake | None, *, lenient: bool) -> None:
         self._declared, self._namesake = declared, namesake
-        positional = namesake.positional if namesake else declared.positional
-        self.method = _lenient(declared, positional) if lenient else declared
+        self.method = _lenient(declared) if lenient else declared
         """Reads the groups."""
         theirs = namesake.defaults if namesake else {}
         self.fixed = {k: v for k, v in theirs.items() if k not in (*declared.params, *ANY_WAY)}
         self.fixed.pop("differentiable", None)
         """What the namesake has in its groups and never changes, as AdamW's kind of decay."""
         self._only_theirs = {"differentiable": False, **self.fixed}
-        self.extras = {**dict.fromkeys(ANY_WAY), **self._only_theirs}
+        self.extras = {**dict.fromkeys(ANY_WAY), "capturable": False, **self._only_theirs}
         ours = {**declared.defaults, **self.extras} if namesake else {}
         self.only_ours = {name: value for name, value in ours.items() if name not in theirs}
         """Groups leave these out while they are unset, since checkpoints must match key by key."""
 
-    def checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
+    def checked(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
         """A constructor's defaults. They are refused only if PyTorch would refuse them too."""
+        # Some of PyTorch's classes take foreach, maximize and the like by position too.
+        own = len(self.method.positional)
+        names = self._namesake.positional[own:] if self._namesake else []
+        further = dict(zip(names, args[own:], strict=False))
+        if further and len(args) == own + len(further) and not further.keys() & keywords.keys():
+            args, keywords = args[:own], {**keywords, **further}
+        given = self.method.bind(args, keywords, self.extras)
         defaults = {k: _as_tuple(v, self.method.defaults.get(k)) for k, v in given.items()}
         try:
             if self.method.params.keys() <= defaults.keys():  # Or groups must bring the rest.
@@ -84,7 +91,7 @@ class Options:
 
     def beyond_namesake(self, group: Mapping[str, Any]) -> str | None:
         """And one that only ours does."""
-        ignored = (*self.extras, "capturable", "seed")
+        ignored = (*self.extras, "seed")
         return _asked_for(group, {k: v for k, v in self.only_ours.items() if k not in ignored})
 
     def spanning(self, group: Mapping[str, Any]) -> str | None:
@@ -111,15 +118,17 @@ def _as_tuple(value: Any, default: object) -> Any:
     return value
 
 
-def _lenient(method: Method, positional: Iterable[str]) -> Method:
+def _lenient(method: Method) -> Method:
     """The same optimizer, which takes what schedulers and users leave in PyTorch's groups."""
 
     def recipe(**options: Any) -> Recipe:
         if options.get("nesterov") and options.get("momentum") == 0:
             options["nesterov"] = False  # There is no difference.
-        return method.recipe(**options)
+        made = method.recipe(**options)
+        made.op = variants.unbounded(made.op)
+        return made
 
-    return Method(method.name, recipe, list(map(_unbounded, method.own)), list(positional))
+    return Method(method.name, recipe, list(map(_unbounded, method.own)), method.positional)
 
 
 def _unbounded(param: Param) -> Param:

@@ -68,6 +68,8 @@ def compare(make, mesh, placements, shapes=SHAPES, dtype=torch.float32):
             other.grad = spread(one.grad)
         theirs.step()
         ours.step()
+    for optimizer in (theirs, ours) if hasattr(ours, "eval") else ():
+        optimizer.eval()
     for one, other in zip(plain, split, strict=True):
         what = f"{type(ours).__name__}, {tuple(one.shape)}, {other.placements}"
         assert_alike(other, one, what)
@@ -80,6 +82,8 @@ def compare(make, mesh, placements, shapes=SHAPES, dtype=torch.float32):
 
 def makers(**common):
     for name, options in EVERY.items():
+        if name == "AdamWScheduleFree" and "capturable" in common:
+            continue
         shapes = [shape for shape in SHAPES if name != "Muon" or len(shape) == 2]
         yield (lambda params, n=name, o=options: getattr(optim, n)(params, **o, **common)), shapes
     yield (lambda params: Peak(params, lr=0.1, **common)), SHAPES
