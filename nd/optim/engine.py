@@ -5,6 +5,8 @@ are kept, and a step only confirms, list by list, that what each rests on is as 
 
     Roster  the parameters with their states   while none of these is replaced, moved or added
     Update  one prepared call for them all     while, too, the same ones have like gradients
+
+Where the set of gradients keeps changing, one call is prepared for all, and each step runs a part.
 """
 
 import math

@@ -2,11 +2,10 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nd.optim.counts import Counts
 from nd.optim.front import Front, Survey
@@ -14,6 +13,7 @@ from nd.optim.members import Member
 from nd.optim.method import Setup
 from nd.optim.sharding import Gathered
 from nd.optim.states import NO_STATE, Snapshot, State, same_objects
+from nd.optim.update import Update, present
 from nd.tables.core import Visit
 from opreg.core.errors import OpregError, OpregValueError, placed
 from opreg.device.gpus import refuse_capture
@@ -31,24 +31,14 @@ from opreg.storage.placeholder import Placeholder
 
 Groups = Sequence[Mapping[str, Any]]
 
+SETTLED = 16
+"""After so many steps with the same set of gradients, it is worth a call of its own again."""
+
 
 def label_of(group: Mapping[str, Any], number: int, at: int) -> str:
     """How messages name a parameter."""
     names = group.get("param_names", ())
     return f"parameter {names[at]!r}" if at < len(names) else f"parameter {at} of group {number}"
-
-
-class Update(NamedTuple):
-    """The prepared call, and all that it rests on. Parameters go by their place in the roster."""
-
-    prepared: Prepared
-    layouts: list[Any]
-    """Of the gradients."""
-    fetched: dict[int, tuple[Spec, str]]
-    """The gradients for which an address will not do, with their specs and labels."""
-    cohorts: list[tuple[int, int, Numbers]]
-    """Like parameters of one age share their numbers: a group's number, one of them, and those."""
-    active: NDArray[np.bool_]
 
 
 class Roster:
@@ -73,8 +63,12 @@ class Roster:
         self._members: dict[int, Member] = {}
         self._newcomers: list[int] = []
         self._shared: dict[str, Any] | None = None
-        self._plans: dict[int, tuple[object, Plan, list[Storage]]] = {}
+        self._plans: dict[int, tuple[tuple[object, object] | None, Plan, list[Storage]]] = {}
         self._update: Update | None = None
+        self._union: Update | None = None
+        """While the set of gradients keeps changing: the call of which each step runs a part."""
+        self._alike = 0
+        """The steps since that set last changed."""
         self._in_place: Callable[[], bool] | None = None
         self._tables = {at: table for at, p in enumerate(self._params) if (table := front.table(p))}
         self._visits: dict[int, Visit] = {}
@@ -103,14 +97,7 @@ class Roster:
         if self._tables:
             self._plan_visits(setups, groups, states, survey)
 
-        def fetched() -> tuple[Update, dict[int, Storage]]:
-            update = self._update
-            storages = self._renewed(update, setups, survey) if update else None
-            if update is None or storages is None:
-                return self._prepare(setups, groups, states, survey)
-            return update, storages
-
-        update, storages = checked_at_once(fetched)
+        update, storages = checked_at_once(lambda: self._updating(setups, groups, states, survey))
         self._update = update
         for at, visit in self._visits.items():
             if gradient := visit.begin(storages.get(at)):
@@ -120,6 +107,48 @@ class Roster:
         for visit in self._visits.values():
             step = visit.table.guarded(step)
         return update, step
+
+    def _updating(
+        self,
+        setups: Sequence[Setup],
+        groups: Groups,
+        states: MutableMapping[Any, Any],
+        survey: Survey,
+    ) -> tuple[Update, dict[int, Storage]]:
+        """The call for these gradients, and those of them that it takes as storage."""
+        update, self._alike = self._update, self._alike + 1
+        if update and update.layouts != survey.layouts:
+            update = self._part_of_union(update, setups, groups, states, survey)
+        elif self._union and self._alike > SETTLED:
+            update = None
+        storages = self._renewed(update, setups, survey) if update else None
+        if update is None or storages is None:
+            self._union = None
+            return self._prepare(setups, groups, states, survey)
+        return update, storages
+
+    def _part_of_union(
+        self,
+        last: Update,
+        setups: Sequence[Setup],
+        groups: Groups,
+        states: MutableMapping[Any, Any],
+        survey: Survey,
+    ) -> Update | None:
+        """None unless other parameters have gradients than last time, and can run apart."""
+        active = present(survey.layouts)
+        if (active == last.active).all() or self._shared or last.prepared.totals.pauses:
+            return None
+        if not (self._union and self._union.covers(survey.layouts)):
+            self._union = self._prepare(setups, groups, states, survey, union=True)[0]
+        if self._shared or self._union.prepared.totals.pauses:  # Newcomers have brought them.
+            return None
+        self._alike = 0
+        return self._union.among(survey.layouts, self._noter(active.nonzero()[0].tolist()))
+
+    def _noter(self, places: Iterable[int]) -> Callable[[], None] | None:
+        arrays = [each for at in places for each in (self._params[at], *self._members[at].states)]
+        return self._front.write_noter(arrays)
 
     def _check_replayable(self, setups: Sequence[Setup], survey: Survey) -> None:
         """A replay would make new states anew, and would use temporaries that have been freed."""
@@ -167,8 +196,15 @@ class Roster:
         """Gives the kept call this step's numbers, and fetches gradients, if it still serves."""
         if survey.layouts != update.layouts or self._counts.tobytes() != self._expected:
             return None
+        leaders: dict[object, Numbers] = {}
         for number, at, numbers in update.cohorts:
-            if not numbers.update(self._keywords(setups[number], at)):
+            leader = leaders.setdefault(self._cohort(number, at), numbers)
+            own = leader is numbers
+            if not (
+                numbers.update(self._keywords(setups[number], at))
+                if own
+                else numbers.follow(leader)
+            ):
                 return None
         storages = {}
         for at, (spec, label) in update.fetched.items():
@@ -181,6 +217,11 @@ class Roster:
             storages[at] = self._members[at].arranged(gradient)
         return storages
 
+    def _cohort(self, number: int, at: int) -> tuple[object, ...]:
+        """Is equal for members whose steps take the same numbers."""
+        member = self._members[at]
+        return number, member.op, self._counts.item(at), member.noise, *member.flags.items()
+
     def _keywords(self, setup: Setup, at: int) -> dict[str, object]:
         member = self._members[at]
         return setup.keywords(int(self._counts.item(at)) + 1, member.noise) | member.flags
@@ -191,26 +232,25 @@ class Roster:
         groups: Groups,
         states: MutableMapping[Any, Any],
         survey: Survey,
+        *,
+        union: bool = False,
     ) -> tuple[Update, dict[int, Storage]]:
+        """A union also has the members whose last gradient was plain, if they have none now."""
         cohorts: dict[object, tuple[int, int, Numbers]] = {}
         works, slots, fetched, storages = [], dict[Storage, int](), {}, {}
+        layouts = list(survey.layouts)
         for at, (number, within) in enumerate(_places(groups)):
-            if (layout := survey.layouts[at]) is None:
+            known, idle = self._plans.get(at), layouts[at] is None
+            if idle and not (union and known and known[0]):
                 continue
             label, setup = label_of(groups[number], number, within), setups[number]
             try:
                 member = self._members.get(at) or self._admit(setup, at, states)
-                if member.flat_codes and member.must_go_by_rows(
-                    self._keywords(setup, at), self._front.gradient(survey.gradients[at])
-                ):
-                    member = self._admit(setup, at, states, by_rows=True)
-                key = (
-                    number,
-                    member.op,
-                    self._counts.item(at),
-                    member.noise,
-                    *member.flags.items(),
-                )
+                if not idle and member.flat_codes:
+                    gradient = self._front.gradient(survey.gradients[at])
+                    if member.must_go_by_rows(self._keywords(setup, at), gradient):
+                        member, known = self._admit(setup, at, states, by_rows=True), None
+                key = at if union else self._cohort(number, at)
                 if key not in cohorts:
                     keywords = self._keywords(setup, at)
                     cohorts[key] = (
@@ -219,8 +259,12 @@ class Roster:
                         Numbers(member.op, keywords, member.op.parse(keywords)),
                     )
                 params = cohorts[key][2].params
+                layout = known[0][0] if idle and known and known[0] else layouts[at]
                 # Only the gradients that are not plain are looked at again.
-                if (known := self._plans.get(at)) is None or known[0] != (layout, params.static):
+                if known is None or known[0] != (layout, params.static):
+                    if idle:
+                        del cohorts[key]
+                        continue
                     gradient = self._front.gradient(survey.gradients[at])
                     plan, inputs = member.planned(params, gradient)
                     seen = inputs[GRADIENT]
@@ -240,17 +284,15 @@ class Roster:
                 raise error.within(label) from None
             _, plan, (weight, model, *others) = known
             stand_in = _stand_in(model)  # The old one still has the last gradient's address.
-            slots[stand_in] = at
+            slots[stand_in], layouts[at] = at, layout
             shard = None if isinstance(plan, Gathered) else member.shard
             inputs = [weight, stand_in, *others]
             works.append(Work(plan, params, inputs, [weight], "write", label, shard))
-        arrays = [
-            each for at in slots.values() for each in (self._params[at], *self._members[at].states)
-        ]
-        note = self._front.write_noter(arrays)
+        note = self._noter(slots.values())
         prepared = Prepared(works, slots, joint=True, peers=self._peers, note=note)
-        active = np.array([layout is not None for layout in survey.layouts], np.bool_)
-        return Update(prepared, survey.layouts, fetched, list(cohorts.values()), active), storages
+        return Update(
+            prepared, layouts, fetched, list(cohorts.values()), present(layouts)
+        ), storages
 
     def admit_all(
         self, setups: Sequence[Setup], groups: Groups, states: MutableMapping[Any, Any]

@@ -133,8 +133,7 @@ def _is_group(group: Any) -> bool:
 
 
 def _names(group: Mapping[str, Any]) -> list[str]:
-    """Keys come first, as torch.distributed.checkpoint reorders them and not param_names."""
-    return [k for k in group["params"] if isinstance(k, str)] or list(group.get("param_names", ()))
+    return list(group.get("param_names") or (k for k in group["params"] if isinstance(k, str)))
 
 
 def _unwrapped(groups: Groups) -> list[list[str]]:
@@ -150,6 +149,11 @@ def _paired(
     groups: Groups, saved: Groups, tolerant: bool
 ) -> Iterator[tuple[Mapping[str, Any], Mapping[str, Any], list[Any]]]:
     """Each group, its saved one, and the saved key of each of its parameters."""
+    if tolerant:  # torch.distributed.checkpoint reorders its keys, and not param_names.
+        saved = [
+            {**each, "param_names": ()} if any(isinstance(k, str) for k in each["params"]) else each
+            for each in saved
+        ]
     ours, theirs = list(map(_names, groups)), list(map(_names, saved))
     if tolerant and sorted(map(sorted, ours)) != sorted(map(sorted, theirs)):
         ours, theirs = _unwrapped(groups), _unwrapped(saved)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import enum
 import functools
+import itertools
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -163,6 +164,10 @@ class Batch:
         """Notes that a launch's operands are packed in words, from the first on."""
         numbered = enumerate(launch.operands, first)
         self._moving += [(words, at, operand) for at, operand in numbered if operand in moving]
+
+    def only(self, running: Sequence[bool], moving: Container[Dense]) -> Batch:
+        """A batch of some of its launches, one at the least. It may be this one, which then runs just those."""
+        return type(self)(list(itertools.compress(self.launches, running)), moving)
 
     def point(self) -> None:
         for words, at, operand in self._moving:

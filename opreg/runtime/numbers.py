@@ -40,6 +40,13 @@ class Numbers:
                 return False
         return True
 
+    def follow(self, other: "Numbers") -> bool:
+        """Takes the numbers of another of the same op, unless they make another kernel."""
+        if self.params.static != other.params.static:
+            return False
+        self.params.scalars[:], self.keywords = other.params.scalars, other.keywords.copy()
+        return True
+
     def take(self, name: str, value: object) -> bool:
         """The same for one keyword."""
         old = self.keywords.get(name)

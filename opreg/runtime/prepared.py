@@ -3,6 +3,7 @@
 Array calls that repeat, executors, nets and every kind of optimizer run through it.
 """
 
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -55,17 +56,18 @@ class Prepared:
         peers: Peers | None = None,
         note: Callable[[], None] | None = None,
     ) -> None:
-        slots = slots or {}
+        self._slots = slots = slots or {}
         self._dense = {each: at for each, at in slots.items() if isinstance(each, Dense)}
         self._sparse = {each: at for each, at in slots.items() if not isinstance(each, Dense)}
-        self._written = [
-            storage for work in works for storage in work.plan.written(work.inputs, work.outputs)
-        ]
+        self._written_by = [work.plan.written(work.inputs, work.outputs) for work in works]
+        self._written = list(itertools.chain.from_iterable(self._written_by))
         self._counted = [] if note else list({storage.memory: None for storage in self._written})
         self._notes = [note] if note else []
         self.totals = Totals(len(works) * joint, peers)
         self._waiting: list[tuple[Work, Part, bool]] = []
         """The calls on a sparse input that is fed, and whether they need no staging."""
+        self._calls: dict[int, Sequence[Step]] = {}
+        """The rounds of the other joint calls, by their numbers."""
         rounds = self._jointly(works) if joint else [Steps(map(_in_order, works))]
         self._rounds = [list(packed(flattened(each), self._dense)) for each in rounds]
         self._batches = [step for own in self._rounds for step in own if isinstance(step, Batch)]
@@ -82,7 +84,7 @@ class Prepared:
         return kernels and not self._waiting and Batch not in map(type, self._batches)
 
     def _jointly(self, works: Sequence[Work]) -> list[Steps]:
-        calls, count = {}, 0
+        calls, count = self._calls, 0
         for number, work in enumerate(works):
             plan, params, inputs, outputs, _, label, shard = work
             part = Part(self.totals, number, shard)
@@ -98,6 +100,38 @@ class Prepared:
         if pauses := self.totals.pauses:
             return in_rounds([(steps, pauses.get(number, {})) for number, steps in calls.items()])
         return [interleaved([rounds[at] for rounds in calls.values()]) for at in range(count)]
+
+    def among(self, running: Sequence[bool], note: Callable[[], None] | None) -> "Prepared":
+        """Some of these joint calls, at a fraction of the cost of preparing them.
+
+        Each call must have one slot, in the calls' order, and none a shard or a shared state.
+        Only the latest result may run.
+        """
+        some = copy.copy(self)
+        slots = set(itertools.compress(self._slots, running))
+        some._dense = {each: at for each, at in self._dense.items() if each in slots}
+        some._footprint, some._addresses = self._footprint, None
+        some._waiting = [each for each in self._waiting if running[each[1].number]]
+        some._rounds = [[] for _ in self._rounds]
+        for steps, callers, kept in zip(self._rounds, self._callers, some._rounds, strict=True):
+            for step, numbers in zip(steps, callers, strict=True):
+                if any(runs := [running[number] for number in numbers]):
+                    kept.append(step.only(runs, some._dense) if isinstance(step, Batch) else step)
+        some._batches = [step for own in some._rounds for step in own if isinstance(step, Batch)]
+        some._notes = [self.totals.clear, *filter(None, [note])]
+        if not note:
+            written = itertools.compress(self._written_by, running)
+            some._counted = [storage.memory for own in written for storage in own]
+        some.run = some._step(())
+        return some
+
+    @functools.cached_property
+    def _callers(self) -> list[list[list[int]]]:
+        """For each step of each round: the number of its call, or of each of its launches'."""
+        calls = ((number, flattened(Steps(rounds))) for number, rounds in self._calls.items())
+        callers = {id(step): number for number, own in calls for step in own}
+        parts = ([s.launches if isinstance(s, Batch) else [s] for s in own] for own in self._rounds)
+        return [[[callers[id(each)] for each in part] for part in own] for own in parts]
 
     def feed(self, addresses: list[int], storages: Mapping[int, Storage] | None = None) -> Step:
         """The step on new inputs, which the caller keeps alive while it runs.

@@ -87,6 +87,13 @@ class Totals:
             ]
         return steps
 
+    def clear(self) -> None:
+        """Calls that do not run must add nothing."""
+        for devices in self._sums.values():
+            for ctx, (terms, _) in devices.items():
+                with activated(ctx):
+                    terms.array.fill(0)
+
     def first(self) -> Dense | None:
         """The result of the rule's first global_sum."""
         return next(iter(self._sums[min(self._sums)].values()))[1] if self._sums else None

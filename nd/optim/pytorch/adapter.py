@@ -51,7 +51,7 @@ optimizer = mx.torch_optim.{name}([weight])"""
 
     def __init__(self, /, params: Iterable[Any], *args: Any, **options: Any) -> None:
         with placed(type(self).__name__):
-            defaults = self._options.checked(self._method.bind(args, options, self._extras))
+            defaults = self._options.checked(args, options)
         self._zero, self.skipped_steps = Zero.calling(), 0
         if not isinstance(params, torch.Tensor):
             params = list(params)

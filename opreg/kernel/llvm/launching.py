@@ -10,6 +10,9 @@ import struct
 import typing
 from collections.abc import Container, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from opreg.device.memory import address_of
 from opreg.device.threads import get_num_threads
 from opreg.kernel.llvm.drivers import Word, render
@@ -54,6 +57,7 @@ class Tasks(Batch):
         for task, launch in zip(tasks, launches, strict=True) if moving else ():
             self._track(words, first, launch, moving)
             first += len(task) // 8
+        self._words, self._tasks = words, tasks
         buffer = (ctypes.c_char * len(packed)).from_buffer(packed)
         elements = sum(launch.count * launch.width for launch in launches)
         self.run = functools.partial(run_tasks, buffer, elements)
@@ -61,6 +65,18 @@ class Tasks(Batch):
             # Arguments that have their C types already need no prototype, which saves time.
             function = ctypes.CFUNCTYPE(None)(compiled[0].address_for(launches[0]))
             self.run = functools.partial(function, buffer, _word(0), _word(launches[0].count))
+
+    def only(self, running: Sequence[bool], moving: Container[Dense]) -> Batch:
+        """A task without chunks is passed over, so nothing is packed again."""
+        places, chunks = self._chunks
+        np.asarray(self._words)[places] = chunks * running
+        return self
+
+    @functools.cached_property
+    def _chunks(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Where each task has its number of chunks, and that number."""
+        places = np.cumsum([0, *map(len, self._tasks[:-1])]) // 8 + Word.CHUNKS
+        return places, np.asarray(self._words)[places]
 
 
 class Compiled(Executable):

@@ -1,6 +1,7 @@
 """Parameter groups, their options, and what a step checks."""
 
 import copy
+import itertools
 import pickle
 
 import numpy as np
@@ -8,7 +9,9 @@ import pytest
 import torch
 
 import nd
+from nd.optim import roster
 from opreg import OpregError
+from opreg.runtime.prepared import Prepared
 from tests.nd.optim.fronts import (
     ARRAYS,
     EVERY,
@@ -67,6 +70,42 @@ def test_a_parameter_without_a_gradient_does_not_age(front):
             optimizer.step()
         results.append(weights(side, optimizer))
     assert_close(*results)
+
+
+@pytest.mark.parametrize("limit", [None, 2.0])
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "NAdam", "Adafactor"])
+def test_the_set_of_gradients_may_change_at_every_step(front, name, limit):
+    """It then settles, and changes again. One gradient is sparse at times, and one is huge."""
+    results, shapes = [], [(4, 3), (5,), (), (6, 2), (70_000,), *[(3,)] * 6]
+    for side in (front, TORCH):
+        clipping = {} if side is TORCH else {"max_grad_norm": limit}
+        optimizer = start(side, name, shapes, "float64", lr=0.01, **EVERY[name], **clipping)
+        for step in range(40):
+            optimizer.zero_grad()
+            optimizer.param_groups[0]["lr"] *= 0.95
+            chosen = normal(10 if 10 < step < 32 else step, len(shapes)) > (
+                3 if step == 5 else -0.5
+            )
+            for at, param in itertools.compress(enumerate(params_of(optimizer)), chosen):
+                sparse = at == 0 and step % 3 and side is front
+                side.give(param, normal([step, at], *param.shape), range(4) if sparse else None)
+            if side is TORCH and limit:
+                torch.nn.utils.clip_grad_norm_(params_of(optimizer), limit)
+            optimizer.step()
+        results.append(weights(side, optimizer))
+    assert_close(*results)
+
+
+def test_and_is_not_prepared_anew_each_time(front, monkeypatch):
+    made, optimizer = [], start(front, "Adam", [(3,)] * 12)
+    monkeypatch.setattr(roster, "Prepared", lambda *a, **k: made.append(1) or Prepared(*a, **k))
+    train(front, optimizer, [0])
+    for idle in params_of(optimizer):
+        gradient, idle.grad, before = idle.grad, None, front.read(idle)
+        optimizer.step()
+        idle.grad = gradient
+        assert (front.read(idle) == before).all()
+    assert len(made) == 2
 
 
 def test_edited_states_are_followed(front):
