@@ -166,7 +166,7 @@ class Batch:
         self._moving += [(words, at, operand) for at, operand in numbered if operand in moving]
 
     def only(self, running: Sequence[bool], moving: Container[Dense]) -> Batch:
-        """A batch of some of its launches, one at the least. It may be this one, which then runs just those."""
+        """A batch of one or more of its launches. It may be this one, which then runs no other."""
         return type(self)(list(itertools.compress(self.launches, running)), moving)
 
     def point(self) -> None:

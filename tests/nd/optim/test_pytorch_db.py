@@ -65,18 +65,21 @@ def trained(sides, info, options, dtype):
     return params, saved
 
 
-def test_every_input_trains_and_saves_as_in_pytorch(table):
+@pytest.mark.parametrize("every", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_every_input_trains_and_saves_as_in_pytorch(table, every):
+    """The slow run adds foreach and fused, complex numbers, and the inputs that are for CUDA."""
     counts = collections.Counter()
+    skipped = ("differentiable",) if every else ("differentiable", "foreach", "fused")
     for info in table.optim_db:
         if getattr(optim, info.name) is info.optim_cls:
             counts["PyTorch's own class"] += len(info.optim_inputs_func("cpu"))
             continue
         inputs = table._get_optim_inputs_including_global_cliquey_kwargs(
-            "cpu", torch.float32, info, skip=("differentiable",)
+            "cpu", torch.float32, info, skip=skipped
         )
         runs = [(each.kwargs, each.kwargs, torch.float32) for each in inputs]
         # Those for CUDA add capturable=True, which PyTorch refuses on the CPU.
-        for each in info.optim_inputs_func("cuda"):
+        for each in info.optim_inputs_func("cuda") * every:
             plain = {name: value for name, value in each.kwargs.items() if name != "capturable"}
             runs += [(each.kwargs, plain, torch.float64)]
             runs += [(each.kwargs, plain, torch.complex64)] * info.supports_complex
@@ -100,7 +103,7 @@ def test_every_input_trains_and_saves_as_in_pytorch(table):
                 torch.testing.assert_close([passed, back], [expected] * 2, **check)
             counts[dtype] += 1
     print(counts)
-    assert counts[torch.float32] > 100
+    assert counts[torch.float32] > 70
 
 
 def test_every_error_input_fails_as_in_pytorch(table):

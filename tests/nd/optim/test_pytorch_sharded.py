@@ -7,8 +7,8 @@ import pytest
 
 from tests.paths import ROOT
 
-QUICK = ["every_optimizer", "partial_gradients", "skipping", "rounding", "zero_redundancy"]
-LONG = ["other_placements", "fsdp_and_checkpoints"]
+QUICK = ["every_optimizer", "skipping", "zero_redundancy"]
+LONG = ["partial_gradients", "rounding", "other_placements", "fsdp_and_checkpoints"]
 
 
 @pytest.mark.parametrize(

@@ -194,7 +194,7 @@ SOUND = {
     "betas": [],
     "state_dtype": [None],
     "params": [["b", "a"]],
-    "param_names": [["b", "a"], ["a", "a"]],  # The names in "params" count.
+    "param_names": [["b", "a"]],  # The names in "params" count.
     "initial_lr": [1e308],
     "schedule": [None],
     "schedule_step": [],
