@@ -1,5 +1,6 @@
 """Measures opreg against the machine's limits, and against itself at other sizes."""
 
+import ctypes
 import statistics
 import subprocess
 import sys
@@ -50,6 +51,32 @@ def larger_table(rounds: int):
     (small, _), (large, _) = (with_mxnet.rows(mx, "adam", k * inputs.TABLE) for k in (1, 10))
     ratio = time_ratio(large, small, rounds)
     return "Time of rows-adam with a table ten times larger", f"{ratio:.2f}x"
+
+
+def small_pages(rounds: int):
+    what = "The same without huge pages"
+    if sys.platform != "linux":
+        return what, "only measured on Linux"
+    small, _ = with_mxnet.rows(mx, "adam")
+    control, no_huge_pages = ctypes.CDLL(None).prctl, 41  # PR_SET_THP_DISABLE
+    control(no_huge_pages, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    try:
+        large, _ = with_mxnet.rows(mx, "adam", 10 * inputs.TABLE)
+        return what, f"{time_ratio(large, small, rounds):.2f}x"
+    finally:
+        control(no_huge_pages, *map(ctypes.c_ulong, (0, 0, 0, 0)))
+
+
+def larger_dense_table(rounds: int):
+    from benchmarks.contenders import with_layers  # It loads PyTorch, which the others do without.
+
+    known = inputs.TABLE // 4
+    small, large = (
+        with_layers.dense_tables(mx.torch_optim, "opreg.torch_nn", k * known, known)[0]
+        for k in (1, 10)
+    )
+    what = "Time of tables-dense-adamw on the same number of ids, with 2.5M rows over 250,000"
+    return what, f"{time_ratio(large, small, rounds):.2f}x"
 
 
 def allocation(rounds: int):
@@ -111,6 +138,8 @@ def start_up(rounds: int):
 MEASURES = (
     memory_limit,
     larger_table,
+    small_pages,
+    larger_dense_table,
     allocation,
     decayed_states,
     fused_chain,

@@ -9,7 +9,12 @@ from pathlib import Path
 HOME = Path(os.environ.get("OPREG_BENCHMARK_HOME") or Path.home() / ".cache" / "opreg-benchmarks")
 RETIRED = ("MXNet", "Caffe2")
 _INSTALLS = {
-    "current": [["torch==2.13.0", "numpy", "jax", "optax", "fbgemm-gpu-cpu==1.8.0"]],
+    "current": [
+        ["torch==2.13.0", "numpy", "jax", "optax", "fbgemm-gpu-cpu==1.8.0", "torchao==0.18.0"],
+        # DeepSpeed's set-up imports PyTorch. It compiles its optimizer at first use.
+        ["wheel", "ninja", "psutil", "py-cpuinfo"],
+        ["--no-build-isolation", "deepspeed==0.20.3"],
+    ],
     "retired": [
         ["--upgrade", "pip"],
         ["mxnet==1.9.1", "numpy==1.23.5", "scipy", "protobuf<3.21", "future", "six"],
@@ -24,16 +29,23 @@ def python_for(library: str) -> str | None:
         return sys.executable
     kind = "retired" if library in RETIRED else "current"
     python, stamp = HOME / kind / "bin" / "python", HOME / kind / "installed"
-    if not stamp.exists():
+    if not (stamp.exists() and stamp.read_text() == repr(_INSTALLS[kind])):
         base = sys.executable if kind == "current" else _old_python()
         if base is None:
             return None
         print(f"Installing the {kind} peers in {HOME / kind}", file=sys.stderr)
         subprocess.run([base, "-m", "venv", HOME / kind], check=True)
         for arguments in _INSTALLS[kind]:
-            subprocess.run([python, "-m", "pip", "install", "--quiet", *arguments], check=True)
-        stamp.touch()
+            command = [python, "-m", "pip", "install", "--quiet", *arguments]
+            subprocess.run(command, check=True, env=environment_for(str(python)))
+        stamp.write_text(repr(_INSTALLS[kind]))
     return str(python)
+
+
+def environment_for(python: str) -> dict[str, str]:
+    """DeepSpeed needs to find ninja, and to be told that there is no GPU."""
+    path = os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)])
+    return {**os.environ, "PATH": path, "DS_ACCELERATOR": "cpu"}
 
 
 def _old_python() -> str | None:

@@ -19,35 +19,54 @@ def duration(seconds: float) -> str:
 
 
 def race_row(name: str, result: Result) -> list[str]:
+    def entry(library: str) -> str:
+        loss = f" (loss {result.losses[library]:.4f})" if result.losses else ""
+        return duration(result.seconds[library]) + loss
+
     workload = WORKLOADS[name]
     peers = sorted(result.seconds.keys() - {"opreg"}, key=result.seconds.__getitem__)
     return [
         f"{name}: {workload.description}",
-        duration(result.seconds["opreg"]),
-        ", ".join(f"{peer} {duration(result.seconds[peer])}" for peer in peers),
+        entry("opreg"),
+        ", ".join(f"{peer} {entry(peer)}" for peer in peers),
         f"**{result.ratio:.2f}x** ({min(result.ratios):.2f} to {max(result.ratios):.2f})",
         f"{workload.target:g}x" + (" missed" if result.ratio < workload.target else ""),
     ]
 
 
+def summary(results: dict[str, Result]) -> str:
+    missed = [name for name, result in results.items() if result.ratio < WORKLOADS[name].target]
+    lost = [name for name, result in results.items() if result.ratio < 1]
+    return (
+        f"opreg is the fastest in {len(results) - len(lost)} of {len(results)} races"
+        + (f", and loses {', '.join(lost)}" if lost else "")
+        + (f". It misses its target in {', '.join(missed)}." if missed else ".")
+    )
+
+
 def write_races(results: dict[str, Result]) -> None:
     header = ["Workload", "opreg", "Peers", "Speed-up (range of rounds)", "Target"]
-    machine = (
-        f"Measured on {opreg.get_num_threads()} {platform.machine()} cores "
-        f"({binding.get_host_cpu_name()}), with Python {platform.python_version()}.\n\n"
+    processor = (
+        f"{opreg.get_num_threads()} {platform.machine()} cores ({binding.get_host_cpu_name()})"
     )
-    _replace("races", machine + _table(header, (race_row(*item) for item in results.items())))
+    lead = f"Measured on {processor}, with Python {platform.python_version()}.\n{summary(results)}"
+    _replace("races", f"{lead}\n\n" + _table(header, (race_row(*each) for each in results.items())))
+    _draw(dict(sorted(results.items(), key=lambda item: item[1].ratio)), processor)
 
-    figure = Figure(figsize=(8, 5), layout="constrained")
+
+def _draw(results: dict[str, Result], processor: str) -> None:
+    figure = Figure(figsize=(8, 1 + len(results) / 4.2), layout="constrained")
     axes, names = figure.subplots(), [f"{name} ({r.fastest})" for name, r in results.items()]
     ratios, targets = [r.ratio for r in results.values()], [WORKLOADS[n].target for n in results]
     colours = ["#4c78a8" if r >= t else "#f58518" for r, t in zip(ratios, targets, strict=True)]
-    axes.bar_label(axes.barh(names, ratios, color=colours), fmt="%.2fx", padding=14)
-    axes.plot(targets, names, "k|", markersize=14, label="target (orange bars miss it)")
-    axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set(xlabel="speed-up over the fastest peer", xlim=(0, 1.15 * max(ratios + targets)))
-    axes.invert_yaxis()
-    axes.legend()
+    axes.barh(names, [ratio - 1 for ratio in ratios], left=1, color=colours)
+    axes.plot(targets, names, "k|", markersize=10, label="target (orange bars miss it)")
+    for name, ratio, target in zip(names, ratios, targets, strict=True):
+        axes.text(1.06 * max(ratio, target), name, f"{ratio:.3g}x", verticalalignment="center")
+    axes.set(xscale="log", xlabel=f"speed-up over the fastest peer, on {processor}")
+    axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50, 100], [f"{tick}x" for tick in ticks])
+    axes.set(xlim=(0.9 * min(1, *ratios), 1.6 * max(ratios + targets)), ylim=(-1, len(names)))
+    axes.legend(loc="lower right")
     figure.savefig(CHART, dpi=90)
 
 

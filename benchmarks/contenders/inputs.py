@@ -29,6 +29,14 @@ def labelled_pairs():
         yield first, second, random.randint(2, size=BATCH).astype("float32")
 
 
+def popular_ids(rows, *shape, known=None):
+    """Batches of ids by Zipf's law, from so many known ones that are scattered over the rows."""
+    random, shares = np.random.RandomState(4), np.arange(1, (known or rows) + 1) ** -1.1
+    below = np.cumsum(shares / shares.sum())[:-1]
+    for _ in range(BATCHES // 2):
+        yield np.searchsorted(below, random.random_sample(shape)) * 7919 % rows
+
+
 def adam_rates():
     """The rate of each step with bias correction folded in, as MXNet's op wants it."""
     return (RATE * (1 - 0.999**t) ** 0.5 / (1 - 0.9**t) for t in itertools.count(1))

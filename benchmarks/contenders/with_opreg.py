@@ -4,10 +4,10 @@ from benchmarks.contenders.inputs import RATE, TABLE, normal
 from benchmarks.contenders.with_mxnet import pair_model
 
 
-def optimizer(mx, name, count, size, options):
-    parameters = [mx.nd.array(normal(2 * k, size)) for k in range(count)]
+def optimizer(mx, name, shapes, options):
+    parameters = [mx.nd.array(normal(2 * k, *shape)) for k, shape in enumerate(shapes)]
     for k, parameter in enumerate(parameters):
-        parameter.grad = mx.nd.array(normal(2 * k + 1, size))
+        parameter.grad = mx.nd.array(normal(2 * k + 1, *parameter.shape))
     return getattr(mx.nd.optim, name)(parameters, lr=RATE, **options).step, parameters[0].asnumpy
 
 

@@ -6,20 +6,24 @@ import numpy as np
 from benchmarks.contenders.inputs import RATE, normal
 
 
-def dense(optax, name, size, options):
+def dense(optax, name, shapes, options):
     transform = getattr(optax, name)(RATE, **options)
-    weight, grad = jax.device_put(normal(0, size)), jax.device_put(normal(1, size))
-    state = transform.init(weight)
+    weights, grads = (
+        [jax.device_put(normal(2 * k + odd, *shape)) for k, shape in enumerate(shapes)]
+        for odd in (0, 1)
+    )
+    state = transform.init(weights)
 
-    def advance(weight, state, grad):
-        change, state = transform.update(grad, state, weight)
-        return weight + change, state
+    def advance(weights, state, grads):
+        changes, state = transform.update(grads, state, weights)
+        return optax.apply_updates(weights, changes), state
 
     compiled = jax.jit(advance, donate_argnums=(0, 1))
 
     def step():
-        nonlocal weight, state
-        weight, state = compiled(weight, state, grad)
-        weight.block_until_ready()
+        nonlocal weights, state
+        weights, state = compiled(weights, state, grads)
+        for weight in weights:
+            weight.block_until_ready()
 
-    return step, lambda: np.array(weight)
+    return step, lambda: np.array(weights[0])

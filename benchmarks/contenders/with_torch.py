@@ -13,11 +13,52 @@ def _parameter(values):
     return torch.nn.Parameter(torch.tensor(values))
 
 
-def optimizer(optim, name, count, size, options):
-    parameters = [_parameter(normal(2 * k, size)) for k in range(count)]
+def _with_gradients(shapes):
+    parameters = [_parameter(normal(2 * k, *shape)) for k, shape in enumerate(shapes)]
     for k, parameter in enumerate(parameters):
-        parameter.grad = torch.tensor(normal(2 * k + 1, size))
+        parameter.grad = torch.tensor(normal(2 * k + 1, *parameter.shape))
+    return parameters
+
+
+def optimizer(optim, name, shapes, options):
+    parameters = _with_gradients(shapes)
     return getattr(optim, name)(parameters, lr=RATE, **options).step, parameters[0].detach().numpy
+
+
+def compiled(optim, name, shapes, options):
+    step, read = optimizer(optim, name, shapes, options)
+    return torch.compile(lambda: step()), read
+
+
+def clipped(optim, name, shapes, options):
+    """A step after clip_grad_norm_."""
+    parameters = _with_gradients(shapes)
+    updater = getattr(optim, name)(parameters, lr=RATE, **options)
+
+    def step():
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+        updater.step()
+
+    return step, parameters[0].detach().numpy
+
+
+def compiled_lamb(_, shapes, decay):
+    """PyTorch has no LAMB, so this is the paper's formula under torch.compile."""
+    parameters, age = _with_gradients(shapes), torch.zeros(())
+    moments = [(torch.zeros_like(each), torch.zeros_like(each)) for each in parameters]
+
+    @torch.compile
+    @torch.no_grad()
+    def step():
+        age.add_(1)
+        for weight, (mean, squares) in zip(parameters, moments):
+            mean.lerp_(weight.grad, 0.1)
+            squares.lerp_(weight.grad.square(), 0.001)
+            scale = (squares / (1 - 0.999**age)).sqrt() + 1e-6
+            direction = mean / (1 - 0.9**age) / scale + decay * weight
+            weight.sub_(RATE * weight.norm() / direction.norm() * direction)
+
+    return step, parameters[0].detach().numpy
 
 
 def rows(optim, rule):
@@ -62,18 +103,23 @@ def training(optim):
     return step, tables[0].detach().numpy
 
 
-def fused_training(tables_module):
+def fused_tables(tables_module, count, rows, scale):
     """FBGEMM's batched tables, which apply row-wise Adagrad inside their backward pass."""
     place = (tables_module.EmbeddingLocation.HOST, tables_module.ComputeDevice.CPU)
     tables = tables_module.SplitTableBatchedEmbeddingBagsCodegen(
-        [(TABLE, WIDTH, *place)] * 2,
+        [(rows, WIDTH, *place)] * count,
         optimizer=tables_module.OptimType.EXACT_ROWWISE_ADAGRAD,
         learning_rate=RATE,
         eps=1e-8,
     )
     weights = tables.split_embedding_weights()
     for k, weight in enumerate(weights):
-        weight.copy_(torch.tensor(0.1 * normal(k, TABLE, WIDTH)))
+        weight.copy_(torch.from_numpy(scale * normal(k, rows, WIDTH)))
+    return tables, weights[0].numpy
+
+
+def fused_training(tables_module):
+    tables, read = fused_tables(tables_module, 2, TABLE, 0.1)
     offsets = torch.arange(2 * BATCH + 1)
     batches = itertools.cycle([(torch.cat(batch[:2]), batch[2]) for batch in _batches()])
 
@@ -81,4 +127,4 @@ def fused_training(tables_module):
         ids, label = next(batches)
         _descend(*tables(ids, offsets).split(WIDTH, dim=1), label)
 
-    return step, weights[0].numpy
+    return step, read

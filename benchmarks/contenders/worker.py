@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 
-CHECKED_STEPS, SAMPLES = 3, 50_000
+SAMPLES = 50_000
 
 
 def seconds_per_call(function, budget=0.3):
@@ -25,21 +25,21 @@ def seconds_per_call(function, budget=0.3):
     return statistics.median(batches)
 
 
-def main(library, contender, arguments):
+def main(checked_steps, library, contender, arguments):
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Some libraries greet on standard output.
     module, name = contender.split(".")
     setup = getattr(importlib.import_module(f"benchmarks.contenders.with_{module}"), name)
-    step, read = setup(importlib.import_module(library), *arguments)
+    step, read, *loss = setup(importlib.import_module(library), *arguments)
 
     def sample():
         weights = read().reshape(-1)
         return weights[:: weights.size // SAMPLES + 1].astype(np.float64)
 
     before = sample()
-    for _ in range(CHECKED_STEPS):
+    for _ in range(checked_steps):
         step()
-    print(json.dumps((sample() - before).tolist()), file=replies)
+    print(json.dumps([(sample() - before).tolist(), loss[0]() if loss else None]), file=replies)
     for _ in sys.stdin:
         print(seconds_per_call(step), file=replies)
 
