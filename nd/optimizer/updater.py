@@ -10,6 +10,8 @@ from nd.optimizer.saving import Saved, decode, encode, mapped
 from opreg.core.errors import OpregAssertionError, OpregTypeError, OpregValueError
 
 _PLAIN = (bool, int, float, type(None))
+_KINDS: dict[str, tuple[type, ...]] = {"lr_scheduler": (type(None),), "begin_num_update": (int,)}
+_KINDS |= dict.fromkeys(("lr", "wd", "rescale_grad"), (int, float))
 _ABSENT = object()
 
 
@@ -83,6 +85,9 @@ class Updater:
             )
         for name in sorted(saved.options.keys() - _options_of(optimizer).keys()):
             raise OpregValueError(f"the states set {name!r}, which is no option of {saved.kind}")
+        for name, value in saved.options.items():
+            if not isinstance(value, _KINDS.get(name, _PLAIN)):
+                raise OpregValueError(f"the states cannot set {name} to {value!r:.80}")
         vars(optimizer).update(saved.options)
         optimizer._index_update_count = saved.counts
         optimizer.num_update = max(saved.counts.values(), default=optimizer.begin_num_update)

@@ -12,7 +12,8 @@ import nd
 import opreg
 import sym
 from examples.ratings import read_ratings
-from nd.files import formats, params
+from nd.files import formats, params, safetensors
+from nd.tables.keyed.entries import put_entries
 from opreg.core.params import REQUIRED
 from opreg.core.parsers import as_text
 from sym.graph.summary import summary
@@ -123,19 +124,59 @@ def _text_reader(iterator):
 
 
 def _replacing_a_file(kind, use):
-    """Takes the content of one file of a stored folder: that whose size is nearest."""
-
-    def files_in(folder):
-        return sorted([*Path(folder).rglob("*.safetensors"), *Path(folder).glob("*.json")])
+    """Takes a byte that picks one file of a stored folder, and then the content of that file."""
+    stored = STORED / kind
+    files = sorted(path for path in stored.rglob("*.*") if path.is_file())
 
     def read(data):
         with tempfile.TemporaryDirectory() as folder:
-            shutil.copytree(STORED / kind, folder, dirs_exist_ok=True)
-            files = files_in(folder)
-            min(files, key=lambda path: abs(path.stat().st_size - len(data))).write_bytes(data)
+            shutil.copytree(stored, folder, dirs_exist_ok=True)
+            picked = files[sum(data[:1]) % len(files)]
+            Path(folder, picked.relative_to(stored)).write_bytes(data[1:])
             use(folder)
 
-    return read, lambda: [path.read_bytes() for path in files_in(STORED / kind)]
+    return read, lambda: [bytes([at]) + path.read_bytes() for at, path in enumerate(files)]
+
+
+def _stored(name):
+    return lambda: [(STORED / name).read_bytes()]
+
+
+def _optimizer_reader(kind, shapes):
+    """What loads must go through a step, and then save and load again."""
+
+    def read(data):
+        params = [(name, nd.ones(shape)) for name, shape in zip("ab", shapes, strict=True)]
+        optimizer = kind(params)
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "input")).write_bytes(data)
+            optimizer.load(path)
+            for _, param in params:
+                param.grad = nd.ones(param.shape)
+            optimizer.step()
+            try:
+                optimizer.save(path)
+                optimizer.load(path)
+            except opreg.OpregError as error:
+                raise AssertionError("our own file was refused") from error
+
+    return read
+
+
+def read_updater_states(data):
+    updater = opreg.optimizer.get_updater(opreg.optimizer.Adam())
+    updater.set_states(data)
+    updater("w", nd.ones((1, 2)), nd.ones((1, 2)))
+    updater.get_states(dump_optimizer=True)
+
+
+def read_table_entries(data):
+    """The arrays of a keyed layer's state_dict, without importing PyTorch."""
+    table, optimizer = tables.make()
+    arrays = safetensors.table_in(io.BytesIO(data))
+    entries = {name: arrays.read(name) for name in ("ids", "last_used", "new_rows")}
+    put_entries(table._keyed(), arrays.read("weight"), entries)
+    _train(table, optimizer)
 
 
 def _train(table, optimizer):
@@ -167,6 +208,13 @@ TARGETS = {
     ),
     "table_files": _replacing_a_file("table_files", lambda path: _train(*tables.make(path=path))),
     "sharded": _replacing_a_file("sharded_keyed", _load_shards),
+    "table_entries": (read_table_entries, _stored("table_state_dict.safetensors")),
+    "optimizer": (_optimizer_reader(nd.optim.AdamW, [3, 3]), _stored("optimizer.safetensors")),
+    "optimizer_int8": (
+        _optimizer_reader(nd.optim.Adam, [77, (5, 45)]),
+        _stored("optimizer-int8.safetensors"),
+    ),
+    "updater": (read_updater_states, _stored("updater.states")),
     "csv": (_text_reader(opreg.io.CSVIter), lambda: [b'1,2.5,-3\n"4",5e1,6,\n7,8,9\n']),
     "libsvm": (_text_reader(opreg.io.LibSVMIter), lambda: [b"1 0:1 2:.5\n0:2 qid:1 1:3 # a\n-1\n"]),
     "params": (read_params, params_seeds),

@@ -25,7 +25,10 @@ def mutated(rng, data):
 def test_only_our_errors_come_out(target):
     read, make_seeds = TARGETS[target]
     rng, seeds, refused = random.Random(0), make_seeds(), 0
-    rounds = 60 if target.startswith(("table", "sharded")) else 500  # Those copy folders.
+    trains = target.startswith(("table", "sharded", "optimizer"))
+    rounds = 60 if trains else 500
+    for seed in seeds[:8]:  # Were it refused as it is, its mutations would try nothing.
+        read(seed)
     for _ in range(rounds):
         data = mutated(rng, rng.choice(seeds))
         try:

@@ -39,9 +39,10 @@ def test_what_cupy_refuses_is_refused(mistake, gpu):
 @pytest.mark.parametrize("dtype", ["int32", "float16", BFLOAT16])
 def test_sparse_matrices_hold_few_types(dtype, gpu):
     xp = array_module(gpu)
-    with activated(gpu), pytest.raises(ValueError):
+    with activated(gpu):
         parts = xp.ones(1, dtype), xp.zeros(1, "int64"), xp.arange(2)
-        sparse_module(gpu).csr_matrix(parts, shape=(1, 1))
+        with pytest.raises(ValueError, match="are supported"):
+            sparse_module(gpu).csr_matrix(parts, shape=(1, 1))
 
 
 def test_indices_wrap_and_reductions_stay_on_the_device(gpu):

@@ -98,17 +98,24 @@ def values_for(parser):
     return st.booleans()
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
-@given(st.data())
-def test_extreme_arguments_give_a_finite_rate_or_our_error(data):
-    policy = data.draw(st.sampled_from(sorted(ARGUMENTS)))
-    args = {param.name: data.draw(values_for(param.parser)) for param in ARGUMENTS[policy]}
-    t, base_lr = data.draw(values_for(parsers.Int())), data.draw(values_for(parsers.Float()))
-    try:
-        found = Schedule(policy, **args)(t, base_lr)
-    except opreg.OpregError:
-        return
-    assert math.isfinite(found)
+def test_extreme_arguments_give_a_finite_rate_or_our_error():
+    answered = set()
+
+    @settings(derandomize=True, max_examples=300, deadline=None)
+    @given(st.data())
+    def try_one(data):
+        policy = data.draw(st.sampled_from(sorted(ARGUMENTS)))
+        args = {param.name: data.draw(values_for(param.parser)) for param in ARGUMENTS[policy]}
+        t, base_lr = data.draw(values_for(parsers.Int())), data.draw(values_for(parsers.Float()))
+        try:
+            found = Schedule(policy, **args)(t, base_lr)
+        except opreg.OpregError:
+            return
+        assert math.isfinite(found)
+        answered.add(policy)
+
+    try_one()
+    assert len(answered) > len(ARGUMENTS) / 2
 
 
 PIECE = {"policy": "composite", "sub_policy_num_iters": [5], "sub_policy_0_policy": "fixed"}
