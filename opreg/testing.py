@@ -11,17 +11,20 @@ import sym
 from nd.ndarray import NDArray, storage_of, wrap
 from nd.runtime.calls import Resolver
 from nd.runtime.invoke import function_of
-from opreg.core.dtypes import FLOAT64, is_float, spacing
+from opreg.core.dtypes import FLOAT64, is_float, named, spacing
 from opreg.core.errors import OpregError, OpregTypeError, OpregValueError, did_you_mean
 from opreg.core.inference import SHAPE, TYPE, Aspect, Conflict, describe, refine, size_of
 from opreg.core.params import MODE
-from opreg.core.record import COUNT, Op
+from opreg.core.record import COUNT, Op, WhenGiven
 from opreg.core.registry import get_op
+from opreg.device.context import CPU
 from opreg.device.randomness import seeded
 from opreg.kernel.backends import cpu_backend
 from opreg.kernel.expression import Axes
-from opreg.rules.update_rule import GRADIENT, LAZY
-from opreg.storage import Dense, empty
+from opreg.kernel.matrices import dtype_in_memory
+from opreg.rules.update_rule import GRADIENT, LAZY, UpdateRule
+from opreg.rules.update_runners import EveryRowUpdate, ListedRowsUpdate
+from opreg.storage import Dense, RowSparse, empty
 from sym.symbol import compose
 
 __all__ = ["CheckError", "check_op"]
@@ -49,7 +52,9 @@ def check_op(
 
     - "inference": what is inferred, from all or part of the inputs, is what the op computes.
     - "writes": it fills its outputs, and changes and reads only the inputs that it says it does.
-    - "backends": compiled kernels agree with NumPy.
+    - "backends": compiled kernels, a GPU's too, agree with NumPy.
+    - "sparse": an update on a row_sparse gradient is the dense one or, if it is lazy, that on the
+      listed rows alone.
     - "fronts": `sym` agrees with `nd`, in outputs, states and gradients.
     - "gradient": the gradient agrees with finite differences, so keep inputs away from kinks.
 
@@ -70,6 +75,8 @@ def check_op(
     skipped = {skip} if isinstance(skip, str) else set(skip)
     for name in skipped - _CHECKS.keys():
         raise OpregValueError(f"there is no check {name!r}{did_you_mean(name, _CHECKS)}")
+    if inputs is None:
+        params = dict.fromkeys(_flags(op), False) | params
     for arrays in _invented(op, params) if inputs is None else [inputs]:
         trial = _Trial(op, arrays, params)
         for name, check in _CHECKS.items():
@@ -80,22 +87,29 @@ def check_op(
                 raise CheckError(f"{op.name} fails the {name} check: {error}") from error
 
 
+def _flags(op: Op) -> list[str]:
+    """The parameters that say which optional inputs there are. Given those, none needs a None."""
+    return [item.when.flag for item in op.inputs if isinstance(item.when, WhenGiven)]
+
+
 def _invented(op: Op, keywords: dict[str, Any]) -> Iterator[list[Any]]:
     """Values between 0 and 1, where most formulas are smooth. An update gets both gradients."""
     if op.inputs and op.rule is None:
         raise OpregTypeError(f"check_op cannot invent inputs for {op.name}; give some")
     params = op.parse({COUNT: 3, **keywords} if COUNT in op.params_by_name else keywords)
-    known: list[Any] = [None if at else _SHAPE for at, _ in enumerate(op.inputs_for(params))]
-    unknown = [None] * len(op.outputs_for(params))
-    shapes, _ = refine(SHAPE, op, params, known, unknown)
-    rng = np.random.default_rng(0)
-    arrays = [nd.array(rng.uniform(0.2, 0.8, shape or _SHAPE)) for shape in shapes]
-    if LAZY in params:
-        arrays[GRADIENT] -= 0.5
-    yield arrays
-    if LAZY in params:
-        rows = nd.sparse.row_sparse_array((arrays[GRADIENT][:2], [1, 3]), shape=_SHAPE)
-        yield [rows if at == GRADIENT else array for at, array in enumerate(arrays)]
+    updates = isinstance(op.rule, UpdateRule) and len(op.inputs) > GRADIENT
+    rng, unknown = np.random.default_rng(0), [None] * len(op.outputs_for(params))
+    for shape in [_SHAPE, (4, *_SHAPE)][: 1 + (updates and op.rule.stacked)]:
+        known: list[Any] = [None if at else shape for at, _ in enumerate(op.inputs_for(params))]
+        shapes, _ = refine(SHAPE, op, params, known, unknown)
+        arrays = [nd.array(rng.uniform(0.2, 0.8, each or shape)) for each in shapes]
+        if LAZY in params:
+            arrays[GRADIENT] -= 0.5
+        yield arrays
+        stypes = ["row_sparse" if at == GRADIENT else "default" for at in range(len(arrays))]
+        if updates and op.infer_storage(params, stypes):
+            rows = nd.sparse.row_sparse_array((arrays[GRADIENT][:2], [1, 3]), shape=shape)
+            yield [*arrays[:GRADIENT], rows, *arrays[GRADIENT + 1 :]]
 
 
 class _Trial:
@@ -107,7 +121,8 @@ class _Trial:
         self.inputs = [wrap(storage_of(array)).copy() for array in arrays]
         self.names = [item.name for item in self.plan.call.declared]
         self.keywords = {key: value for key, value in keywords.items() if key not in self.names}
-        self.count = len(inputs)
+        self.keywords |= {flag: self.params[flag] for flag in _flags(op)}
+        self.count = sum(each is not None for each in inputs)
         self.wanted = [
             at
             for at, item in enumerate(self.plan.call.declared)
@@ -119,8 +134,8 @@ class _Trial:
         return [array.copy() for array in self.inputs]
 
     def arguments(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-        named = dict(zip(self.names[self.count :], inputs[self.count :], strict=True))
-        return inputs[: self.count], self.keywords | named
+        by_name = dict(zip(self.names[self.count :], inputs[self.count :], strict=True))
+        return inputs[: self.count], self.keywords | by_name
 
     def run(self, inputs: Sequence[NDArray], **options: Any) -> list[NDArray]:
         args, keywords = self.arguments(inputs)
@@ -160,7 +175,9 @@ def _values(array: NDArray) -> Any:
     return array.asnumpy().astype(FLOAT64)
 
 
-def _compare(found: dict[str, NDArray], expected: dict[str, NDArray], how: str) -> None:
+def _compare(
+    found: dict[str, NDArray], expected: dict[str, NDArray], how: str, precision: float = 0.0
+) -> None:
     """Leaves room for rounding, which differs with the order of a sum and with the back end."""
     for name, wanted in expected.items():
         array = found[name]
@@ -168,7 +185,7 @@ def _compare(found: dict[str, NDArray], expected: dict[str, NDArray], how: str) 
             specs = storage_of(array).spec, storage_of(wanted).spec
             raise CheckError(f"{how}, {name} is {specs[0]} instead of {specs[1]}")
         got, want = _values(array), _values(wanted)
-        room = min(64 * _precision(wanted), 0.02)
+        room = min(64 * max(_precision(wanted), precision), 0.02)
         scale = np.abs(want[np.isfinite(want)]).max(initial=0)
         wrong = ~np.isclose(got, want, rtol=room, atol=room * scale, equal_nan=True)
         if wrong.any():
@@ -241,11 +258,39 @@ def _check_writes(trial: _Trial) -> None:
 
 
 def _check_backends(trial: _Trial) -> None:
-    inputs = trial.copies()
+    inputs = [array.copyto(CPU) for array in trial.inputs] if trial.op.rule else trial.copies()
     with cpu_backend("numpy"), seeded(0):
         params, plan, _ = Resolver(trial.op).resolve(*trial.arguments(inputs))
         outputs = [wrap(storage) for storage in plan.run(params, [*map(storage_of, inputs)])]
-    _compare(trial.expected(), trial.outcome(outputs, inputs), "compiled, against NumPy")
+    expected, how = trial.outcome(outputs, inputs), "compiled, against NumPy"
+    _compare(trial.expected(), expected, how, _inner_precision(trial))
+
+
+def _inner_precision(trial: _Trial) -> float:
+    """The spacing of the coarsest type that a rule rounds to on its way."""
+    keys = (key for stage in getattr(trial.plan.runner, "stages", ()) for key in stage.keys)
+    return max((spacing(named(name)) for name in map(dtype_in_memory, keys) if name), default=0.0)
+
+
+def _check_sparse(trial: _Trial) -> None:
+    stypes, runner = [array.stype for array in trial.inputs], trial.plan.runner
+    wanted = ["default", "row_sparse", *["default"] * (len(stypes) - 2)]
+    if not isinstance(runner, EveryRowUpdate | ListedRowsUpdate) or stypes != wanted:
+        return
+    inputs, how = [array.tostype("default").copy() for array in trial.inputs], "the dense update"
+    gradient = storage_of(trial.inputs[GRADIENT])
+    if isinstance(runner, ListedRowsUpdate) and isinstance(gradient, RowSparse):
+        rows, how = wrap(gradient.rows), "a dense update of the listed rows"
+        layouts = enumerate(trial.op.rule.present(trial.params))
+        cut = {at for at, each in layouts if each.axes in (Axes.ROW, Axes.ELEMENT)}
+        parts = [array[rows] if at in cut else array for at, array in enumerate(inputs)]
+        trial.run(parts, out=parts[0])
+        for at in cut:
+            inputs[at][rows] = parts[at]
+    else:
+        trial.run(inputs, out=inputs[0])
+    expected = trial.outcome(inputs[:1], inputs)
+    _compare(trial.expected(), expected, f"against {how}", _inner_precision(trial))
 
 
 def _check_fronts(trial: _Trial) -> None:
@@ -307,6 +352,7 @@ _CHECKS = {
     "inference": _check_inference,
     "writes": _check_writes,
     "backends": _check_backends,
+    "sparse": _check_sparse,
     "fronts": _check_fronts,
     "gradient": _check_gradient,
 }

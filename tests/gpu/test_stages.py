@@ -80,6 +80,13 @@ def test_muon_multiplies_in_bfloat16_and_does_not_wait(gpu, record):
     assert np.linalg.norm(steps[1] - steps[0]) < 0.03 * np.linalg.norm(steps[0])
 
 
+@pytest.mark.parametrize("rule", [everything, products], ids=["reductions", "products"])
+def test_check_op_compares_the_gpu_with_numpy(rule, gpu, record):
+    with gpu:
+        opreg.testing.check_op(rule, lr=0.5)
+    assert record.launches
+
+
 def test_no_reduction_waits(gpu, record):
     step = results(everything, [(5, 3), (5, 3), *STATES((5, 3))], gpu, lr=0.1)
     record.waits.clear()

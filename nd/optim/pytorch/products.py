@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -21,9 +22,7 @@ def with_pytorch(product: Product, matrices: Matrices) -> Step:
     function: Callable[..., torch.Tensor] = torch.addmm if out.ndim == 2 else torch.baddbmm
     multiply = functools.partial(function, beta=product.beta if addend else 0, alpha=product.alpha)
     operands = (*(addend or [out]), first, second)
-
-    def natively() -> None:
-        multiply(*operands, out=out)
+    natively: Callable[[], Any] = functools.partial(multiply, *operands, out=out)
 
     def widened() -> None:
         wide = [each.float() for each in operands]

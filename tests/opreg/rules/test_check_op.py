@@ -10,6 +10,7 @@ import opreg
 from opreg import Array, Input, Op, Rate, State, Tensor, array_compute, on_every_device, per_input
 from opreg.kernel import sqrt
 from opreg.kernel.backends import overriding_backend
+from opreg.rules.update import update_rule
 from opreg.runtime.compute import Runner
 from opreg.testing import CheckError, check_op
 
@@ -49,6 +50,33 @@ def test_inputs_are_invented_for_a_users_update_rule():
 @pytest.mark.parametrize("name", ["exp", "elemwise_mul", "add_n"])
 def test_inputs_are_invented_for_elementwise_ops(name):
     check_op(name)
+
+
+@pytest.mark.parametrize("name", ["NAdam", "ASGD", "Adafactor", "Muon", "Prodigy"])
+def test_the_rules_of_optimizers_pass(name):
+    recipe = getattr(nd.optim, name)._method.read({}).recipe
+    check_op(recipe.op, **recipe.keywords(3), **recipe.flags((5, 7)))
+
+
+@pytest.mark.parametrize("present", [False, True])
+def test_an_optional_state_between_others(present):
+    @update_rule()
+    def rule(weight: Tensor, grad: Tensor, extra: State | None, scale: Tensor) -> Tensor:
+        if extra is not None:
+            extra += grad
+        return weight - scale * grad
+
+    check_op(rule, **({"with_extra": True} if present else {}))
+    check_op(rule, [X, X, X if present else None, X])
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_sparse_update_that_is_not_the_dense_one(lazy):
+    """This rule is traced anew for each kind of call, and never does the same twice."""
+    traces = itertools.count(1)
+    rule = update_rule(lazy_rows=lazy)(lambda weight, grad: weight - next(traces) * grad)
+    with fails("sparse", "of the listed rows" if lazy else "against the dense update"):
+        check_op(rule, skip=["backends", "fronts"])
 
 
 def test_sparse_inputs():

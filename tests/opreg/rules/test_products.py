@@ -11,9 +11,11 @@ import nd
 from nd.runtime.invoke import function_of
 from opreg import OpregError, Static, Tensor
 from opreg import kernel as k
+from opreg.kernel.backends import cpu_backend
 from opreg.rules.update import update_rule
 from opreg.testing import check_op
 from tests.nd.optim.fronts import ARRAYS, DROP_IN, normal, params_of, train
+from tests.opreg.rules.test_stages import call
 from tests.opreg.rules.whole import products, products_in_numpy, stacked_products
 
 
@@ -41,6 +43,13 @@ def test_a_stack_multiplies_each_matrix():
     weight, grad = normal(0, 2, 3, 4, 5), normal(1, 2, 3, 4, 5)
     gram = grad.swapaxes(-1, -2) @ grad
     assert_allclose(run(stacked_products, weight, grad)[0], weight @ gram / gram.mean(), 1e-4, 1e-4)
+
+
+def test_the_numpy_back_end_and_graphs():
+    arrays = [normal(at, 5, 3) for at in range(3)]
+    with cpu_backend("numpy"):
+        found = call(products.op, *(nd.array(a, dtype="float64") for a in arrays), lr=0.5)
+    assert_allclose(found.asnumpy(), products_in_numpy(*arrays, 0.5)[0])
 
 
 def test_check_op_passes_them():
