@@ -59,9 +59,10 @@ def with_wide_states(op: Op) -> Op:
 
 @functools.cache
 def with_any_gradient(op: Op) -> Op:
-    """The gradient may be any float, whatever the weight is."""
-    weight, gradient, *others = op.rule.inputs
-    return _changed(op, inputs=(weight, dataclasses.replace(gradient, dtype=Width.ANY), *others))
+    """The gradient, and all else that is only read, may be any float, whatever the weight is."""
+    weight, *others = op.rule.inputs
+    free = (x if x.input.mutated else dataclasses.replace(x, dtype=Width.ANY) for x in others)
+    return _changed(op, inputs=(weight, *free))
 
 
 @functools.cache

@@ -199,7 +199,7 @@ def writes_an_input(weight: Tensor, *, lr: float):
     [
         (branches, "where"),
         (writes_an_input, "annotated as State"),
-        (lambda weight, *, lr=1.0: np.sqrt(weight), "opreg.kernel's functions"),
+        (lambda weight, *, lr=1.0: np.sqrt(weight), "use opreg.kernel.sqrt"),
         (lambda weight, *, lr=1.0: weight[0], r"the only index is \[...\]"),
         (lambda weight, *, lr=1.0: None, "must return"),
     ],
