@@ -50,11 +50,8 @@ class Lag:
 
     def can_follow(self, trained: Trained, idle: Idle) -> bool:
         """Whether it has room for such a step of these very arrays."""
-        history = self.history
-        return (
-            history.steps < history.capacity
-            and idle.form == history.form
-            and (trained is self.trained or _places(trained) == _places(self.trained))
+        return self.history.can_take(idle) and (
+            trained is self.trained or _places(trained) == _places(self.trained)
         )
 
     def raise_peak(self, idle: Idle, count: int) -> None:

@@ -67,6 +67,17 @@ class History:
         """A full history makes all rows settle, which then comes to about 128 rows a step."""
         return min(max(rows // 128, 1 << 10), 1 << 16)
 
+    def can_take(self, idle: Idle) -> bool:
+        """Whether it has room for such a step, and would stay accurate."""
+        if self.steps == self.capacity or idle.form != self.form:
+            return False
+        if len(self._powers) == 1 or not self.steps:
+            return True
+        # A few moments cannot tell of two distant epsilons. These two give the last one.
+        pushed, divided = self.runs[:2, 0, self.steps - 1, 1].tolist()
+        root = math.sqrt(idle.kept.get(idle.squares or "", 1.0))
+        return not pushed or root / 2 < idle.epsilon * divided / pushed < 2 * root
+
     def append(self, idle: Idle) -> None:
         self._extend(self._matrices(idle), self.waiting, self.steps + 1)
         self.steps += 1

@@ -167,6 +167,17 @@ def test_a_step_touches_only_its_rows():
     assert 0 < (memory != before).any(axis=1).sum() <= 48
 
 
+@pytest.mark.parametrize("values", [(1e-8, 1e-2), (1e-2, 1e-8)], ids=str)
+def test_eps_may_change_at_once(values):
+    runs = run_pair()
+    for run in runs:
+        for eps in values:
+            run.optimizer.param_groups[0]["eps"] = eps
+            run.train()
+    assert runs[0].layer.update_path == "catch-up"
+    assert distance(runs[0].layer.weight, runs[1].layer.weight) < 1e-6
+
+
 def test_amsgrad_after_its_maximum_is_reset():
     runs = run_pair("Adam", amsgrad=True)
     for run in runs:
