@@ -88,9 +88,10 @@ def train(name: str, examples: torch.Tensor, args: argparse.Namespace) -> list[t
 def plot(curves: dict[str, list[tuple[float, float]]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    axes = Figure(layout="constrained").subplots()
+    axes = Figure((7, 4), layout="constrained").subplots()
     for name, curve in curves.items():
-        axes.plot(*zip(*curve, strict=True), label=name)
+        label = "{}: {:.1f} s, loss {:.4f}".format(name, *curve[-1])
+        axes.plot(*zip(*curve, strict=True), label=label, marker="o", markevery=[-1])
     axes.set(xlabel="seconds of training", ylabel="held-out loss")
     axes.legend()
     try:
