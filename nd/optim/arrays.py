@@ -58,7 +58,9 @@ class Arrays:
     def surveyor(self, params: Sequence[Any]) -> Callable[[], Survey]:
         return lambda: _survey([param.grad for param in params])
 
-    def watcher(self, params: Sequence[Any], states: Sequence[Any]) -> Callable[[], bool]:
+    def watcher(
+        self, params: Sequence[Any], states: Sequence[Any], counts: Sequence[Any]
+    ) -> Callable[[], bool]:
         return lambda: True  # An array has one storage for life.
 
     def write_noter(self, arrays: Sequence[Any]) -> None:

@@ -57,8 +57,10 @@ class Front(Protocol):
     def surveyor(self, params: Sequence[Any]) -> Callable[[], Survey]:
         """A function that looks at their gradients, and keeps none."""
 
-    def watcher(self, params: Sequence[Any], states: Sequence[Any]) -> Callable[[], bool]:
-        """A function that tells whether all of these, counts too, still lie where they did."""
+    def watcher(
+        self, params: Sequence[Any], states: Sequence[Any], counts: Sequence[Any]
+    ) -> Callable[[], bool]:
+        """A function that tells whether all of these still lie where and as they did."""
 
     def write_noter(self, arrays: Sequence[Any]) -> Callable[[], None] | None:
         """A function that tells the library's autograd of a write to all of these, unless ours."""

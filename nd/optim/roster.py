@@ -9,7 +9,7 @@ import numpy as np
 
 from nd.optim.counts import Counts
 from nd.optim.front import Front, Survey
-from nd.optim.members import Member
+from nd.optim.members import STEP, Member
 from nd.optim.method import Setup
 from nd.optim.sharding import Gathered
 from nd.optim.states import NO_STATE, Snapshot, State, same_objects
@@ -144,11 +144,11 @@ class Roster:
         if self._shared or self._union.prepared.totals.pauses:  # Newcomers have brought them.
             return None
         self._alike = 0
-        return self._union.among(survey.layouts, self._noter(active.nonzero()[0].tolist()))
+        note = self._front.write_noter(self._arrays_of(active.nonzero()[0].tolist()))
+        return self._union.among(survey.layouts, note)
 
-    def _noter(self, places: Iterable[int]) -> Callable[[], None] | None:
-        arrays = [each for at in places for each in (self._params[at], *self._members[at].states)]
-        return self._front.write_noter(arrays)
+    def _arrays_of(self, places: Iterable[int]) -> list[Any]:
+        return [each for at in places for each in (self._params[at], *self._members[at].states)]
 
     def _check_replayable(self, setups: Sequence[Setup], survey: Survey) -> None:
         """A replay would make new states anew, and would use temporaries that have been freed."""
@@ -288,7 +288,7 @@ class Roster:
             shard = None if isinstance(plan, Gathered) else member.shard
             inputs = [weight, stand_in, *others]
             works.append(Work(plan, params, inputs, [weight], "write", label, shard))
-        note = self._noter(slots.values())
+        note = self._front.write_noter(self._arrays_of(slots.values()))
         prepared = Prepared(works, slots, joint=True, peers=self._peers, note=note)
         return Update(
             prepared, layouts, fetched, list(cohorts.values()), present(layouts)
@@ -332,7 +332,8 @@ class Roster:
             self._snapshot: Snapshot = Snapshot(self._params, states)
             self._in_place = self._front.watcher(
                 [self._params[at] for at in self._members],
-                [array for member in self._members.values() for array in member.entries.values()],
+                [array for member in self._members.values() for array in member.states],
+                [member.entries[STEP] for member in self._members.values()],
             )
             cells = {at: each.cell for at, each in self._members.items() if each.cell is not None}
             self._cells: Counts = Counts(cells)

@@ -83,9 +83,12 @@ optimizer = mx.torch_optim.{name}([weight])"""
                 self._engine.begin(groups, self.state)
 
     @functools.cached_property
+    def _front(self) -> tensors.Tensors:
+        return tensors.Tensors(type(self).__name__)
+
+    @functools.cached_property
     def _engine(self) -> Engine:
-        front = tensors.Tensors(type(self).__name__)
-        return Engine(self._method, front, self._zero.ranks if self._zero else None)
+        return Engine(self._method, self._front, self._zero.ranks if self._zero else None)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"skipped_steps": self.skipped_steps, "_sparse": list(self._engine.sparse)}
@@ -207,7 +210,7 @@ optimizer = mx.torch_optim.{name}([weight])"""
         # PyTorch's own method would cast and share the states. It is left the groups and the hooks.
         def take_states(_: object, source: dict[str, Any]) -> dict[str, Any]:
             with placed(f"{type(self).__name__}.load_state_dict"):
-                found.append(saving.loaded(self._method, self.param_groups, source))
+                found.append(saving.loaded(self._method, self._front, self.param_groups, source))
             return {"state": {}, "param_groups": found[0].groups}
 
         def put_states(_: object) -> None:

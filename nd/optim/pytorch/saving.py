@@ -57,13 +57,13 @@ class Loaded(NamedTuple):
     """The parameters whose states were saved sparse."""
 
 
-def loaded(method: Method, groups: Groups, source: Any) -> Loaded:
+def loaded(method: Method, front: tensors.Tensors, groups: Groups, source: Any) -> Loaded:
     """Checks a state dict and copies its states, in their own precision."""
     matched = saved.match(method, groups, source, _described, tolerant=True)
     states, sparse = States(copy.deepcopy(matched.others)), []
     for param, state in matched.states:
         states[param] = State(
-            (name, tensors.new_count(value) if name == STEP else _copy_for(value, param))
+            (name, tensors.new_count(value) if name == STEP else _copy_for(front, value, param))
             for name, value in state.items()
         )
         if any(getattr(value, "is_sparse", False) for value in state.values()):
@@ -79,12 +79,12 @@ def _described(value: Any) -> tuple[Shape, DType]:
     return memory.shape_of(tensor), dtype
 
 
-def _copy_for(entry: Any, param: torch.Tensor) -> Any:
+def _copy_for(front: tensors.Tensors, entry: Any, param: torch.Tensor) -> Any:
     """Wrappers keep entries of their own in a state, which may be or hold anything."""
 
     def copy_of(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return copy.deepcopy(value)
-        return tensors.copy_for(value, param)
+        return front.copy_for(value, param)
 
     return tree_map(copy_of, entry)

@@ -1,6 +1,8 @@
 """The engine's front for PyTorch's tensors."""
 
 import contextlib
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ from nd.optim.front import IRREGULAR, Survey
 from nd.optim.pytorch.distributed import Split, alike, is_split, local
 from nd.optim.pytorch.layouts import Layouts, TableTensor, gradient_layout_of, layout_of
 from nd.optim.pytorch.memory import COMPLEX, cleared, dtype_of, obstacle, shape_of, shared
+from nd.optim.pytorch.versions import Versions
 from nd.tables.core import TableCore
 from opreg.core.dtypes import INT64, DType
 from opreg.core.errors import OpregTypeError, placed
@@ -53,11 +56,10 @@ def _zeros(param: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> tor
     return cleared(torch.empty_strided(shape, strides, dtype=dtype, device=param.device))
 
 
-def copy_for(value: torch.Tensor, param: torch.Tensor) -> torch.Tensor:
-    """A copy of a saved state, in its own precision, beside param. For kernels it is dense."""
-    if is_split(value) or obstacle(param):
-        return value.detach().to(param.device, copy=True)
-    return _zeros(param, value.shape, value.dtype).copy_(value.detach().to_dense())
+def _is_whole_vector(state: torch.Tensor) -> bool:
+    """Its elements can lie in no other order at the same address."""
+    plain = type(state) is torch.Tensor and state.dim() <= 1
+    return plain and state.untyped_storage().nbytes() == state.nbytes
 
 
 def new_count(count: int) -> torch.Tensor:
@@ -102,10 +104,24 @@ class Tensors:
             return self.storage(array.to_dense().resolve_neg().resolve_conj())
 
     def zeros(self, param: Any, shape: Shape, dtype: DType) -> torch.Tensor:
-        param, real = local(param), getattr(torch, dtype.name)
-        if param.is_complex() and shape == shape_of(param) and real in COMPLEX.values():
-            return _zeros(param, param.shape, real.to_complex())
-        return _zeros(param, shape, real)
+        own, real = local(param), getattr(torch, dtype.name)
+        if own.is_complex() and shape == shape_of(own) and real in COMPLEX.values():
+            shape, real = own.shape, real.to_complex()
+        return self._for(param, _zeros(own, shape, real))
+
+    def copy_for(self, value: torch.Tensor, param: torch.Tensor) -> torch.Tensor:
+        """A copy of a saved state, in its own precision, beside param. For kernels it is dense."""
+        if is_split(value) or obstacle(param):
+            return value.detach().to(param.device, copy=True)
+        copy = _zeros(param, value.shape, value.dtype).copy_(value.detach().to_dense())
+        return self._for(param, copy)
+
+    def _for(self, param: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
+        return state if isinstance(param, TableTensor) else self._versions.joined(state)
+
+    @functools.cached_property
+    def _versions(self) -> Versions:
+        return Versions()
 
     def counter(self, old: Any, count: int) -> tuple[Any, NDArray[Any]]:
         usable = isinstance(old, torch.Tensor) and old.is_cpu and not obstacle(old)
@@ -145,20 +161,36 @@ class Tensors:
 
         return of_shards if split else lambda: survey([param.grad for param in params])
 
-    def watcher(self, params: Sequence[Any], states: Sequence[Any]) -> Callable[[], bool]:
+    def watcher(
+        self, params: Sequence[Any], states: Sequence[Any], counts: Sequence[Any]
+    ) -> Callable[[], bool]:
         # Members keep the storage that they use alive, so an equal address means the same memory.
-        layouts_of, tensors = Layouts(layout_of), [*params, *states]
-        split = any(map(is_split, tensors))
+        layouts_of, versions, split = Layouts(layout_of), self._versions, any(map(is_split, params))
+        pairs = zip(states, versions.shared_by(states), strict=True)
+        simple = [joined and _is_whole_vector(state) for state, joined in pairs]
+        vectors = list(itertools.compress(states, simple))
+        others = [*params, *(state for state, flag in zip(states, simple, strict=True) if not flag)]
+        by_address = [*vectors, *counts]
 
-        def look() -> tuple[list[Any], list[int]]:
-            own = list(map(local, tensors)) if split else tensors
-            return layouts_of(own), list(map(_address, own))
+        def look() -> tuple[list[Any], ...]:
+            own = list(map(local, others)) if split else others
+            return layouts_of(own), list(map(_address, own)), list(map(_address, by_address))
 
-        first = look()
-        return lambda: look() == first
+        vector_layouts = Layouts(layout_of)
+        first, shapes, edits = look(), vector_layouts(vectors), versions.edits
+
+        def holds() -> bool:
+            nonlocal edits
+            seen, edits = edits, versions.edits
+            return look() == first and (seen == edits or vector_layouts(vectors) == shapes)
+
+        return holds
 
     def write_noter(self, arrays: Sequence[Any]) -> Callable[[], None]:
-        return lambda: torch.autograd.graph.increment_version(arrays)
+        pairs = zip(arrays, self._versions.shared_by(arrays), strict=True)
+        return functools.partial(
+            self._versions.bump, [each for each, joined in pairs if not joined]
+        )
 
 
 @contextlib.contextmanager

@@ -269,6 +269,24 @@ def test_the_tensors_in_the_state_are_the_state(edit):
     alike(program)
 
 
+def test_a_resized_vector_is_noticed_though_it_has_not_moved():
+    optimizer = start(DROP_IN, "Adam", [(6,)])
+    train(DROP_IN, optimizer, range(2))
+    (state,) = optimizer.state.values()
+    state["exp_avg"].resize_(3)
+    with pytest.raises(OpregError, match=r"exp_avg has shape \(3,\)"):
+        optimizer.step()
+
+
+def test_steps_may_be_taken_in_inference_mode():
+    def program(side):
+        optimizer = start(side, "Adam")
+        with torch.inference_mode():
+            return train(side, optimizer, range(3))
+
+    alike(program)
+
+
 def test_a_count_goes_on_where_float32_stops():
     optimizer = start(DROP_IN, "Adam", [(2,)])
     train(DROP_IN, optimizer, [0])
