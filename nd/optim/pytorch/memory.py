@@ -54,7 +54,7 @@ def obstacle(tensor: torch.Tensor) -> str | None:
     return None
 
 
-def _context_of(tensor: torch.Tensor) -> Context:
+def context_of(tensor: torch.Tensor) -> Context:
     return CPU if tensor.is_cpu else gpu(tensor.get_device())
 
 
@@ -66,7 +66,7 @@ def shared(tensor: torch.Tensor, dtype: DType) -> Dense:
         raise OpregValueError(reason)
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.detach())
-    spec = spec_of(tuple(tensor.shape), dtype, "default", _context_of(tensor))
+    spec = spec_of(tuple(tensor.shape), dtype, "default", context_of(tensor))
     strides, owner = [step * dtype.itemsize for step in tensor.stride()], tensor.untyped_storage()
     last = sum((size - 1) * step for size, step in zip(spec.shape, strides, strict=True))
     end = last + (int(tensor.storage_offset()) + 1) * dtype.itemsize

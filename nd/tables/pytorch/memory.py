@@ -7,8 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from nd.optim.pytorch import tensors
-from nd.optim.pytorch.memory import shared
+from nd.optim.pytorch import memory, tensors
 from nd.optim.pytorch.threads import on_pytorchs_threads
 from opreg import Array
 from opreg.core.dtypes import DType, as_dtype
@@ -30,6 +29,10 @@ def _dtype_of(dtype: torch.dtype) -> DType:
     return as_dtype(str(dtype).removeprefix("torch."))
 
 
+def _is_on_host(tensor: torch.Tensor) -> bool:
+    return memory.context_of(tensor) is CPU
+
+
 def dense_of(tensor: torch.Tensor) -> Dense:
     """The tensor's values as plain storage: its own memory, if that will do."""
     return Dense(array_of(tensor))
@@ -37,14 +40,14 @@ def dense_of(tensor: torch.Tensor) -> Dense:
 
 def array_of(tensor: torch.Tensor) -> Array:
     """The same, as a NumPy or CuPy array."""
-    if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.is_contiguous():
+    if type(tensor) is torch.Tensor and _is_on_host(tensor) and tensor.is_contiguous():
         # A lookup's tensors are nearly always these, and the general way shows in its time.
         dtype, owner, address = _dtype_of(tensor.dtype), tensor.untyped_storage(), tensor.data_ptr()
         whole = address and address + tensor.nbytes <= owner.data_ptr() + owner.nbytes()
         if whole and not (tensor.is_neg() or address % dtype.itemsize):
             return host_array(address, tensor.shape, dtype, None, owner)
     tensor = tensor.resolve_neg().contiguous()
-    dense = shared(tensor, _dtype_of(tensor.dtype))
+    dense = memory.shared(tensor, _dtype_of(tensor.dtype))
     return (dense if dense.plain else Dense.copy_of(dense.array)).array
 
 

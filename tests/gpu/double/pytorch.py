@@ -17,7 +17,7 @@ def tensors_on(gpu):
     """PyTorch's own operators stay what they are, so the double sees none of their waits."""
     stream = types.SimpleNamespace(cuda_stream=STREAM, __cuda_stream__=lambda: (0, STREAM))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(memory, "_context_of", lambda tensor: gpu)
+        patch.setattr(memory, "context_of", lambda tensor: gpu)
         patch.setattr(tensors, "cuda_devices", lambda groups: {gpu.device_id})
         patch.setattr(torch.cuda, "current_stream", lambda device=None: stream)
         yield
