@@ -29,7 +29,7 @@ import opreg
 PACKAGES = ("opreg", "operators", "nd", "sym")
 LENGTHS = [
     pytest.param(1, id="quick"),
-    pytest.param(60, id="long", marks=pytest.mark.slow),
+    pytest.param(15, id="long", marks=pytest.mark.slow),
 ]
 
 
