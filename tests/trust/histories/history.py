@@ -133,7 +133,7 @@ class History(RuleBasedStateMachine):
         self._scribbled = scribble()
 
     @classmethod
-    def check(cls, histories, length):
+    def check(cls, histories, length, *arguments):
         options = settings(
             max_examples=histories * length,
             stateful_step_count=40 if length == 1 else 120,
@@ -146,7 +146,7 @@ class History(RuleBasedStateMachine):
         cls.steps = 0
         gc.freeze()  # Or each collection would walk all of PyTorch.
         try:
-            run_state_machine_as_test(seed(length)(lambda: cls()), settings=options)
+            run_state_machine_as_test(seed(str((length, arguments)))(lambda: cls(*arguments)), settings=options)
         finally:
             gc.unfreeze()
         print(f"{cls.__name__}: {cls.steps} steps")

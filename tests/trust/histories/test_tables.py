@@ -13,7 +13,7 @@ from opreg import torch_nn, torch_optim
 from tests.trust.histories import history
 from tests.trust.histories.history import assert_close
 
-ROWS, WIDTH, CAPACITY = 48, 4, 20
+ROWS, WIDTH, CAPACITY = 48, 4, 10
 FIRST = np.random.default_rng(0).normal(size=(ROWS, WIDTH))
 STRIDE = -(2**57) - 1  # A keyed table knows row i by the id i * STRIDE.
 KINDS = ["plain", "keyed", "capacity", "files", "keyed files"]
@@ -107,10 +107,12 @@ class Oracle:
 
 
 class Tables(history.History):
-    ours = None
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.ours = kind, None
 
     def begin(self):
-        self.side, self.kind = self.pick([OnArrays, OnTensors]), self.pick(KINDS)
+        self.side = self.pick([OnArrays, OnTensors])
         self.keyed, self.sparse = self.kind not in ("plain", "files"), self.chance(0.2)
         choices = LAZY if self.sparse else CLOSED_FORMS * 2 + OTHERS * (not self.keyed)
         self.name, options = self.pick(choices)
@@ -270,5 +272,6 @@ class Tables(history.History):
 
 
 @pytest.mark.parametrize("length", history.LENGTHS)
-def test_histories(length):
-    Tables.check(12, length)
+@pytest.mark.parametrize("kind", KINDS)
+def test_histories(kind, length):
+    Tables.check(3, length, kind)
