@@ -328,6 +328,10 @@ class Roster:
                 state.update(self._members[at].entries)
                 for name in self._members[at].outdated & state.keys():
                     del state[name]
+            # A load gives each a copy, which must not go stale in one that has no gradient.
+            shared = self._shared or {}
+            for state in filter(None, map(states.get, self._params if shared else ())):
+                state.update({name: shared[name] for name in shared.keys() & state.keys()})
             self._newcomers = []
             self._snapshot: Snapshot = Snapshot(self._params, states)
             self._in_place = self._front.watcher(

@@ -91,6 +91,15 @@ def test_loading_goes_back_in_mid_run(front):
     assert_close(train(front, optimizer, [2]) - late, late - early)
 
 
+def test_a_shared_state_stays_shared_after_a_load(front):
+    optimizer = named(front, "ab", "Prodigy")
+    train(front, optimizer, range(2))
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    params_of(optimizer)[1].grad = None
+    optimizer.step()
+    assert [front.read(state["k"]).item() for state in optimizer.state.values()] == [3, 3]
+
+
 def test_states_are_matched_by_name(front):
     optimizer, swapped = named(front, "ab"), named(front, "ba")
     train(front, optimizer, range(2))
