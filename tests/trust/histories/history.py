@@ -146,7 +146,9 @@ class History(RuleBasedStateMachine):
         cls.steps = 0
         gc.freeze()  # Or each collection would walk all of PyTorch.
         try:
-            run_state_machine_as_test(seed(str((length, arguments)))(lambda: cls(*arguments)), settings=options)
+            run_state_machine_as_test(
+                seed(str((length, arguments)))(lambda: cls(*arguments)), settings=options
+            )
         finally:
             gc.unfreeze()
         print(f"{cls.__name__}: {cls.steps} steps")

@@ -198,8 +198,10 @@ class Optimizers(history.History):
 
     def shown(self):
         """The states and the rates."""
-        groups = self.optimizer.param_groups
-        return everything(self.front, self.optimizer)[1], [group["lr"] for group in groups]
+        states = everything(self.front, self.optimizer)[1]
+        for state in states if self.name in UNCOUNTED else ():  # Their state dicts have no count.
+            state.pop("step", None)
+        return states, [group["lr"] for group in self.optimizer.param_groups]
 
     def load(self):
         if self.front is ARRAYS and self.chance(0.5):
