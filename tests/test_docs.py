@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.needs import needs_table_files
 from tests.paths import ROOT
 
 MANUAL = sorted(ROOT.glob("docs/*.md"))
@@ -19,6 +20,8 @@ def snippets(page):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if snippets(p)], ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path):
+    if page.name == "large-tables.md":
+        needs_table_files()
     # A process of its own, since pages register ops.
     (tmp_path / "page.py").write_text("\n".join(snippets(page)), "utf-8")
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)

@@ -7,6 +7,7 @@ import pytest
 
 import opreg
 from tests.fuzz.targets import TARGETS
+from tests.needs import needs_table_files
 
 AWKWARD = [b"", b"0", b"-1", b"9" * 18, b"1e999", b"nan", b"None", b"()", b"[[]]", b"\xff" * 4]
 
@@ -23,6 +24,8 @@ def mutated(rng, data):
 @pytest.mark.filterwarnings("ignore::opreg.OpregWarning")
 @pytest.mark.parametrize("target", TARGETS)
 def test_only_our_errors_come_out(target):
+    if target in ("table_files", "sharded"):
+        needs_table_files()
     read, make_seeds = TARGETS[target]
     rng, seeds, refused = random.Random(0), make_seeds(), 0
     trains = target.startswith(("table", "sharded", "optimizer"))
