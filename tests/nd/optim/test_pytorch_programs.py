@@ -395,6 +395,23 @@ def test_a_distributed_checkpoint_passes_both_ways(name, options, flat, tmp_path
     np.testing.assert_allclose(*results, rtol=2e-5, atol=1e-4 if name == "Muon" else 2e-6)
 
 
+def test_an_older_distributed_checkpoint_of_adamw_loads_as_the_manual_says(tmp_path):
+    folder, models = {"checkpoint_id": tmp_path, "no_dist": True}, [torch.nn.Linear(3, 2)]
+    first = DROP_IN.optim.AdamW(models[0].parameters(), lr=0.1)
+    train(DROP_IN, first, [0, 1])
+    saved = checkpoints.get_optimizer_state_dict(models[0], first)
+    del saved["param_groups"][0]["decoupled_weight_decay"]
+    saved["param_groups"][0].update(max_grad_norm=None, seed=0)
+    dcp.save(saved, **folder)
+
+    models.append(copy.deepcopy(models[0]))
+    second = DROP_IN.optim.AdamW(models[1].parameters())
+    state = checkpoints.get_optimizer_state_dict(models[1], second)
+    dcp.load(state, planner=dcp.DefaultLoadPlanner(allow_partial_load=True), **folder)
+    checkpoints.set_optimizer_state_dict(models[1], second, state)
+    np.testing.assert_array_equal(train(DROP_IN, second, [2]), train(DROP_IN, first, [2]))
+
+
 def test_a_compiled_training_step_runs_the_kernels():
     def program(side):
         optimizer = start(side, "AdamW", lr=0.1)

@@ -10,6 +10,7 @@ from hypothesis.stateful import precondition, rule
 
 import nd
 from opreg import torch_nn, torch_optim
+from tests.needs import needs_table_files
 from tests.trust.histories import history
 from tests.trust.histories.history import assert_close
 
@@ -112,6 +113,8 @@ class Tables(history.History):
         self.kind, self.ours = kind, None
 
     def begin(self):
+        if "files" in self.kind:
+            needs_table_files()
         self.side = self.pick([OnArrays, OnTensors])
         self.keyed, self.sparse = self.kind not in ("plain", "files"), self.chance(0.2)
         choices = LAZY if self.sparse else CLOSED_FORMS * 2 + OTHERS * (not self.keyed)
