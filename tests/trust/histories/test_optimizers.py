@@ -31,7 +31,7 @@ class Optimizers(history.History):
         self.front, self.name = self.pick([ARRAYS, DROP_IN]), self.pick(list(EVERY))
         self.shapes = SHAPES[: self.pick([3, 3, 3, 4])]
         self.options = EVERY[self.name] | self.pick(HANDLING) | self.pick([{}, {}, *ONLY_OURS])
-        if self.name == "Prodigy":
+        if self.name in ("Prodigy", "AdamWScheduleFree"):
             self.options.pop("capturable", None)
         params = [self.new_param() for _ in range(self.pick([1, 3, 9]))]
         self.optimizer = getattr(self.front.optim, self.name)(params, **self.options)
@@ -125,8 +125,10 @@ class Optimizers(history.History):
                 self.compare(front, twin)
 
     def compare(self, front, twin):
+        # Muon's step is rounded to bfloat16, where a last digit of the gradient can tip a value.
+        tolerance = 2e-4 if self.name == "Muon" else 1e-5
         for own, other in zip(params_of(self.optimizer), params_of(twin), strict=True):
-            assert_close(self.front.read(own), front.read(other), 1e-5)
+            assert_close(self.front.read(own), front.read(other), tolerance)
             state = self.optimizer.state.get(own, {})
             for name, value in twin.state.get(other, {}).items():
                 if name == "step":
