@@ -1,4 +1,4 @@
-"""Writes the measured parts of docs/performance.md, and its chart."""
+"""Writes the measured parts of docs/performance.md, and the charts."""
 
 import platform
 import re
@@ -12,6 +12,12 @@ from benchmarks.racing import ROOT, Result
 from benchmarks.workloads import WORKLOADS
 
 PAGE, CHART = ROOT / "docs" / "performance.md", ROOT / "docs" / "performance.png"
+TABLES_CHART = CHART.with_name("tables.png")
+TABLE_RACES = {
+    "tables-dense-adamw": "Dense AdamW on two tables of a million rows",
+    "bags-adam": "Lazy Adam on 26 tables of bags",
+    "bags-adagrad": "Row-wise Adagrad on the same",
+}
 
 
 def duration(seconds: float) -> str:
@@ -52,6 +58,7 @@ def write_races(results: dict[str, Result]) -> None:
     lead = f"Measured on {processor}, with Python {platform.python_version()}.\n{summary(results)}"
     _replace("races", f"{lead}\n\n" + _table(header, (race_row(*each) for each in results.items())))
     _draw(dict(sorted(results.items(), key=lambda item: item[1].ratio)), processor)
+    _draw_tables(results)
 
 
 def _draw(results: dict[str, Result], processor: str) -> None:
@@ -68,6 +75,25 @@ def _draw(results: dict[str, Result], processor: str) -> None:
     axes.set(xlim=(0.9 * min(1, *ratios), 1.6 * max(ratios + targets)), ylim=(-1, len(names)))
     axes.legend(loc="lower right")
     figure.savefig(CHART, dpi=90)
+
+
+def _draw_tables(results: dict[str, Result]) -> None:
+    """The short chart of the README."""
+    figure = Figure(figsize=(8, 2.8), layout="constrained")
+    panels = figure.subplots(len(TABLE_RACES), sharex=True)
+    for axes, (name, title) in zip(panels, TABLE_RACES.items(), strict=True):
+        libraries = ["opreg", results[name].fastest]
+        times = [1000 * results[name].seconds[library] for library in libraries]
+        bars = axes.barh(libraries, times, color=["#4c78a8", "#bab0ac"])
+        axes.bar_label(bars, fmt="%.3g ms", padding=4)
+        axes.set_title(title, loc="left", fontsize="medium", pad=3)
+        axes.set(xticks=[], frame_on=False, xmargin=0.1)
+        axes.tick_params(left=False)
+    cores = opreg.get_num_threads()
+    figure.suptitle(
+        f"Time of a training step on {cores} CPU cores, to the same weights", weight="bold"
+    )
+    figure.savefig(TABLES_CHART, dpi=100)
 
 
 def write_limits(rows: Iterable[Sequence[str]]) -> None:
