@@ -1,11 +1,13 @@
 """Allocation of host and device memory, and where an array lies in it."""
 
+import contextlib
 import ctypes
 import itertools
 import math
 import mmap
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from opreg.core.inference import Shape
 from opreg.device.context import CPU, Context, activated, array_module
 
 _LINE, _PAGE, _HUGE = 64, 4096, 1 << 22
+_HUGE_PAGES, _MADV_COLLAPSE = Path("/sys/kernel/mm/transparent_hugepage/enabled"), 25
 _MAX_WORK: Any = 1000
 _offsets = itertools.cycle(range(0, 64 * 9 * _LINE, 9 * _LINE))
 
@@ -53,14 +56,19 @@ def allocate(shape: Shape, dtype: DType, ctx: Context, *, zeroed: bool = False) 
     return np.ndarray(shape, dtype, raw, (next(_offsets) - address_of(raw)) % slack)
 
 
-def prefer_huge_pages(address: int, length: int) -> None:
-    """Asks Linux for them, as NumPy does. With small ones, each scattered row misses the TLB."""
+def prefer_huge_pages(address: int, length: int, *, now: bool = False) -> None:
+    """Asks Linux for them, as NumPy does. With small ones, each scattered row misses the TLB.
+
+    Memory that has been written keeps its small pages for long, unless it is told to move `now`.
+    """
     if sys.platform == "linux" and length >= _HUGE:
-        head = -address % mmap.PAGESIZE
+        head, advise = -address % mmap.PAGESIZE, ctypes.CDLL(None).madvise
         pages = (length - head) // mmap.PAGESIZE * mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(
-            ctypes.c_void_p(address + head), ctypes.c_size_t(pages), mmap.MADV_HUGEPAGE
-        )
+        span = ctypes.c_void_p(address + head), ctypes.c_size_t(pages)
+        advise(*span, mmap.MADV_HUGEPAGE)
+        with contextlib.suppress(OSError):
+            if now and "[never]" not in _HUGE_PAGES.read_text():  # The kernel would not object.
+                advise(*span, _MADV_COLLAPSE)
 
 
 def address_of(array: Any) -> int:

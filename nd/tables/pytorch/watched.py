@@ -13,10 +13,12 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from nd.optim.method import Setup
 from nd.optim.pytorch import tensors
 from nd.optim.pytorch.layouts import TableTensor
 from nd.tables.core import TableCore
 from nd.tables.pytorch.memory import as_pytorch_runs, never_compiled
+from opreg.device.context import CPU
 from opreg.device.memory import prefer_huge_pages
 from opreg.storage import Dense
 
@@ -53,6 +55,11 @@ class TensorTable(TableCore):
         self._storage = _storage_of(weight)
         weight._ticket.storage = self._storage._cdata
         return self
+
+    def make_states(self, setup: Setup) -> None:
+        """It makes none, but learns that training begins, which repays a move to huge pages."""
+        if self.weight.spec.ctx is CPU and self.weight.plain:
+            prefer_huge_pages(self.weight.address, self.weight.spec.nbytes, now=True)
 
     def end_lag(self) -> None:
         if self.lag:
