@@ -81,7 +81,8 @@ def larger_dense_table(rounds: int):
 
 def allocation(rounds: int):
     def peak(step) -> int:
-        step()
+        for _ in range(3):  # The first compiles, and the second prepares the call.
+            step()
         tracemalloc.start()
         step()
         try:
