@@ -74,7 +74,8 @@ def test_an_install_into_an_empty_venv_runs_the_first_steps(form, tmp_path):
     shutil.copy(tmp_path / "source" / "examples" / "word_vectors.py", tmp_path)
     shutil.rmtree(tmp_path / "source")
 
-    here(python, "-c", snippets(ROOT / "README.md")[0])
+    without_torch = [each for each in snippets(ROOT / "README.md") if "torch" not in each]
+    assert "0.929" in here(python, "-c", "\n".join(without_torch))
     command = python.with_name("opreg")
     assert "signum_update" in here(command, "ops")
     assert "__global__" in here(command, "kernel", "adam_update", "--backend", "cuda")
