@@ -4,6 +4,7 @@ import functools
 import weakref
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -34,6 +35,15 @@ class KeyedTensorTable(KeyedTable, TensorTable):
             param.grad, self._layout = gradient, layout_of(param)
         self.bound_to(param)
         _follow_other_optimizers()
+
+    def check_rows_match(self, other: TensorTable) -> None:
+        if other is self or self.limit is not None or not isinstance(other, KeyedTensorTable):
+            return
+        if not np.array_equal(self.rows.ids, other.rows.ids):
+            raise OpregValueError(
+                "the rows of these keyed tables belong to different ids, so one cannot be copied "
+                "or averaged into the other; use load_state_dict()"
+            )
 
     def bound_to(self, weight: Watched) -> Self:
         if weight is not self.param or layout_of(weight) != self._layout:

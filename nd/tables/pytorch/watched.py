@@ -61,6 +61,9 @@ class TensorTable(TableCore):
         if self.weight.spec.ctx is CPU and self.weight.plain:
             prefer_huge_pages(self.weight.address, self.weight.spec.nbytes, now=True)
 
+    def check_rows_match(self, other: TensorTable) -> None:
+        """Refuses to take rows from a table in which they mean something else."""
+
     def end_lag(self) -> None:
         if self.lag:
             with as_pytorch_runs(self.lag.trained.weight.spec.ctx):
@@ -118,6 +121,10 @@ class Watched(TableTensor):
         for each in tree_leaves((args, kwargs)):
             if isinstance(each, Watched):
                 each._table.settle()
+        if len(args) > 1 and (func._schema.is_mutable or isinstance(args[1], list)):
+            for first, second in zip(tree_leaves(args[0]), tree_leaves(args[1]), strict=False):
+                if isinstance(first, Watched) and isinstance(second, Watched):
+                    first._table.check_rows_match(second._table)
         if any(kind is not Watched for kind in types):
             return NotImplemented  # The other subclass goes first, and comes back here.
         with torch._C._DisableTorchDispatch():

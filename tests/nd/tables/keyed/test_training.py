@@ -183,6 +183,21 @@ def test_sixteen_bit_weights_match_a_plain_tables():
     assert_allclose(found, trained(plain, torch.arange(ROWS)), rtol=2**-7)
 
 
+@pytest.mark.parametrize("foreach", [False, True])
+def test_weights_are_averaged_only_while_the_ids_are_the_same(foreach):
+    swa, layer = torch.optim.swa_utils, torch_nn.Embedding(None, 2)
+    layer(torch.tensor([5, 9]))
+    first = layer(ids := torch.tensor([5, 9, 2])).detach()  # One row is now spare.
+    average = swa.AveragedModel(layer, multi_avg_fn=swa.get_swa_multi_avg_fn() if foreach else None)
+    average.update_parameters(layer)
+    layer.weight.data += 2
+    average.update_parameters(layer)
+    assert_allclose(average(ids).detach(), first + 1, atol=1e-6)
+    layer(torch.tensor([7]))
+    with pytest.raises(opreg.OpregError, match="belong to different ids"):
+        average.update_parameters(layer)
+
+
 def test_what_cannot_work_is_refused(tmp_path):
     layer = torch_nn.Embedding(None, 2)
     ids, other = torch.tensor([1]), torch_nn.Embedding(None, 2)
