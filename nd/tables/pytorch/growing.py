@@ -41,8 +41,8 @@ class KeyedTensorTable(KeyedTable, TensorTable):
             return
         if not np.array_equal(self.rows.ids, other.rows.ids):
             raise OpregValueError(
-                "the rows of these keyed tables belong to different ids, so one cannot be copied "
-                "or averaged into the other; use load_state_dict()"
+                "the rows of these keyed tables belong to different ids, so they cannot be "
+                "combined; to copy one, use load_state_dict()"
             )
 
     def bound_to(self, weight: Watched) -> Self:

@@ -23,6 +23,7 @@ from opreg.device.memory import prefer_huge_pages
 from opreg.storage import Dense
 
 _OWN = ("_table", "_ticket", "_is_param")  # the attributes that a copy of a tensor does not take
+_COMPARISONS = torch.ops.aten.equal.default, torch.ops.aten.allclose.default
 _storage_of = torch.Tensor.untyped_storage
 
 
@@ -121,7 +122,7 @@ class Watched(TableTensor):
         for each in tree_leaves((args, kwargs)):
             if isinstance(each, Watched):
                 each._table.settle()
-        if len(args) > 1 and (func._schema.is_mutable or isinstance(args[1], list)):
+        if len(args) > 1 and func not in _COMPARISONS:  # A foreach op pairs two lists.
             for first, second in zip(tree_leaves(args[0]), tree_leaves(args[1]), strict=False):
                 if isinstance(first, Watched) and isinstance(second, Watched):
                     first._table.check_rows_match(second._table)
