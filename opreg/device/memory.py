@@ -20,6 +20,7 @@ _LINE, _PAGE, _HUGE = 64, 4096, 1 << 22
 _HUGE_PAGES, _MADV_COLLAPSE = Path("/sys/kernel/mm/transparent_hugepage/enabled"), 25
 _MAX_WORK: Any = 1000
 _offsets = itertools.cycle(range(0, 64 * 9 * _LINE, 9 * _LINE))
+_versions = itertools.count(1)
 
 
 class Memory:
@@ -33,8 +34,9 @@ class Memory:
 
 def note_writes(memories: Iterable[Memory]) -> None:
     """Tells autograd that these have been written. Every write is counted here."""
+    version = next(_versions)  # One new number for all is much cheaper than one for each.
     for memory in memories:
-        memory.version += 1
+        memory.version = version
 
 
 def allocate(shape: Shape, dtype: DType, ctx: Context, *, zeroed: bool = False) -> Any:
