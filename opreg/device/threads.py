@@ -5,11 +5,19 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from opreg.core.errors import OpregError
 from opreg.core.forking import after_fork
 from opreg.core.parsers import Int
 from opreg.device.cores import default_threads
+
+
+class Team(NamedTuple):
+    """Another library's OpenMP, as the addresses of two of its functions."""
+
+    GOMP_parallel: int
+    omp_get_thread_num: int
 
 
 class _Pool:
@@ -21,26 +29,26 @@ class _Pool:
     def forget_threads(self) -> None:
         """Threads do not survive a fork, so a child starts its own."""
         self.started = 0
-        self.offers: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self.offers: queue.SimpleQueue[Callable[[int], object]] = queue.SimpleQueue()
 
     def grow(self, helpers: int) -> None:
         while self.started < helpers:
             try:
                 threading.Thread(
-                    target=_serve, args=(self.offers,), name="opreg", daemon=True
+                    target=_serve, args=(self.offers, self.started + 1), name="opreg", daemon=True
                 ).start()
             except RuntimeError:  # At exit, or at the system's limit. Callers can work alone.
                 return
             self.started += 1
 
 
-def _serve(offers: queue.SimpleQueue[Callable[[], object]]) -> None:
+def _serve(offers: queue.SimpleQueue[Callable[[int], object]], number: int) -> None:
     while True:
-        offers.get()()
+        offers.get()(number)
 
 
 _pool = _Pool()
-_override = contextvars.ContextVar[tuple[int, int]]("thread count and team", default=(0, 0))
+_override = contextvars.ContextVar[tuple[int, Team | None]]("count and team", default=(0, None))
 after_fork(_pool.forget_threads)
 
 
@@ -57,11 +65,11 @@ def get_num_threads() -> int:
 class num_threads:  # noqa: N801
     """Sets the count inside a block, for the calling thread alone.
 
-    team is the address of GOMP_parallel in another library's OpenMP, whose threads then do the
-    helping. They spin between that library's kernels, and would keep ours from their cores.
+    The threads of any team then do the helping. They spin between their own library's kernels, and
+    would keep ours from their cores.
     """
 
-    def __init__(self, count: int, team: int = 0) -> None:
+    def __init__(self, count: int, team: Team | None = None) -> None:
         self._setting = count, team
 
     def __enter__(self) -> None:
@@ -71,9 +79,10 @@ class num_threads:  # noqa: N801
         _override.reset(self._token)
 
 
-def openmp_team() -> int:
-    """What num_threads was given as the team, or 0."""
-    return _override.get()[1] if time.perf_counter() >= _pool.team_rests_until else 0
+def openmp_team() -> Team | None:
+    """What num_threads was given as the team, unless that is resting."""
+    team = _override.get()[1]
+    return team if team and time.perf_counter() >= _pool.team_rests_until else None
 
 
 def team_was_absent(seconds: float) -> None:
@@ -103,8 +112,8 @@ def set_num_threads(count: int) -> None:
         raise error.within("set_num_threads") from None
 
 
-def offer(helpers: int, function: Callable[[], object]) -> None:
-    """Asks so many helpers to call function. They may come late, or not at all."""
+def offer(helpers: int, function: Callable[[int], object]) -> None:
+    """Asks so many helpers to call function with their number. They may come late, or never."""
     if _pool.started < helpers:
         _pool.grow(helpers)
     for _ in range(min(helpers, _pool.started) - _pool.offers.qsize()):

@@ -186,7 +186,7 @@ def test_pytorchs_thread_count_is_followed(openmp, monkeypatch):
     helpers = []
     monkeypatch.setattr(threads._pool, "team_rests_until", 0.0)
     if not openmp:
-        monkeypatch.setattr("nd.optim.pytorch.threads._entry", [])
+        monkeypatch.setattr("nd.optim.pytorch.threads._team", [])
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     monkeypatch.setattr(threads, "offer", lambda count, *_: helpers.append(count))
     train(DROP_IN, start(DROP_IN, "SGD", [(1 << 20,)]), [0])

@@ -39,6 +39,20 @@ def test_every_element_is_updated_once_and_no_other(dtype, threads):
         assert_array_equal(memory.astype("float32"), [4, *[3] * size, 4])
 
 
+@pytest.mark.parametrize("count", [1, 2, 5, 40])
+def test_threads_update_each_element_of_many_weights_once(count, threads):
+    """Their shares begin and end within weights, and between empty ones."""
+    threads(count)
+    sizes = [0, 1, 700_001, 0, 0, *[1000] * 50, 2**14 + 1, 2**20, 3, 0]
+    weights = [nd.zeros(size) for size in sizes]
+    for weight in weights:
+        weight.grad = nd.ones(weight.shape)
+    optimizer = nd.optim.SGD(weights, lr=1)
+    for step in (1, 2, 3):  # Every other one goes backwards.
+        optimizer.step()
+        assert all((weight.asnumpy() == -step).all() for weight in weights)
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_every_listed_row_is_updated_once_at_any_width(dtype, threads):
     threads(3)
