@@ -10,6 +10,7 @@ from typing import NamedTuple
 from opreg.core.errors import OpregError
 from opreg.core.forking import after_fork
 from opreg.core.parsers import Int
+from opreg.core.scopes import setting
 from opreg.device.cores import default_threads
 
 
@@ -62,21 +63,13 @@ def get_num_threads() -> int:
     return _override.get()[0] or _pool.wanted
 
 
-class num_threads:  # noqa: N801
+def num_threads(count: int, team: Team | None = None) -> setting[tuple[int, Team | None]]:
     """Sets the count inside a block, for the calling thread alone.
 
     The threads of any team then do the helping. They spin between their own library's kernels, and
     would keep ours from their cores.
     """
-
-    def __init__(self, count: int, team: Team | None = None) -> None:
-        self._setting = count, team
-
-    def __enter__(self) -> None:
-        self._token = _override.set(self._setting)
-
-    def __exit__(self, *exception: object) -> None:
-        _override.reset(self._token)
+    return setting(_override, (count, team))
 
 
 def openmp_team() -> Team | None:

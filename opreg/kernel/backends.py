@@ -1,15 +1,14 @@
 """Picks the back end for a kernel, and compiles each kernel once."""
 
-import contextlib
 import contextvars
 import functools
 import importlib
 import os
-from collections.abc import Iterator
 from typing import Any
 
 from opreg.core.dtypes import is_float
 from opreg.core.errors import OpregValueError, warn
+from opreg.core.scopes import setting
 from opreg.device.context import CPU, Context
 from opreg.kernel.program import Executable, Kernel
 
@@ -41,14 +40,9 @@ def _default_cpu_backend() -> str:
     return name
 
 
-@contextlib.contextmanager
-def cpu_backend(name: str) -> Iterator[None]:
+def cpu_backend(name: str) -> setting[str | None]:
     """Picks the back end for plans made inside the block. Plans made before it keep theirs."""
-    token = _override.set(name)
-    try:
-        yield
-    finally:
-        _override.reset(token)
+    return setting(_override, name)
 
 
 def executable_for(kernel: Kernel, ctx: Context) -> Executable:

@@ -10,6 +10,7 @@ from opreg.core.dtypes import FLOAT32, FLOAT64, DType, is_float
 from opreg.core.errors import OpregTypeError, warn
 from opreg.core.inference import Shape, Shapes, Types, common_shape, first_known
 from opreg.core.params import FROM_INPUT, Param, Params
+from opreg.core.scopes import setting
 from opreg.kernel.expression import Axes, Expression, Kind, expression
 from opreg.kernel.functions import where
 from opreg.kernel.program import Kernel, Reach, scalar
@@ -128,12 +129,9 @@ class UpdateRule:
         if SEED in values and COUNT in own:
             values[SEED] = (values[SEED] + tensors[COUNT.name] + 1) % 2**32
         real = FLOAT64 if dtypes[WEIGHT] == FLOAT64 else FLOAT32
-        token = tracing.set(noted := Tracing(shape, real))
-        try:
+        with setting(tracing, noted := Tracing(shape, real)):
             arguments = [tensors.get(each.name) for each in self.inputs]
             returned = self.function(*arguments, **{key: values[key] for key in self.keywords})
-        finally:
-            tracing.reset(token)
         results = returned if isinstance(returned, tuple) else (returned,)
         if returned is None or len(results) != len(self.outputs):
             raise OpregTypeError(

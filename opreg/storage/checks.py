@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from opreg.core.errors import OpregIndexError
+from opreg.core.scopes import setting
 from opreg.device.context import CPU, Context, activated, array_module, context_of
 
 T = TypeVar("T")
@@ -29,11 +30,9 @@ def checked_at_once(work: Callable[[], T]) -> T:
 
     If any failed, the work is done again with a wait at each, for the error that names the cause.
     """
-    token = _postponed.set(postponed := dict[Context, list[Any]]())
-    try:
+    postponed: dict[Context, list[Any]] = {}
+    with setting(_postponed, postponed):
         result = work()
-    finally:
-        _postponed.reset(token)
     for ctx, verdicts in postponed.items():
         with activated(ctx):
             fine = passes(array_module(ctx).stack(verdicts).all())
