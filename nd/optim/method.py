@@ -65,7 +65,7 @@ class Setup(NamedTuple):
         """Is equal for two that give each parameter the same states and op."""
         handling = self.handling
         return (
-            self.recipe.outline(),
+            self.recipe.outline,
             handling.stochastic_rounding,
             handling.state_dtype,
             self.handled,

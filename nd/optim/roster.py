@@ -58,6 +58,7 @@ class Roster:
             raise OpregValueError("a parameter is listed twice")
         self._survey = front.surveyor(self._params)
         self._counts = np.zeros(len(self._params))
+        self._cells: list[Counts] = []
         self._counters: dict[int, tuple[int, object]] = {}
         """By its address, each count's member and its memory."""
         self._members: dict[int, Member] = {}
@@ -79,7 +80,7 @@ class Roster:
             and same_objects(_params_of(groups), self._params)
             and self._snapshot.holds(states)
             and bool(self._in_place and self._in_place())
-            and self._cells.read(self._counts)
+            and all(map(Counts.hold, self._cells))
         )
 
     def fed(
@@ -194,7 +195,7 @@ class Roster:
         self, update: Update, setups: Sequence[Setup], survey: Survey
     ) -> dict[int, Storage] | None:
         """Gives the kept call this step's numbers, and fetches gradients, if it still serves."""
-        if survey.layouts != update.layouts or self._counts.tobytes() != self._expected:
+        if survey.layouts != update.layouts:
             return None
         leaders: dict[object, Numbers] = {}
         for number, at, numbers in update.cohorts:
@@ -340,14 +341,14 @@ class Roster:
                 [member.entries[STEP] for member in self._members.values()],
             )
             cells = {at: each.cell for at, each in self._members.items() if each.cell is not None}
-            self._cells: Counts = Counts(cells)
+            self._cells = [Counts(cells, dtype) for dtype in {x.dtype for x in cells.values()}]
         for visit in self._visits.values():
             visit.end()
         self._visits = {}
         if self._update:
             self._counts += self._update.active
-            self._cells.write(self._counts)
-        self._expected: bytes = self._counts.tobytes()
+            for each in self._cells:
+                each.write(self._counts)
 
 
 def _params_of(groups: Groups) -> list[Any]:

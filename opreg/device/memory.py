@@ -96,6 +96,8 @@ def bounds(array: Any) -> tuple[int, int]:
     """The address of an array's lowest byte, and the one after its highest."""
     if not array.size:
         return 0, 0
+    if array.flags.c_contiguous:
+        return (start := address_of(array)), start + array.nbytes
     reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
     start = address_of(array) + sum(reach for reach in reaches if reach < 0)
     return start, start + sum(map(abs, reaches)) + array.itemsize

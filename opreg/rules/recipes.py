@@ -99,6 +99,7 @@ class Recipe:
             if each.input.mutated or at > GRADIENT
         ]
 
+    @functools.cached_property
     def outline(self) -> object:
         """Is equal for two recipes of one optimizer that give each parameter the same states."""
         conditional = any(i.when and not isinstance(i.when, WhenGiven) for i in self.op.inputs)

@@ -36,6 +36,12 @@ def checked_indices(indices: Any, limit: int, what: str = "index") -> Any:
     return whole
 
 
+def are_ascending(ids: Any, limit: int) -> bool:
+    """Whether a flat host array holds some indices in [0, limit), each above the one before."""
+    inside = len(ids) > 0 and ids.item(0) >= 0 and ids.item(-1) < limit
+    return inside and not np.count_nonzero(ids[:-1] >= ids[1:])  # all() takes longer.
+
+
 def checked_bounds(offsets: Any, count: int) -> Any:
     """Where each bag starts among so many ids, and then where the last one ends, as int64."""
     ctx = context_of(offsets)

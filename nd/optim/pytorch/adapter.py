@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
@@ -21,7 +21,10 @@ from nd.optim.roster import Groups, label_of
 from nd.optim.states import States
 from opreg.core.errors import OpregError, OpregValueError, placed, warn
 from opreg.core.interrupts import uninterrupted
+from opreg.core.scopes import setting
 from opreg.rules.products import multiplier
+
+T = TypeVar("T")
 
 
 class FusedOptimizer(HasMethod, torch.optim.Optimizer):
@@ -79,12 +82,12 @@ optimizer = mx.torch_optim.{name}([weight])"""
             params = [param for group in self.param_groups for param in group["params"]]
             later = {*foreign, *(param for param in params if isinstance(param, TableTensor))}
             groups = narrowed(self.param_groups, later, within=False)
-            with placed(type(self).__name__), _surroundings(groups):
-                self._engine.begin(groups, self.state)
+            with placed(type(self).__name__):
+                _in_pytorch(self._engine.begin, groups, self.state)
 
     @functools.cached_property
     def _front(self) -> tensors.Tensors:
-        return tensors.Tensors(type(self).__name__)
+        return tensors.Tensors(type(self).__name__, by_element=self._by_element)
 
     @functools.cached_property
     def _engine(self) -> Engine:
@@ -142,8 +145,8 @@ optimizer = mx.torch_optim.{name}([weight])"""
                 loss = closure()
         with placed(type(self).__name__):
             # Looking for obstacles takes time, and the engine's refusal reveals most of them.
-            asked = any(map(self._options.beyond_kernels, self.param_groups))
-            foreign = self._obstacles() if asked or self._mixed or self._by_element else {}
+            suspect = self._mixed or any(map(self._options.beyond_kernels, self.param_groups))
+            foreign = self._obstacles() if suspect else {}
             if not foreign:
                 try:
                     self._step(self.param_groups)
@@ -164,17 +167,17 @@ optimizer = mx.torch_optim.{name}([weight])"""
         return obstacles(self.param_groups, self.state, beyond, by_element=self._by_element)
 
     def _step(self, groups: Groups) -> None:
-        with _surroundings(groups) as stack:
-            if self._zero:
-                groups = stack.enter_context(self._zero.joined(groups, self.state))
-            if self._engine.step(groups, self.state, self._skips):
-                self._engine.carry(self.param_groups, self.state)
-            else:
-                self.skipped_steps += 1
+        zero = self._zero
+        with zero.joined(groups, self.state) if zero else contextlib.nullcontext(groups) as joined:
+            taken = _in_pytorch(self._engine.step, joined, self.state, self._skips)
+        if taken:
+            self._engine.carry(self.param_groups, self.state)
+        else:
+            self.skipped_steps += 1
 
     def _switch(self, training: bool) -> None:
-        with placed(type(self).__name__), _surroundings(self.param_groups):
-            self._engine.switch(self.param_groups, self.state, training)
+        with placed(type(self).__name__):
+            _in_pytorch(self._engine.switch, self.param_groups, self.state, training)
 
     def _step_apart(self, foreign: Mapping[Any, str]) -> None:
         """Kernels step what they can, and PyTorch's own code the rest."""
@@ -226,14 +229,12 @@ optimizer = mx.torch_optim.{name}([weight])"""
             super().load_state_dict(state_dict)
 
 
-def _surroundings(groups: Groups) -> contextlib.ExitStack:
-    """A block whose kernels run on PyTorch's threads or streams, and use its matrix products."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(on_pytorchs_threads())
-        stack.callback(multiplier.reset, multiplier.set(with_pytorch))
+def _in_pytorch(work: Callable[..., T], groups: Groups, *more: object) -> T:
+    """Does work whose kernels run on PyTorch's threads or streams, and use its matrix products."""
+    with on_pytorchs_threads(), setting(multiplier, with_pytorch):
         for device in tensors.cuda_devices(groups):
-            stack.enter_context(tensors.on_current_stream(device))
-        return stack.pop_all()
+            work = tensors.on_current_stream(device)(work)
+        return work(groups, *more)
 
 
 def _is_watched(optimizer: Any) -> bool:

@@ -54,6 +54,11 @@ def obstacle(tensor: torch.Tensor) -> str | None:
     return None
 
 
+def lists_elements(gradient: torch.Tensor | None) -> bool:
+    """Whether it is sparse in another way than by rows."""
+    return type(gradient) is torch.Tensor and gradient.is_sparse and gradient.sparse_dim() != 1
+
+
 def context_of(tensor: torch.Tensor) -> Context:
     return CPU if tensor.is_cpu else gpu(tensor.get_device())
 
@@ -67,12 +72,14 @@ def shared(tensor: torch.Tensor, dtype: DType) -> Dense:
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.detach())
     spec = spec_of(tuple(tensor.shape), dtype, "default", context_of(tensor))
-    strides, owner = [step * dtype.itemsize for step in tensor.stride()], tensor.untyped_storage()
-    last = sum((size - 1) * step for size, step in zip(spec.shape, strides, strict=True))
-    end = last + (int(tensor.storage_offset()) + 1) * dtype.itemsize
-    if spec.size and (end > owner.nbytes() or not tensor.data_ptr()):
+    address, owner, size = tensor.data_ptr(), tensor.untyped_storage(), dtype.itemsize
+    strides, length = None, spec.nbytes
+    if not tensor.is_contiguous():
+        strides = [step * size for step in tensor.stride()]
+        length = size + sum((n - 1) * step for n, step in zip(spec.shape, strides, strict=True))
+    if spec.size and (tensor.storage_offset() * size + length > owner.nbytes() or not address):
         raise OpregValueError("its storage has been freed, or is smaller than its shape needs")
-    return borrowed(tensor.data_ptr(), spec, strides, owner)
+    return borrowed(address, spec, strides, owner)
 
 
 def tensor_over(dense: Dense) -> torch.Tensor:

@@ -10,7 +10,7 @@ import torch
 
 from nd.optim.members import STEP
 from nd.optim.pytorch.distributed import local
-from nd.optim.pytorch.memory import obstacle
+from nd.optim.pytorch.memory import lists_elements, obstacle
 from nd.optim.roster import Groups
 
 NO_CUPY = "CUDA needs CuPy, from the extra cuda12 or cuda13"
@@ -71,7 +71,7 @@ def obstacles(
     counts = collections.Counter(id(states.get(param, {}).get(STEP)) for param in listed)
 
     def reason(param: Any, option: str | None) -> str | None:
-        count, grad = states.get(param, {}).get(STEP), param.grad if by_element else None
+        count = states.get(param, {}).get(STEP)
         if option:
             return f"{option} is not supported by the kernels"
         if listed[param] > 1:
@@ -80,7 +80,7 @@ def obstacles(
             return "it shares its count with another parameter"
         if not (param.is_floating_point() or param.is_complex()) or param.itemsize < 2:
             return f"{param.dtype} is not supported"
-        if type(grad) is torch.Tensor and grad.is_sparse and grad.sparse_dim() != 1:
+        if by_element and lists_elements(param.grad):
             return "its gradient lists single elements"
         if param.is_cuda and not importlib.util.find_spec("cupy"):
             return NO_CUPY

@@ -13,7 +13,15 @@ from nd.optim.counts import FLOAT32_LIMIT
 from nd.optim.front import IRREGULAR, Survey
 from nd.optim.pytorch.distributed import Split, alike, is_split, local
 from nd.optim.pytorch.layouts import Layouts, TableTensor, gradient_layout_of, layout_of
-from nd.optim.pytorch.memory import COMPLEX, cleared, dtype_of, obstacle, shape_of, shared
+from nd.optim.pytorch.memory import (
+    COMPLEX,
+    cleared,
+    dtype_of,
+    lists_elements,
+    obstacle,
+    shape_of,
+    shared,
+)
 from nd.optim.pytorch.versions import Versions
 from nd.tables.core import TableCore
 from opreg.core.dtypes import INT64, DType
@@ -22,6 +30,7 @@ from opreg.core.inference import Shape
 from opreg.device.context import CPU, activated, gpu
 from opreg.device.gpus import load_cupy
 from opreg.storage import Dense, RowSlices, RowSparse, Storage
+from opreg.storage.indices import are_ascending
 
 _COUNTS = (torch.float32, torch.float64, torch.int64)
 _address = torch.Tensor.data_ptr
@@ -37,15 +46,16 @@ def _in_rows(gradient: torch.Tensor) -> torch.Tensor:
 
 
 def _rows_of(gradient: torch.Tensor) -> Storage:
-    rows, shape = shared(gradient._indices()[0], INT64), shape_of(gradient)
-    values = gradient._values().resolve_conj()
-    found, ids = shared(values, dtype_of(values)), rows.array
+    # Beside an update of a few rows, each call of one of PyTorch's operators shows.
+    indices, values = shared(gradient._indices(), INT64), gradient._values()
+    found = shared(values.resolve_conj() if values.is_conj() else values, dtype_of(values))
+    ids, shape = indices.array[0], shape_of(gradient)
     # Ascending ids need no sorting. Anyone can set PyTorch's flag, so it is only a hint,
     # and on a GPU not worth the wait for its check.
-    usable = rows.plain and found.plain and found.spec.shape == (len(ids), *shape[1:])
-    hinted = usable and len(ids) and found.spec.ctx is CPU and gradient.is_coalesced()
-    if hinted and ids[0] >= 0 and ids[-1] < shape[0] and (ids[:-1] < ids[1:]).all():
-        return RowSparse(found, rows, shape)
+    usable = indices.plain and found.plain and found.spec.shape == (len(ids), *shape[1:])
+    hinted = usable and found.spec.ctx is CPU and gradient.is_coalesced()
+    if hinted and are_ascending(ids, shape[0]):
+        return RowSparse(found, indices.view(ids), shape)
     return RowSlices.from_parts(found, ids, shape)
 
 
@@ -71,8 +81,9 @@ def new_count(count: int) -> torch.Tensor:
 class Tensors:
     mixes_dtypes = True
 
-    def __init__(self, optimizer: str = "") -> None:
-        self._optimizer = optimizer
+    def __init__(self, optimizer: str = "", *, by_element: bool = False) -> None:
+        """by_element refuses to update whole rows for a gradient that lists single elements."""
+        self._optimizer, self._by_element = optimizer, by_element
 
     def storage(self, array: Any) -> Dense:
         column = array._column() if isinstance(array, TableTensor) else None
@@ -99,6 +110,8 @@ class Tensors:
                 return slices
             array = array._plain()
         with placed("its gradient"):
+            if self._by_element and lists_elements(array):
+                raise OpregTypeError("it lists single elements")
             if array.is_sparse and array.sparse_dim():
                 return _rows_of(array if array.sparse_dim() == 1 else _in_rows(array.detach()))
             return self.storage(array.to_dense().resolve_neg().resolve_conj())
