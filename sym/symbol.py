@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Any
 from operators.syntax import Arithmetic
 from opreg.core.binding import bind
 from opreg.core.dtypes import as_dtype
-from opreg.core.errors import OpregIndexError, OpregTypeError, OpregValueError, did_you_mean, warn
+from opreg.core.errors import (
+    OpregIndexError,
+    OpregTypeError,
+    OpregValueError,
+    did_you_mean,
+    listed,
+    warn,
+)
 from opreg.core.files import PathLike, replacing
 from opreg.core.graph import Entry, walk
 from opreg.core.inference import SHAPE, TYPE, Aspect
@@ -22,7 +29,7 @@ from sym.execution.executor import Executor
 from sym.graph import attributes
 from sym.graph.composition import call_node, substituted
 from sym.graph.differentiation import gradients
-from sym.graph.inference import Knowledge, check_names, key_of, listed, storage_types
+from sym.graph.inference import Knowledge, check_names, key_of, storage_types
 from sym.graph.node import Output, runnable, split_variables, variables_of
 
 if TYPE_CHECKING:

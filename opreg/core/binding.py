@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from opreg.core.errors import OpregTypeError, did_you_mean
+from opreg.core.errors import OpregTypeError, did_you_mean, listed
 from opreg.core.params import FROM_INPUT, Params
 from opreg.core.parsers import Optional
 from opreg.core.record import COUNT, Input, Op, WhenGiven
@@ -60,7 +60,7 @@ def bind(
     names = [item.name for item in declared]
     if len(arrays) > len(names):
         raise OpregTypeError(
-            f"{op.name}: takes {len(names)} arrays ({', '.join(names)}), not {len(arrays)}"
+            f"{op.name}: takes {len(names)} arrays ({listed(names)}), not {len(arrays)}"
         )
     arrays += [None] * (len(names) - len(arrays))
     for name, array in named.items():

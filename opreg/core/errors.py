@@ -3,7 +3,7 @@
 import difflib
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import FrameType
 
 OWN_PACKAGES = frozenset({"opreg", "operators", "nd", "sym"})
@@ -105,6 +105,12 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     spellings = {option.lower(): option for option in known}
     near = difflib.get_close_matches(str(name)[:100].lower(), spellings, n=1)
     return f"; did you mean {spellings[near[0]]!r}?" if near else ""
+
+
+def listed(names: Sequence[str], most: int = 20) -> str:
+    """Names for a message, which stays short however many there are."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
 
 
 def warn(message: str, category: type[Warning] = OpregWarning) -> None:

@@ -11,6 +11,7 @@ from opreg.core.errors import (
     OpregTypeError,
     OpregValueError,
     StorageFallbackWarning,
+    listed,
     placed,
     warn,
 )
@@ -132,7 +133,7 @@ def plan_for(op: Op, params: Params, inputs: Sequence[Spec], ctx: Context | None
 def _make_plan(op: Op, params: Params, inputs: Sequence[Spec], default: Context) -> Plan:
     declared = op.inputs_for(params)
     if len(inputs) != len(declared):
-        names = ", ".join(item.name for item in declared)
+        names = listed([item.name for item in declared])
         raise OpregTypeError(
             f"{op.name}: takes {len(declared)} arrays ({names}), not {len(inputs)}"
         )

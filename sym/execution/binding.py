@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from nd.arrays.aliasing import check_gradients_apart
 from nd.ndarray import NDArray, storage_of, wrap
 from opreg.core.dtypes import FLOAT32, as_dtype
-from opreg.core.errors import OpregError, OpregTypeError, OpregValueError
+from opreg.core.errors import OpregError, OpregTypeError, OpregValueError, listed
 from opreg.core.graph import walk
 from opreg.core.inference import SHAPE, TYPE
 from opreg.core.parsers import Choice, parsed
@@ -17,7 +17,7 @@ from opreg.runtime.staging import REQUESTS
 from opreg.storage import spec_of, zeros
 from sym.execution.executor import Executor
 from sym.graph.attributes import checked_stype, partial_shape
-from sym.graph.inference import Knowledge, check_names, listed, storage_types
+from sym.graph.inference import Knowledge, check_names, storage_types
 from sym.graph.node import SymbolNode, runnable, split_variables
 
 if TYPE_CHECKING:

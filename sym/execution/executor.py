@@ -10,7 +10,7 @@ from nd.arrays.aliasing import clashes, read_first
 from nd.arrays.conversion import assign_exactly, overwrite
 from nd.ndarray import NDArray, storage_of, wrap
 from nd.runtime import tape
-from opreg.core.errors import OpregError, OpregRuntimeError, OpregValueError, placed, warn
+from opreg.core.errors import OpregError, OpregRuntimeError, OpregValueError, listed, placed, warn
 from opreg.core.graph import Entry
 from opreg.core.inference import SHAPE
 from opreg.core.params import MODE
@@ -20,7 +20,7 @@ from sym.execution.instructions import BACKWARD, FORWARD, Listing, Value
 from sym.execution.lowering import Lowering
 from sym.execution.program import Program
 from sym.graph.attributes import partial_shape
-from sym.graph.inference import Knowledge, check_names, listed
+from sym.graph.inference import Knowledge, check_names
 from sym.graph.node import Output, SymbolNode, runnable, split_variables
 
 if TYPE_CHECKING:

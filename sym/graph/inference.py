@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from opreg.core.errors import OpregError, OpregValueError, did_you_mean
+from opreg.core.errors import OpregError, OpregValueError, did_you_mean, listed
 from opreg.core.graph import Entry
 from opreg.core.inference import SHAPE, TYPE, Aspect, describe, refine
 from sym.graph import attributes
@@ -113,11 +113,6 @@ def failure(
     if sources:
         message += f" (its inputs: {listed(sources)})"
     return type(error)(message + (f"; still unknown: {listed(unknown)}" if unknown else ""))
-
-
-def listed(names: Sequence[str], most: int = 20) -> str:
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
 
 
 def check_names(given: Iterable[str], known: Iterable[str]) -> None:

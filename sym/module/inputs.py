@@ -5,8 +5,8 @@ from typing import Any
 
 from nd.io import DataDesc
 from opreg.core.dtypes import as_dtype, is_float
-from opreg.core.errors import OpregError, OpregTypeError, OpregValueError
-from sym.graph.inference import check_names, listed
+from opreg.core.errors import OpregError, OpregTypeError, OpregValueError, listed
+from sym.graph.inference import check_names
 from sym.symbol import Symbol
 
 

@@ -13,13 +13,13 @@ from opreg.core.errors import (
     OpregRuntimeError,
     OpregTypeError,
     OpregValueError,
+    listed,
     warn,
 )
 from opreg.core.inference import Shape
 from opreg.core.parsers import Float, Tuple, parsed
 from opreg.device.context import CPU, as_context
 from sym.execution.executor import Executor
-from sym.graph.inference import listed
 from sym.model import Arrays
 from sym.module.inputs import checked_names, descriptions, fed, input_types
 from sym.module.replicas import ExecutorGroup, Replicas, Sharing, joined, standing_in
