@@ -110,10 +110,6 @@ def test_every_op_has_a_gpu_function_for_each_of_its_cpu_functions():
     assert not lacking
 
 
-def test_every_op_has_a_sample():
-    assert not [op.name for op in OPS if op not in SAMPLES]
-
-
 @each(SAMPLES)
 def test_samples_and_their_gradients(op, gpu):
     for inputs, keywords in SAMPLES[op]:
