@@ -10,6 +10,7 @@ import tracemalloc
 import numpy as np
 
 import opreg as mx
+from benchmarks import fronts
 from benchmarks.contenders import inputs, with_mxnet
 from benchmarks.contenders.worker import seconds_per_call
 from benchmarks.workloads import LARGE, MILLION
@@ -105,6 +106,14 @@ def decayed_states(rounds: int):
     return "Time of Adam once its states have decayed away under zero gradients", f"{ratio:.2f}x"
 
 
+def other_fronts(rounds: int):
+    steps = [make() for make in (fronts.graph, *fronts.BESIDE_GRAPH.values())]
+    for step in steps * 4:  # The first few compile, and prepare the call.
+        step()
+    what = f"Time of Adam on 300 arrays, over a bound graph's: {', '.join(fronts.BESIDE_GRAPH)}"
+    return what, ", ".join(f"{time_ratio(step, steps[0], rounds):.1f}x" for step in steps[1:])
+
+
 def fused_chain(rounds: int):
     def chain(module, x, y):
         return module.sqrt(module.abs(module.tanh(x * y + 0.5) * 3 - y) + 1) / 2 + x
@@ -143,6 +152,7 @@ MEASURES = (
     larger_dense_table,
     allocation,
     decayed_states,
+    other_fronts,
     fused_chain,
     long_graph,
     start_up,

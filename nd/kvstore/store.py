@@ -97,6 +97,8 @@ class KVStore:
 
     def push(self, key: Any, value: Any, priority: int = 0) -> None:
         """Sums the values of all ranks, then stores the sum or, with an optimizer, steps by it."""
+        if self._stepped_directly(key, value):
+            return
         with self._world.agreed("push") as facts:
             sums = {each: _summed(arrays) for each, arrays in _matched(self._values, key, value)}
             facts += self._facts_about(sums)
@@ -112,6 +114,16 @@ class KVStore:
         else:
             for arguments in zip(keys, grads, stored, strict=True):
                 self._updater(*arguments)
+
+    def _stepped_directly(self, keys: Any, grads: Any) -> bool:
+        """With nothing to add them to, gradients need no copy, for a step that only reads them."""
+        alone = self.num_workers == 1 and self._votes is None
+        listed = isinstance(keys, list | tuple) and isinstance(grads, list | tuple)
+        if not (alone and listed and isinstance(self._updater, Updater)):
+            return False
+        if len(keys) != len(grads) or not {int, str}.issuperset(map(type, keys)):
+            return False
+        return self._updater._updated_at_once(keys, grads, list(map(self._values.get, keys)))
 
     def _facts_about(self, storages: Mapping[Key, Storage]) -> Iterator[str]:
         """What the ranks must agree on before _combine."""

@@ -3,6 +3,8 @@
 import functools
 import inspect
 import itertools
+import operator
+import typing
 from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar
 
@@ -141,36 +143,52 @@ class Fused(Optimizer):
         mastered: bool,
     ) -> bool:
         """False leaves all as it was, and the weights must then be taken one by one."""
-        count_of, first = self._index_update_count.get, self.begin_num_update
-        counts: list[int] = [count_of(index, first) + 1 for index in indices]
+        known, first = self._index_update_count, itertools.repeat(self.begin_num_update)
+        counts = typing.cast(list[int], list(map(known.get, indices, first)))
         if (
             self._row.singly
             or is_capturing()
-            or {*map(type, weights), *map(type, grads)} != {NDArray}
+            or not (_are_all(NDArray, weights) and _are_all(NDArray, grads))
             or self._unmatched
-            or len(set(indices)) < len(indices)
-            or max(counts) > max(counts[0], self.num_update)  # The schedule would move on the way.
+            or not 0 < len(set(indices)) == len(indices)
+            or max(counts) > max(counts[0], self.num_update - 1)  # The schedule would move midway.
         ):
             return False
-        latest, self.num_update = self.num_update, max(self.num_update, counts[0])
+        latest, self.num_update = self.num_update, max(self.num_update, counts[0] + 1)
         try:
-            settings = list(
-                zip(self._get_lrs(indices), self._get_wds(indices), counts, strict=True)
-            )
-            recipes = {each: self._recipe(*each[:2]) for each in set(settings)}
-            keywords = _merged({each: r.keywords(each[2]) for each, r in recipes.items()}, settings)
-            op = self._op_of(recipes[settings[0]], mastered)
+            rates, decays, calls = self._get_lrs(indices), self._get_wds(indices), {}
+            kinds = _kinds(rates, decays, counts)
+            for kind, at in dict(zip(kinds, itertools.count())).items():
+                recipe = self._recipe(rates[at], decays[at])
+                calls[kind] = recipe.keywords(counts[at] + 1)
+            keywords, op = _merged(calls, kinds), self._op_of(recipe, mastered)
             own = tuple(name for name, value in keywords.items() if type(value) is tuple)
-            columns = zip(
-                *(states if type(states[0]) is tuple else map(_arrays_in, states)), strict=True
-            )
-            arrays = itertools.chain(*zip(weights, grads, *columns, strict=True))
+            rows = states if type(states[0]) is tuple else map(_arrays_in, states)
+            arrays = _interleaved(weights, grads, *zip(*rows, strict=True))
             function_of(_on_many(op, own))(*arrays, out=list(weights), **keywords)
         except (OpregError, TypeError, ValueError):
             self.num_update = latest
             return False
-        self._index_update_count.update(zip(indices, counts, strict=True))
+        known.update(zip(indices, [count + 1 for count in counts], strict=True))
         return True
+
+
+def _are_all(kind: type, values: Sequence[object]) -> bool:
+    return operator.countOf(map(type, values), kind) == len(values)
+
+
+def _kinds(*columns: Sequence[float]) -> Sequence[Hashable]:
+    """For each weight, the numbers that can tell it from others. Just one kind if none can."""
+    varying = [column for column in columns if column.count(column[0]) < len(column)]
+    return varying[0] if len(varying) == 1 else list(zip(*varying, strict=True)) or [()]
+
+
+def _interleaved(*columns: Sequence[NDArray]) -> list[NDArray]:
+    """The first of each, then the second of each, and so on."""
+    arrays = list(columns[0]) * len(columns)
+    for at, column in enumerate(columns):
+        arrays[at :: len(columns)] = column
+    return arrays
 
 
 def _arrays_in(state: Any) -> Sequence[NDArray]:
@@ -179,10 +197,11 @@ def _arrays_in(state: Any) -> Sequence[NDArray]:
 
 def _merged(calls: dict[Any, dict[str, object]], order: Sequence[Hashable]) -> dict[str, object]:
     """The keywords of many calls, with a tuple in that order for each one that they differ in."""
-    first, *others = calls.values()
-    own = [name for name in first if any(each[name] != first[name] for each in others)]
-    listed = list(map(calls.__getitem__, order)) if own else []
-    return first | {name: tuple([each[name] for each in listed]) for name in own}
+    merged, *others = calls.values()
+    for name in {name for each in others for name in each if each[name] != merged[name]}:
+        values = {key: each[name] for key, each in calls.items()}
+        merged = merged | {name: tuple(map(values.__getitem__, order))}
+    return merged
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """The Updater, which keeps an optimizer's states by index."""
 
-import itertools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from nd.ndarray import NDArray
@@ -12,7 +12,6 @@ from opreg.core.errors import OpregAssertionError, OpregTypeError, OpregValueErr
 _PLAIN = (bool, int, float, type(None))
 _KINDS: dict[str, tuple[type, ...]] = {"lr_scheduler": (type(None),), "begin_num_update": (int,)}
 _KINDS |= dict.fromkeys(("lr", "wd", "rescale_grad"), (int, float))
-_ABSENT = object()
 
 
 class Updater:
@@ -46,11 +45,8 @@ class Updater:
             raise OpregValueError(
                 f"{len(index)} indices need lists of as many gradients and weights"
             )
-        if len(index) > 1 and not self._loaded:
-            known = list(map(self.states.get, index, itertools.repeat(_ABSENT)))
-            fresh = any(map(operator.is_, known, itertools.repeat(_ABSENT)))
-            if not fresh and self.optimizer._updated_at_once(index, weight, grad, known):
-                return
+        if self._updated_at_once(index, grad, weight):
+            return
         for key, each_grad, each in zip(index, grad, weight, strict=True):
             _check_pair(key, each_grad, each)
         states = [self._state_of(key, each) for key, each in zip(index, weight, strict=True)]
@@ -58,6 +54,18 @@ class Updater:
         for at in range(0, len(index), size or 1):
             arguments = [list(column[at : at + size]) if size else column[at] for column in columns]
             self.optimizer.update_multi_precision(*arguments)
+
+    def _updated_at_once(
+        self, indices: Sequence[Any], grads: Sequence[Any], weights: Sequence[Any]
+    ) -> bool:
+        """Whether one call has updated several weights. If not, nothing has changed."""
+        if len(indices) < 2 or self._loaded:
+            return False
+        try:
+            states = operator.itemgetter(*indices)(self.states)
+        except KeyError:
+            return False
+        return self.optimizer._updated_at_once(indices, weights, grads, states)
 
     def _state_of(self, index: Any, weight: NDArray) -> Any:
         if index not in self.states:

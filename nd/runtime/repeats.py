@@ -57,7 +57,8 @@ class Repeat:
     def ran(self, args: Sequence[Any], keywords: Mapping[str, Any], outs: Sequence[Any]) -> bool:
         """Runs the call if it is this one, but for numbers and for arrays that are only read."""
         try:
-            serials, alike = [*map(serial_of, args)], [*map(serial_of, outs)] == self._outs
+            serials = [each._storage.serial for each in args]  # For many, map() is slower.
+            alike = [each._storage.serial for each in outs] == self._outs
         except AttributeError:
             return False
         if not (alike and self.numbers.update(keywords)):

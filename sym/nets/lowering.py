@@ -1,5 +1,6 @@
 """Turns a net's ops into symbols that write in place into the blobs, and binds them."""
 
+import operator
 from collections.abc import Mapping, Sequence
 
 from nd.ndarray import NDArray, storage_of, wrap
@@ -22,6 +23,7 @@ class BoundCalls:
         self.executors: list[Executor] = []
         self.read: dict[str, NDArray] = {}
         self.written: dict[str, NDArray] = {}
+        """Those that are not among the read ones."""
 
     def run(self, blobs: dict[str, NDArray]) -> None:
         if not (self.executors and _holds(blobs, self.read) and _holds(blobs, self.written)):
@@ -33,14 +35,14 @@ class BoundCalls:
                     raise error.within(f"writing {call.outputs[0]}") from None
             lowering.bind()
             self.executors, self.read = lowering.executors, lowering.read
-            self.written = lowering.written
+            self.written = {k: v for k, v in lowering.written.items() if self.read.get(k) is not v}
         for executor in self.executors:
             executor.forward(is_train=True)
         blobs.update(self.written)
 
 
 def _holds(blobs: Mapping[str, NDArray], arrays: Mapping[str, NDArray]) -> bool:
-    return all(blobs.get(name) is array for name, array in arrays.items())
+    return all(map(operator.is_, map(blobs.get, arrays), arrays.values()))
 
 
 class _Lowering:
@@ -104,7 +106,7 @@ class _Lowering:
         if name not in self.blobs:
             hint = did_you_mean(name, self.blobs) or "; feed it, or run the net that makes it first"
             raise OpregKeyError(f"there is no blob {str(name)!r}{hint}")
-        return self.read.setdefault(name, self.blobs[name])
+        return self.read.setdefault(str(name), self.blobs[name])
 
     def _spec(self, name: str) -> Spec:
         if name in self.temporaries:

@@ -39,6 +39,43 @@ def test_a_repeated_key_is_summed_and_an_updater_sees_the_sum():
     assert out.asnumpy().tolist() == [4, 19]
 
 
+@pytest.mark.parametrize(
+    ("keys", "last", "message"),
+    [
+        ([0, "c"], np.ones(2, "float32"), "has not been given to init"),
+        ([0.0, "b"], np.ones(2, "float32"), "a key is an int or a str"),
+        ([0, "b"], np.ones(3, "float32"), "does not go with"),
+        ([0, "b"], np.ones(2, "float64"), "does not go with"),
+    ],
+)
+def test_a_bad_push_amid_good_ones_changes_nothing(keys, last, message):
+    kv, grads, outs = mx.kv.create(), [nd.ones(2), nd.ones(2)], [nd.ones(2), nd.ones(2)]
+    kv.init([0, "b"], [nd.zeros(2), nd.zeros(2)])
+    kv.set_optimizer(optimizer := mx.optimizer.SGD(learning_rate=1, rescale_grad=2))
+    for _ in range(4):
+        kv.push([0, "b"], grads)
+        with pytest.raises(mx.OpregError, match=message):
+            kv.push(keys, [grads[0], nd.array(last, dtype=last.dtype)])
+    kv.pull([0, "b"], outs)
+    assert [each.asnumpy().tolist() for each in outs + grads] == [[-8, -8]] * 2 + [[1, 1]] * 2
+    assert optimizer.num_update == 4
+
+
+def test_an_optimizer_that_writes_its_gradient_gets_a_copy():
+    class Careless(mx.optimizer.SGD):
+        def update(self, index, weight, grad, state):
+            grad *= 2
+            super().update(index, weight, grad, state)
+
+    kv, grads, out = mx.kv.create(), [nd.ones(2), nd.ones(2)], nd.ones(2)
+    kv.init([0, 1], [nd.zeros(2), nd.zeros(2)])
+    kv.set_optimizer(Careless(learning_rate=1))
+    for _ in range(3):
+        kv.push([0, 1], grads)
+    kv.pull(1, out)
+    assert [each.asnumpy().tolist() for each in (out, *grads)] == [[-6, -6], [1, 1], [1, 1]]
+
+
 def test_pull_says_when_it_skips_a_sparse_out():
     kv, out = mx.kv.create(), nd.sparse.zeros("row_sparse", (2, 1))
     kv.init(0, nd.ones((2, 1)))
