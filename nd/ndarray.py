@@ -10,7 +10,7 @@ import numpy as np
 
 from nd import autograd, interop
 from nd.arrays import indexing
-from nd.arrays.conversion import WIDEN, overwrite
+from nd.arrays.conversion import overwrite
 from nd.arrays.handle import Handle, storage_of, wrap
 from nd.runtime import tape
 from nd.runtime.invoke import call
@@ -22,7 +22,7 @@ from opreg.core.registry import get_op
 from opreg.device.context import CPU, Context, activated, as_context, moved
 from opreg.runtime.dispatch import plan_for
 from opreg.storage import Dense, converted
-from opreg.storage.exactness import exact_range, warn_of_changes
+from opreg.storage.exactness import WIDEN, warn_of_changes, warn_of_rounding
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -77,8 +77,8 @@ class NDArray(Handle, Arithmetic, holds=Dense):
         dtype = self._storage.spec.dtype
         if not is_float(dtype) or abs(number) > sys.float_info.max:
             return super()._integer(number, exact)
-        if exact and exact_range(dtype)[1] < abs(number) < 2**63:
-            warn_of_changes(np.array(number), dtype, f"{WIDEN}, or write it as a float")
+        if exact:
+            warn_of_rounding(number, dtype)
         return float(number)
 
     @property

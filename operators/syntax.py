@@ -37,6 +37,9 @@ __all__ = [
 
 _NUMBERS = (float, int, numbers.Real, np.bool_)  # the common ones first, for speed
 _SMALL = 256  # Every float type holds the integers up to this.
+_SCALING = ("multiply", "divide", "hypot")
+EXACT_SCALARS: set[str] = set()
+"""The ops for which it matters if their scalar is an integer that gets rounded."""
 
 _FORMULAS = {
     "add": "lhs + rhs", "subtract": "lhs - rhs", "multiply": "lhs * rhs", "divide": "lhs / rhs",
@@ -82,6 +85,7 @@ def _function(
             return rhs._apply(ops.reflected, scalar=number)
         return on_numbers(_number(name, lhs), _number(name, rhs))
 
+    EXACT_SCALARS.update(() if name in _SCALING else (ops.scalar, ops.reflected))
     function.__name__ = function.__qualname__ = name
     function.__doc__ = _DOC.format(name=name, meaning=meaning, result=float(on_numbers(6, 8)))
     return function
@@ -102,7 +106,7 @@ def _beside(array: "Arithmetic", name: str, value: Any) -> Any:
         return value
     number = _number(name, value)
     if isinstance(number, int | np.integer) and not -_SMALL <= number <= _SMALL:
-        return array._integer(int(number), name not in ("multiply", "divide", "hypot"))
+        return array._integer(int(number), name not in _SCALING)
     return number
 
 

@@ -14,9 +14,7 @@ from opreg.core.errors import OpregTypeError, OpregValueError, warn
 from opreg.device.context import CPU, Context, activated, context_of, moved
 from opreg.device.memory import note_writes, overlap
 from opreg.storage import Csr, Dense, Storage, assign, converted, shares_memory
-from opreg.storage.exactness import changed_integer, warn_of_changes
-
-WIDEN = "give the array a wider integer type, such as int64"
+from opreg.storage.exactness import WIDEN, changed_integer, warn_of_changes
 
 
 def is_matrix(value: object) -> bool:

@@ -164,7 +164,7 @@ def _number_like(
     xp: Any, data: Measured, *, value: Annotated[Exact, "The number."], out: Array
 ) -> Array:
     """One element of data's dtype and rank, by which a wide integer becomes an operand."""
-    return _filled(out, float(value) if is_float(out.dtype) else value)
+    return _filled(out, value)
 
 
 _MEASURE: dict[str, Any] = {"infer_type": fixed_type(INT64), "gradient": zero_gradient}

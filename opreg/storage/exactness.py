@@ -8,6 +8,8 @@ from opreg.core.dtypes import FLOAT64, DType, is_float, spacing
 from opreg.core.errors import warn
 from opreg.device.context import activated, context_of
 
+WIDEN = "give the array a wider integer type, such as int64"
+
 
 def exact_range(dtype: DType) -> tuple[int, int]:
     """The dtype holds every integer from the first of these to the second."""
@@ -37,6 +39,12 @@ def changed_integer(values: Any, dtype: DType) -> int | None:
             return int(most if most > high else least)
         changed = flat[flat.astype(dtype).astype(FLOAT64).astype(flat.dtype) != flat]
         return int(changed[0]) if len(changed) else None
+
+
+def warn_of_rounding(operand: int, dtype: DType) -> None:
+    """For a plain number in arithmetic with floats. One beyond int64 can be no id."""
+    if is_float(dtype) and exact_range(dtype)[1] < abs(operand) < 2**63:
+        warn_of_changes(np.array(operand), dtype, f"{WIDEN}, or write it as a float")
 
 
 def warn_of_changes(values: Any, dtype: DType, advice: str = "pass dtype='int64'") -> None:

@@ -1,8 +1,10 @@
 """Lists a graph's nodes as instructions, with all inference and dispatch done."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from operators.syntax import EXACT_SCALARS
 from operators.tensor.ordering import AFTER, SNAPSHOT
 from opreg.core.errors import OpregError, OpregValueError
 from opreg.core.graph import Entry, walk
@@ -10,6 +12,7 @@ from opreg.core.inference import SHAPE
 from opreg.core.params import MODE, Params
 from opreg.device.context import Context
 from opreg.storage import Outline, Storage
+from opreg.storage.exactness import warn_of_rounding
 from sym.execution.instructions import BACKWARD, Instruction, Value
 from sym.graph.inference import Knowledge, failure, key_of
 from sym.graph.node import NO_PARAMS, Output, SymbolNode, lives_in_variable, variables_of
@@ -64,6 +67,9 @@ class Lowering:
         for at, item in enumerate(instruction.plan.call.declared):
             if item.shape_only:
                 instruction.inputs[at] = Value(inputs[at].spec, Outline(inputs[at].spec))
+        whole = re.fullmatch(r"-?\d{1,19}", node.attrs.get("scalar", ""))
+        if whole and not EXACT_SCALARS.isdisjoint([op.name, *op.aliases]):
+            warn_of_rounding(int(whole[0]), inputs[0].spec.dtype)  # Only now is that known.
         if op is AFTER:
             instruction.waits = inputs[1:]
         if node.target:

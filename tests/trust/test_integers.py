@@ -51,6 +51,24 @@ def test_beside_floats_a_number_is_rounded_as_ever():
     assert listed(x * 10**23) == listed((sym.var("x") * 10**23).eval(x=x)[0]) == [1e23]
 
 
+@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize(
+    ("number", "dtype"), [(HIGH, "float32"), (-2049, "float16"), (WIDE, "float64")]
+)
+def test_a_symbol_of_floats_reports_a_number_that_it_rounds(name, number, dtype):
+    function, x = getattr(operator, name), sym.var("x")
+    for graph in (function(x, number), function(number, x)):
+        with told(f"{dtype} cannot hold the integer {number}"):
+            sym.load_json(graph.tojson()).eval(x=nd.ones(1, dtype=dtype))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_symbol_is_silent_where_an_array_is():
+    x = sym.var("x")
+    assert listed((x * HIGH / HIGH + float(HIGH) + 2**30).eval(x=nd.ones(1))[0]) == [2**30 + 2**24]
+    assert listed((x + HIGH).eval(x=nd.ones(1, dtype="float64"))[0]) == [HIGH + 1]
+
+
 def test_a_number_outside_a_narrow_type_still_compares():
     assert listed(nd.array([44], dtype="int8") == 300) == [0]
     assert listed(nd.array([4], dtype="uint8") > -1) == [1]
