@@ -5,8 +5,6 @@ are kept, and a step only confirms, list by list, that what each rests on is as 
 
     Roster  the parameters with their states   while none of these is replaced, moved or added
     Update  one prepared call for them all     while, too, the same ones have like gradients
-
-Where the set of gradients keeps changing, one call is prepared for all, and each step runs a part.
 """
 
 import math
@@ -17,8 +15,9 @@ from nd.optim import modes
 from nd.optim.capturing import Skips, has_array_rate, settled
 from nd.optim.front import Front
 from nd.optim.method import Method, Setup
-from nd.optim.roster import Roster
+from nd.optim.roster import Groups, Roster
 from nd.optim.states import same_objects
+from nd.optim.updates import Updates
 from nd.tables.core import Trainer
 from opreg.core.errors import OpregValueError, placed
 from opreg.core.interrupts import uninterrupted
@@ -34,7 +33,8 @@ class Engine:
         self._method, self._front, self._peers = method, front, peers
         self._read: list[tuple[Setup, list[Any]]] = []
         """For each group: its setup, and the options that it was read from."""
-        self._roster: Roster | None = None
+        self._kept: tuple[object, Updates] | None = None
+        """The groups' outline in the last step, and what was prepared for it."""
         self._has_tables = False
         self._squares: Dense | None = None
         self._captured: list[object] = []
@@ -46,7 +46,7 @@ class Engine:
     def grad_norm(self) -> float | None:
         return None if self._squares is None else math.sqrt(settled(self._squares))
 
-    def enrol(self, groups: Sequence[Mapping[str, Any]], states: MutableMapping[Any, Any]) -> None:
+    def enrol(self, groups: Groups, states: MutableMapping[Any, Any]) -> None:
         """Tells the tables where their states are, as some must grow before the next step."""
         for group in groups:
             for param in group["params"]:
@@ -54,19 +54,16 @@ class Engine:
                     self._has_tables = True
                     table.enrol(Trainer(self._method, self._front, group, states, param))
 
-    def begin(self, groups: Sequence[Mapping[str, Any]], states: MutableMapping[Any, Any]) -> None:
+    def begin(self, groups: Groups, states: MutableMapping[Any, Any]) -> None:
         """Makes the states of these groups now, and not at each parameter's first gradient."""
-        roster = Roster(self._front, None, groups, self.sparse)
-        roster.admit_all(self._setups(groups, states, False), groups, states)
-        roster.commit(states)
+        roster, setups = Roster(self._front, groups, states), self._setups(groups, states, False)
+        for at, number in enumerate(roster.group_of):
+            with placed(roster.labels[at]):
+                roster.admit(setups[number], at)
+        roster.commit()
 
     def step(
-        self,
-        groups: Sequence[Mapping[str, Any]],
-        states: MutableMapping[Any, Any],
-        unseen: Skips,
-        *,
-        voted: bool = False,
+        self, groups: Groups, states: MutableMapping[Any, Any], unseen: Skips, voted: bool = False
     ) -> bool:
         """Checks every parameter, and then updates them. Returns False if it skipped the step.
 
@@ -79,11 +76,7 @@ class Engine:
             return self._step(groups, states, unseen, voted)
 
     def _step(
-        self,
-        groups: Sequence[Mapping[str, Any]],
-        states: MutableMapping[Any, Any],
-        unseen: Skips,
-        voted: bool,
+        self, groups: Groups, states: MutableMapping[Any, Any], unseen: Skips, voted: bool
     ) -> bool:
         setups, captured = self._setups(groups, states, voted), is_capturing()
         outline = [
@@ -92,27 +85,29 @@ class Engine:
         if captured and not all(setup.counted for setup in setups):
             refuse_capture("its rate and count would stay as they are now; pass capturable=True")
         # Only a step that ends gives it back, so nothing of a refused or broken one lingers.
-        roster, self._roster = self._roster, None
-        if not (roster and roster.holds(outline, groups, states)):
+        kept, self._kept = self._kept, None
+        if kept and kept[0] == outline and kept[1].roster.holds(groups, states):
+            updates = kept[1]
+        else:
             self.enrol(groups, states)
-            roster = Roster(self._front, outline, groups, self.sparse, self._peers)
-        update, step = roster.fed(setups, groups, states, captured=captured)
+            updates = Updates(Roster(self._front, groups, states), self.sparse, self._peers)
+        update, step = updates.fed(setups, captured=captured)
         if captured:
-            self._captured.append((roster, update, step))
+            self._captured.append((updates, update, step))
         skips = any(setup.skips for setup in setups[:1])
         asks = skips and not all(setup.counted for setup in setups)
         if not asks:
-            roster.commit(states)
+            updates.commit(update)
         step()
         measured = any(setup.measured for setup in setups[:1])
         self._squares = (update.prepared.totals.first() or zeroed((1,), CPU)) if measured else None
         if asks:
             if self._squares and not math.isfinite(number_in(self._squares)):
                 return False
-            roster.commit(states)
+            updates.commit(update)
         elif skips and self._squares:
             unseen.note(self._squares)
-        self._roster = roster
+        self._kept = outline, updates
         return True
 
     def carry(self, groups: Sequence[dict[str, Any]], states: Mapping[Any, Any]) -> None:
@@ -131,9 +126,7 @@ class Engine:
         self.enrol(groups, states)
         modes.switch(self._method, self._front, groups, states, training)
 
-    def _setups(
-        self, groups: Sequence[Mapping[str, Any]], states: Mapping[Any, Any], voted: bool
-    ) -> list[Setup]:
+    def _setups(self, groups: Groups, states: Mapping[Any, Any], voted: bool) -> list[Setup]:
         read, self._read = self._read, []
         for number, group in enumerate(groups):
             options = list(map(group.get, self._method.params))

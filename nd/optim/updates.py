@@ -1,0 +1,281 @@
+"""Keeps one prepared call for the parameters of a roster, for as long as their gradients suit it.
+
+Where the set of gradients keeps changing, one call is prepared for all, and each step runs a part.
+"""
+
+import collections
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nd.optim.front import Survey
+from nd.optim.method import Setup
+from nd.optim.roster import Roster
+from nd.optim.sharding import Gathered
+from nd.tables.core import Visit
+from opreg.core.errors import placed
+from opreg.core.params import Params
+from opreg.core.record import Op
+from opreg.device.gpus import refuse_capture
+from opreg.rules.update_rule import GRADIENT, LAZY, REACHES
+from opreg.runtime.compute import Step
+from opreg.runtime.dispatch import Plan
+from opreg.runtime.numbers import Numbers
+from opreg.runtime.prepared import Prepared, Work
+from opreg.runtime.totals import Peers
+from opreg.storage import Dense, Spec, Storage, empty
+from opreg.storage.checks import checked_at_once
+from opreg.storage.placeholder import Placeholder
+
+SETTLED = 16
+"""After so many steps with the same set of gradients, it is worth a call of its own again."""
+
+Fetched = dict[int, Storage]
+"""By their parameters' places, the gradients for which an address will not do."""
+
+
+class Update(NamedTuple):
+    """The prepared call, and all that it rests on."""
+
+    prepared: Prepared
+    layouts: list[Any]
+    """Of the gradients."""
+    fetched: dict[int, Spec]
+    cohorts: list[tuple[int, Numbers]]
+    """Like parameters of one group and one age share their numbers: one of them, and those."""
+    active: NDArray[np.bool_]
+
+    def covers(self, layouts: Sequence[Any]) -> bool:
+        """Whether these gradients are its own, but that some may be absent."""
+        pairs = zip(layouts, self.layouts, strict=True)
+        return all(given is None or given == own for given, own in pairs)
+
+    def among(self, layouts: list[Any], note: Callable[[], None] | None) -> "Update":
+        """For gradients that it covers. Each parameter must have numbers of its own."""
+        active = _present(layouts)
+        return Update(
+            self.prepared.among(active[self.active].tolist(), note),
+            layouts,
+            {at: each for at, each in self.fetched.items() if active[at]},
+            [each for each in self.cohorts if layouts[each[0]] is not None],
+            active,
+        )
+
+
+class _Planned(NamedTuple):
+    """One parameter's call, which serves again for a gradient of this layout, if it has one."""
+
+    layout: object
+    static: object
+    plan: Plan
+    inputs: list[Storage]
+
+
+class Updates:
+    def __init__(self, roster: Roster, sparse: set[Any], peers: Peers | None) -> None:
+        """It keeps in sparse the parameters whose last gradient was so."""
+        self.roster, self._front, self._sparse, self._peers = roster, roster.front, sparse, peers
+        self._survey = self._front.surveyor(roster.params)
+        tables = enumerate(map(self._front.table, roster.params))
+        self._tables, self._visits = {at: each for at, each in tables if each}, dict[int, Visit]()
+        self._plans: dict[int, _Planned] = {}
+        self._last: Update | None = None
+        self._union: Update | None = None
+        """While the set of gradients keeps changing: the call of which each step runs a part."""
+        self._alike = 0
+        """The steps since that set last changed."""
+
+    def fed(self, setups: Sequence[Setup], *, captured: bool) -> tuple[Update, Step]:
+        """The step on the present gradients. It makes every check, and changes nothing visible."""
+        survey = self._survey()
+        if captured:
+            self._check_replayable(setups, survey)
+        if self._tables:
+            self._plan_visits(setups, survey)
+        update, storages = checked_at_once(lambda: self._updating(setups, survey))
+        self._last = update
+        for at, visit in self._visits.items():
+            if gradient := visit.begin(storages.get(at)):
+                storages[at] = gradient
+            self._note_sparsity(at, visit.table.sparse)
+        step = update.prepared.feed(survey.addresses, storages)
+        for visit in self._visits.values():
+            step = visit.table.guarded(step)
+        return update, step
+
+    def commit(self, update: Update) -> None:
+        """Counts the step that fed() gave."""
+        self.roster.commit()
+        for visit in self._visits.values():
+            visit.end()
+        self._visits = {}
+        self.roster.count(update.active)
+
+    def _updating(self, setups: Sequence[Setup], survey: Survey) -> tuple[Update, Fetched]:
+        update, self._alike = self._last, self._alike + 1
+        if update and update.layouts != survey.layouts:
+            update = self._part_of_union(update, setups, survey)
+        elif self._union and self._alike > SETTLED:
+            update = None
+        storages = self._renewed(update, setups, survey) if update else None
+        if update is None or storages is None:
+            self._union = None
+            return self._prepare(setups, survey)
+        return update, storages
+
+    def _part_of_union(
+        self, last: Update, setups: Sequence[Setup], survey: Survey
+    ) -> Update | None:
+        """None unless other parameters have gradients than last time, and can run apart."""
+        active, roster = _present(survey.layouts), self.roster
+        if (active == last.active).all() or roster.shared or last.prepared.totals.pauses:
+            return None
+        if not (self._union and self._union.covers(survey.layouts)):
+            self._union = self._prepare(setups, survey, union=True)[0]
+        if roster.shared or self._union.prepared.totals.pauses:  # Newcomers have brought them.
+            return None
+        self._alike = 0
+        return self._union.among(survey.layouts, roster.write_noter(active.nonzero()[0].tolist()))
+
+    def _renewed(self, update: Update, setups: Sequence[Setup], survey: Survey) -> Fetched | None:
+        """Gives the kept call this step's numbers, and fetches gradients, if it still serves."""
+        if survey.layouts != update.layouts:
+            return None
+        leaders: dict[object, Numbers] = {}
+        for at, numbers in update.cohorts:
+            leader = leaders.setdefault(self._cohort(at), numbers)
+            own = leader is numbers
+            if not (numbers.update(self._keywords(setups, at)) if own else numbers.follow(leader)):
+                return None
+        storages = {}
+        for at, spec in update.fetched.items():
+            with placed(self.roster.labels[at]):
+                gradient = self._front.gradient(survey.gradients[at])
+            if gradient.spec is not spec and not _both_sparse(gradient.spec, spec):
+                return None
+            storages[at] = self.roster.members[at].arranged(gradient)
+        return storages
+
+    def _cohort(self, at: int) -> tuple[object, ...]:
+        """Is equal for members whose steps take the same numbers."""
+        roster, member = self.roster, self.roster.members[at]
+        age = roster.next_step(at)
+        return roster.group_of[at], age, member.op, member.noise, *member.flags.items()
+
+    def _keywords(self, setups: Sequence[Setup], at: int) -> dict[str, object]:
+        setup, member = setups[self.roster.group_of[at]], self.roster.members[at]
+        return setup.keywords(self.roster.next_step(at), member.noise) | member.flags
+
+    def _prepare(
+        self, setups: Sequence[Setup], survey: Survey, *, union: bool = False
+    ) -> tuple[Update, Fetched]:
+        """A union also has the members whose last gradient was plain, if they have none now."""
+        cohorts: dict[object, tuple[int, Numbers]] = {}
+        works, slots, fetched, storages = [], dict[Storage, int](), {}, {}
+        layouts = list(survey.layouts)
+        for at, label in enumerate(self.roster.labels):
+            idle = layouts[at] is None
+            if idle and not (union and at in self._plans and self._plans[at].layout):
+                continue
+            with placed(label):
+                if not idle:
+                    self._enlist(setups, at, survey.gradients[at])
+                member, known = self.roster.members[at], self._plans.get(at)
+                key = at if union else self._cohort(at)
+                cohort = cohorts.get(key) or (at, _numbers(member.op, self._keywords(setups, at)))
+                params, layout = cohort[1].params, known.layout if idle and known else layouts[at]
+                if not (known and known.layout == layout and known.static == params.static):
+                    if idle:
+                        continue
+                    gradient = self._front.gradient(survey.gradients[at])
+                    known, seen = self._plan(at, params, gradient, layout)
+                    if not known.layout:
+                        fetched[at], storages[at] = gradient.spec, seen
+            weight, model, *others = known.inputs
+            stand_in = _stand_in(model)  # The old one still has the last gradient's address.
+            slots[stand_in], layouts[at], cohorts[key] = at, layout, cohort
+            shard = None if isinstance(known.plan, Gathered) else member.shard
+            inputs = [weight, stand_in, *others]
+            works.append(Work(known.plan, params, inputs, [weight], "write", label, shard))
+        note = self.roster.write_noter(slots.values())
+        prepared = Prepared(works, slots, joint=True, peers=self._peers, note=note)
+        return Update(prepared, layouts, fetched, [*cohorts.values()], _present(layouts)), storages
+
+    def _enlist(self, setups: Sequence[Setup], at: int, gradient: object) -> None:
+        """Makes a parameter a member, with states that suit its gradient."""
+        roster, setup = self.roster, setups[self.roster.group_of[at]]
+        member = roster.members.get(at) or roster.admit(setup, at)
+        if member.flat_codes and member.must_go_by_rows(
+            self._keywords(setups, at), self._front.gradient(gradient)
+        ):
+            roster.admit(setup, at, by_rows=True)
+            self._plans.pop(at, None)
+
+    def _plan(
+        self, at: int, params: Params, gradient: Storage, layout: object
+    ) -> tuple[_Planned, Storage]:
+        """Also gives the gradient as the plan sees it."""
+        plan, inputs = self.roster.members[at].planned(params, gradient)
+        seen, inputs[GRADIENT] = inputs[GRADIENT], _stand_in(inputs[GRADIENT])
+        self._note_sparsity(at, not isinstance(seen, Dense))
+        by_address = layout and isinstance(seen, Dense) and seen.plain
+        self._plans[at] = _Planned(layout if by_address else None, params.static, plan, inputs)
+        return self._plans[at], seen
+
+    def _note_sparsity(self, at: int, sparse: bool) -> None:
+        (self._sparse.add if sparse else self._sparse.discard)(self.roster.params[at])
+
+    def _check_replayable(self, setups: Sequence[Setup], survey: Survey) -> None:
+        """A replay would make new states anew, and would use temporaries that have been freed."""
+        update = self._last
+        if update and (self._tables or not update.prepared.only_launches):
+            refuse_capture("it needs dense gradients, weights without gaps, and a fused rule")
+        if not update or self._renewed(update, setups, survey) is None:
+            refuse_capture("first take a step outside the capture, on gradients like these")
+
+    def _plan_visits(self, setups: Sequence[Setup], survey: Survey) -> None:
+        """Lets each table choose between its listed rows and all of them."""
+        self._visits, roster = {}, self.roster
+        sharing = collections.Counter(self._tables.values())
+        for at, table in self._tables.items():
+            if survey.layouts[at] is None:
+                continue
+            setup = setups[roster.group_of[at]]
+            with placed(roster.labels[at]):
+                self._front.table(roster.params[at])
+                if at not in roster.members:
+                    table.make_states(setup)
+                member = roster.members.get(at) or roster.admit(setup, at)
+            able = LAZY in member.op.params_by_name
+            closed = able and not setup.counted  # The host cannot know a capturable step's numbers.
+            visit = self._visits[at] = Visit(
+                table,
+                member.trained,
+                setup.recipe.idle(roster.next_step(at)) if closed else None,
+                lazy=able and bool(setup.recipe.keywords(1).get(LAZY, True)),
+                states=member.states if sharing[table] == 1 else None,
+            )
+            if able and member.flags.get(LAZY) != visit.listed:
+                member.flags[LAZY], self._last = visit.listed, None
+
+
+def _present(layouts: Sequence[Any]) -> NDArray[np.bool_]:
+    return np.array([layout is not None for layout in layouts], np.bool_)
+
+
+def _numbers(op: Op, keywords: Mapping[str, object]) -> Numbers:
+    return Numbers(op, keywords, op.parse(keywords))
+
+
+def _both_sparse(first: Spec, second: Spec) -> bool:
+    """Whether two specs differ only in how they store rows."""
+    return {first.stype, second.stype} <= REACHES.keys() and first.but(stype=second.stype) is second
+
+
+def _stand_in(gradient: Storage) -> Storage:
+    """What a prepared call holds in a gradient's place."""
+    return (
+        Placeholder(gradient, moves=True) if isinstance(gradient, Dense) else empty(gradient.spec)
+    )
