@@ -132,7 +132,8 @@ def test_all_that_each_optimizer_launches_compiles(options, stype, target):
             params = [nd.ones((4, 40)), nd.ones((40, 3))]
             for param in params:
                 param.grad = param.tostype(stype)
-            training(name, params, **options).step()
+            own = {"capturable": False} if name == "AdamWScheduleFree" else {}  # It refuses that.
+            training(name, params, **options | own).step()
 
     sources = launched_by(step_each)
     assert len(sources) >= 15
