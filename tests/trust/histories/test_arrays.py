@@ -108,6 +108,9 @@ class Arrays(history.History):
             assert_close(found := operand.array.asnumpy(), expected, 2e-5)
             expected = found
         operand.model[...] = expected
+        if np.abs(expected).max() > 1e6:  # Jobs that feed each other grow until they overflow.
+            operand.array *= 2.0**-20
+            operand.model *= 2.0**-20
 
     def check_all(self, sparse):
         for operand in (each for job in self.jobs for each in job.operands):
