@@ -123,7 +123,7 @@ class KVStore:
             return False
         if len(keys) != len(grads) or not {int, str}.issuperset(map(type, keys)):
             return False
-        return self._updater._updated_at_once(keys, grads, list(map(self._values.get, keys)))
+        return self._updater._updated_at_once(keys, list(map(self._values.get, keys)), grads)
 
     def _facts_about(self, storages: Mapping[Key, Storage]) -> Iterator[str]:
         """What the ranks must agree on before _combine."""

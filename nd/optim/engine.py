@@ -63,7 +63,12 @@ class Engine:
         roster.commit()
 
     def step(
-        self, groups: Groups, states: MutableMapping[Any, Any], unseen: Skips, voted: bool = False
+        self,
+        groups: Groups,
+        states: MutableMapping[Any, Any],
+        unseen: Skips,
+        *,
+        voted: bool = False,
     ) -> bool:
         """Checks every parameter, and then updates them. Returns False if it skipped the step.
 

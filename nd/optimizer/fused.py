@@ -3,7 +3,6 @@
 import functools
 import inspect
 import itertools
-import operator
 import typing
 from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar
@@ -148,9 +147,9 @@ class Fused(Optimizer):
         if (
             self._row.singly
             or is_capturing()
-            or not (_are_all(NDArray, weights) and _are_all(NDArray, grads))
+            or {*map(type, weights), *map(type, grads)} != {NDArray}
             or self._unmatched
-            or not 0 < len(set(indices)) == len(indices)
+            or len(set(indices)) < len(indices)
             or max(counts) > max(counts[0], self.num_update - 1)  # The schedule would move midway.
         ):
             return False
@@ -173,10 +172,6 @@ class Fused(Optimizer):
         return True
 
 
-def _are_all(kind: type, values: Sequence[object]) -> bool:
-    return operator.countOf(map(type, values), kind) == len(values)
-
-
 def _kinds(*columns: Sequence[float]) -> Sequence[Hashable]:
     """For each weight, the numbers that can tell it from others. Just one kind if none can."""
     varying = [column for column in columns if column.count(column[0]) < len(column)]
@@ -197,11 +192,10 @@ def _arrays_in(state: Any) -> Sequence[NDArray]:
 
 def _merged(calls: dict[Any, dict[str, object]], order: Sequence[Hashable]) -> dict[str, object]:
     """The keywords of many calls, with a tuple in that order for each one that they differ in."""
-    merged, *others = calls.values()
-    for name in {name for each in others for name in each if each[name] != merged[name]}:
-        values = {key: each[name] for key, each in calls.items()}
-        merged = merged | {name: tuple(map(values.__getitem__, order))}
-    return merged
+    first, *others = calls.values()
+    own = {name for each in others for name in each if each[name] != first[name]}
+    columns = {name: {key: each[name] for key, each in calls.items()} for name in own}
+    return first | {name: tuple(map(column.get, order)) for name, column in columns.items()}
 
 
 @functools.cache

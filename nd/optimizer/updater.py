@@ -45,7 +45,7 @@ class Updater:
             raise OpregValueError(
                 f"{len(index)} indices need lists of as many gradients and weights"
             )
-        if self._updated_at_once(index, grad, weight):
+        if self._updated_at_once(index, weight, grad):
             return
         for key, each_grad, each in zip(index, grad, weight, strict=True):
             _check_pair(key, each_grad, each)
@@ -56,7 +56,7 @@ class Updater:
             self.optimizer.update_multi_precision(*arguments)
 
     def _updated_at_once(
-        self, indices: Sequence[Any], grads: Sequence[Any], weights: Sequence[Any]
+        self, indices: Sequence[Any], weights: Sequence[Any], grads: Sequence[Any]
     ) -> bool:
         """Whether one call has updated several weights. If not, nothing has changed."""
         if len(indices) < 2 or self._loaded:

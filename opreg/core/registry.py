@@ -9,6 +9,7 @@ from opreg.core.errors import OpregTypeError, OpregValueError, did_you_mean
 from opreg.core.forking import forkable_lock
 from opreg.core.packages import import_own
 from opreg.core.record import Op
+from opreg.core.scopes import setting
 
 BUILT_INS, PLUGINS = "operators", "opreg.operators"
 RESERVED = frozenset({"out", "req", "ctx", "name", "attr"})
@@ -127,11 +128,8 @@ def _load_built_ins(until: str | None = None) -> None:
 @contextlib.contextmanager
 def declaring_built_ins() -> Iterator[None]:
     """Inside the block, registering an op does not first load the built-in ones."""
-    token = _built_in.set(True)
-    try:
+    with setting(_built_in, True):
         yield
-    finally:
-        _built_in.reset(token)
 
 
 def _load_plugins() -> None:
