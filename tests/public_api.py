@@ -1,9 +1,11 @@
-"""Prints the public API, of which public_api.txt is the pinned copy."""
+"""Prints the signatures that the manual shows, of which public_api.txt is the pinned copy."""
 
 import importlib
 import inspect
+import re
 
 import opreg
+from docs.write_reference import members
 from opreg.core.params import REQUIRED
 from tests.paths import ROOT
 
@@ -36,28 +38,35 @@ MODULES = {
 
 NEW_IN_PYTORCH = {"swap_in_optimizer_params_and_state"}  # Older versions lack it.
 
-PINNED = {
-    line.partition("(")[0]
-    for line in (ROOT / "tests" / "public_api.txt").read_text("utf-8").splitlines()
-}
-
 
 def listing():
-    # Ops with an underscore count too, since stored graphs name them.
-    lines = [_op_line(opreg.get_op(name)) for name in opreg.list_ops()]
+    words = _words_of_the_manual()
+    ops = map(opreg.get_op, opreg.list_ops())
+    lines = [line for op in ops for line in _op_lines(op, words)]
     seen = {}
     for package, modules in MODULES.items():
         for place in [package, *(f"{package}.{module}" for module in modules)]:
             module = importlib.import_module(place)
-            for name in sorted({*module.__all__} - NEW_IN_PYTORCH):
+            for name in sorted(({*module.__all__} & words) - NEW_IN_PYTORCH):
                 lines += _lines(f"{place}.{name}", getattr(module, name), seen)
     return lines
 
 
-def _op_line(op):
+def _words_of_the_manual():
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    return {word for page in pages for word in re.findall(r"\w+", page.read_text("utf-8"))}
+
+
+def _op_lines(op, words):
+    """The manual writes _contrib_NAME as contrib.NAME, and so on."""
+    spelt = {
+        name: re.sub("^_(contrib|linalg|random|sparse)_", "", name)
+        for name in (op.name, *op.aliases)
+    }
+    names = [name for name, word in spelt.items() if word in words]
     inputs = [item.name + "!" * item.mutated for item in op.inputs]
     params = [p.name + ("" if p.default is REQUIRED else f"={p.default!r}") for p in op.params]
-    return f"op {' '.join([op.name, *op.aliases])}({', '.join(inputs)}; {', '.join(params)})"
+    return [f"op {' '.join(names)}({', '.join(inputs)}; {', '.join(params)})"] if names else []
 
 
 def _lines(name, value, seen):
@@ -65,14 +74,8 @@ def _lines(name, value, seen):
         return [name]
     if seen.setdefault(value, name) != name:
         return [f"{name} = {seen[value]}"]
-    lines = [name + _signature(value)]
-    for owner in value.__mro__ if inspect.isclass(value) else ():
-        if owner.__module__.partition(".")[0] in (*MODULES, "operators"):
-            for key in sorted(key for key in vars(owner) if not key.startswith("_")):
-                # A member is listed once, and stays listed wherever it has been.
-                if seen.setdefault((owner, key), name) == name or f"{name}.{key}" in PINNED:
-                    lines.append(f"{name}.{key}{_signature(getattr(value, key))}")
-    return lines
+    shown = (f"{name}.{key}{_signature(getattr(value, key))}" for key in sorted(members(value)))
+    return [name + _signature(value), *shown]
 
 
 def _signature(value):

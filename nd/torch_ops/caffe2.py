@@ -6,6 +6,7 @@ import torch
 
 from nd.torch_ops.library import define_composite, registered
 from operators.schedules.policies import ARGUMENTS
+from opreg.core.errors import OpregValueError, listed
 from opreg.core.parsers import parsed
 from opreg.core.registry import get_op
 
@@ -25,13 +26,18 @@ _SCHEMA = """(
 
 
 def _rate(iterations: torch.Tensor, base_lr: float, policy: str, *rest: Any) -> Any:
-    """Arguments that the policy does not use are ignored."""
+    """An argument that the policy does not use must have its default."""
     values = _DEFAULTS | {k: v for k, v in zip(_DEFAULTS, rest, strict=False) if v is not None}
     used = {
         p.name: parsed(p.name, p.parser, values[p.name])
         for p in ARGUMENTS.get(policy, ())
         if p.name in values
     }
+    unused = [name for name in values if name not in used and values[name] != _DEFAULTS[name]]
+    if unused and policy in ARGUMENTS:
+        raise OpregValueError(
+            f"LearningRate: the policy {policy!r} does not use {listed(unused)}; leave that out"
+        )
     rate = registered(get_op("learning_rate")).function(iterations, base_lr, policy, **used)
     return rate.reshape(())
 

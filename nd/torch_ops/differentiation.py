@@ -1,17 +1,24 @@
-"""Runs an op's own gradient on tensors. It calls PyTorch ops, so it can be traced and repeated."""
+"""Runs an op's own gradient on tensors, in reverse mode and, transposed, in forward mode.
+
+The gradient calls PyTorch ops, so it can be traced and repeated.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 from nd.torch_ops.signature import Signature
 from operators.syntax import Arithmetic
 from opreg.core.binding import Bound, bind
+from opreg.core.errors import OpregError, OpregRuntimeError
 from opreg.core.gradient import backpropagate
-from opreg.core.graph import Entry, Node
+from opreg.core.graph import Entry, Node, walk
 from opreg.core.params import MODE, Params
 from opreg.core.record import Op
 from opreg.core.registry import get_op
@@ -25,8 +32,8 @@ class _Value(Arithmetic):
 
     _broadcasts = True
 
-    def __init__(self, front: _Tensors, tensor: Any) -> None:
-        self.front, self.tensor = front, tensor
+    def __init__(self, front: _Tensors, entry: Entry[Any], tensor: Any) -> None:
+        self.front, self.entry, self.tensor = front, entry, tensor
 
     def _apply(self, op_name: str, *args: Any, **params: Any) -> Any:
         return getattr(self.front, op_name)(self, *args, **params)
@@ -37,7 +44,7 @@ class _Value(Arithmetic):
 
 
 class _Tensors:
-    """What differentiation asks of this front, for a graph of one call."""
+    """What differentiation asks of this front, for one call and those that its gradient makes."""
 
     def __init__(self, run: Run, op: Op, params: Params, values: Sequence[Any]) -> None:
         """values are the inputs, then all outputs."""
@@ -55,14 +62,22 @@ class _Tensors:
             if MODE in op.params_by_name:
                 keywords.setdefault(MODE, self._node.params.get(MODE, True))
             call = bind(op, args, keywords, lambda value: isinstance(value, _Value))
+            node = Node(op, call.params, [value.entry for value in call.inputs if value])
             call.inputs[:] = [value and value.tensor for value in call.inputs]
-            results = [_Value(self, tensor) for tensor in self._run(op, call)]
+            outputs = {Entry(node, at): tensor for at, tensor in enumerate(self._run(op, call))}
+            self._values |= outputs
+            results = [self.value(entry) for entry in outputs]
             return results[0] if len(results) == 1 else results
 
         return function
 
     def value(self, entry: Entry[Any]) -> _Value:
-        return _Value(self, self._values[entry])
+        return _Value(self, entry, self._values[entry])
+
+    def _leaf(self, tensor: Any) -> _Value:
+        entry = Entry(Node(None, self._node.params, ()))
+        self._values[entry] = tensor
+        return self.value(entry)
 
     def total(self, parts: Sequence[Any]) -> Any:
         return self.add_n(*parts)
@@ -70,12 +85,32 @@ class _Tensors:
     def zeros(self, entry: Entry[Any]) -> Any:
         return self.zeros_like(self.value(entry))
 
+    def _pulled_back(self, heads: Sequence[_Value], needed: Sequence[bool]) -> list[Any]:
+        inputs = self._node.inputs
+        seeds = [(Entry(self._node, at), head) for at, head in enumerate(heads)]
+        found = backpropagate(self, seeds, [e for e, n in zip(inputs, needed, strict=True) if n])
+        return [found.get(entry) for entry in inputs]
+
     def gradients(self, heads: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
         """One for each input, or None."""
-        inputs = self._node.inputs
-        seeds = [(Entry(self._node, at), _Value(self, head)) for at, head in enumerate(heads)]
-        found = backpropagate(self, seeds, [e for e, n in zip(inputs, needed, strict=True) if n])
-        return [found[entry].tensor if entry in found else None for entry in inputs]
+        found = self._pulled_back([self._leaf(head) for head in heads], needed)
+        return [None if value is None else value.tensor for value in found]
+
+    def tangents(self, outputs: Sequence[torch.Tensor], given: Sequence[Any]) -> list[Any]:
+        """Those of the outputs, from those of the inputs. Any of either may be None.
+
+        The gradient is linear in its heads, so its own gradient by them is the forward derivative.
+        """
+        heads = [self._leaf(torch.zeros_like(output)) for output in outputs]
+        gradients = self._pulled_back(heads, [tangent is not None for tangent in given])
+        pairs = zip(gradients, given, strict=True)
+        seeds = [
+            (value.entry, self._leaf(tangent)) for value, tangent in pairs if value is not None
+        ]
+        if any({head.entry.node for head in heads}.isdisjoint(walk([seed])) for seed, _ in seeds):
+            raise OpregRuntimeError("its gradient is not the derivative of its output")
+        found = backpropagate(self, seeds, [head.entry for head in heads])
+        return [found[head.entry].tensor if head.entry in found else None for head in heads]
 
 
 def _read_by_gradient(op: Op, params: Params, count: int, needed: Sequence[bool]) -> set[int]:
@@ -111,3 +146,35 @@ def register_gradient(custom: Any, signature: Signature, run: Run) -> None:
         return tuple(named.get(name, [] if needs == [] else None) for name, needs in given)
 
     custom.register_autograd(backward, setup_context=setup_context)
+
+
+def register_forward_mode(custom: Any, signature: Signature, run: Run) -> None:
+    """Gives a custom op's outputs their tangents, which PyTorch would take for zero."""
+    op, overload = signature.op, custom._opoverload
+
+    def with_tangents(args: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        primals = _pytree.tree_map_only(torch.Tensor, lambda t: forward_ad.unpack_dual(t)[0], args)
+        call = signature.bind(primals)
+        outputs, layout = _pytree.tree_flatten(overload(*primals))
+        front = _Tensors(run, op, call.params, [*call.inputs, *outputs])
+        try:
+            found = front.tangents(outputs[: op.visible_count(call.params)], tangents)
+        except OpregError as error:
+            raise OpregRuntimeError(
+                f"{op.name} has no forward mode, since {error}; use reverse mode"
+            ) from None
+        for at, tangent in enumerate(found):
+            if tangent is not None:
+                outputs[at] = forward_ad.make_dual(outputs[at], tangent)
+        return _pytree.tree_unflatten(outputs, layout)
+
+    def autograd(reverse_mode: Any, keys: Any, *args: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            tangents = [forward_ad.unpack_dual(each)[1] for each in signature.bind(args).inputs]
+            if any(tangent is not None for tangent in tangents):
+                return with_tangents(args, tangents)
+        return reverse_mode.call_boxed(keys, *args)
+
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        kernel = functools.partial(autograd, torch.library.get_kernel(overload, key))
+        custom._lib.impl(overload, kernel, key, with_keyset=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from nd.torch_ops.differentiation import register_gradient
+from nd.torch_ops.differentiation import register_forward_mode, register_gradient
 from nd.torch_ops.kernels import computed, inferred
 from nd.torch_ops.signature import Signature
 from opreg.core.binding import Bound
@@ -50,6 +50,7 @@ class _Registration:
         custom.register_fake(functools.partial(run, inferred))
         if self.op.gradient:
             register_gradient(custom, self.signature, _run)
+        register_forward_mode(custom, self.signature, _run)
 
     def _direct(self, kernel: Kernel, *args: Any) -> Any:
         results = kernel(self.op, self.signature.bind(args))

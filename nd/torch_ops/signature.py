@@ -14,6 +14,7 @@ from opreg.core.dtypes import DType, as_dtype
 from opreg.core.errors import OpregTypeError
 from opreg.core.params import FROM_INPUT, REQUIRED, Param
 from opreg.core.record import Input, Op
+from opreg.rules.schema import items_of
 
 AS_TENSOR = "_tensor"
 """A number that may come as an array has a twin argument, with this after its name."""
@@ -129,7 +130,9 @@ def _type_of(parser: parsers.Parser) -> str:
     if isinstance(parser, parsers.Optional):
         return _type_of(parser.parser) + "?"
     if isinstance(parser, parsers.Tuple):
-        item = _type_of(parser.item)
+        item, *others = {_type_of(each) for each in items_of(parser)}
+        if others:
+            return "str"
         return item + ("[1]" if item == "int" else "[]")  # [1] admits a bare number too.
     return _TYPES.get(type(parser), "str")
 

@@ -147,7 +147,7 @@ def _compute(call: Call) -> Runner:
     if fixed and not (call.op.name == _SYNCHRONIZED and params.output_mean_var):
         return _FixedStatistics(call, width)
     variants = {_RECTIFIED: _rectified, _SYNCHRONIZED: _synchronized}
-    return array_compute(variants.get(call.op.name, batch_norm))(call)
+    return array_compute(variants.get(call.op.name, batch_norm), widen=False)(call)
 
 
 def _infer_shape(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shapes, Shapes]:

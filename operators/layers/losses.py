@@ -46,7 +46,7 @@ Normalization = Annotated[
 Smoothing = Annotated[
     float,
     parsers.Float(0, 1),
-    "The share of the label spread over other classes. As in MXNet, multi_output ignores it.",
+    "The share of the label spread over other classes.",
 ]
 
 
@@ -190,20 +190,23 @@ def _softmax_output_backward(
     smooth_alpha: Smoothing = 0.0,
     out: Array,
 ) -> Array:
-    """The gradient of SoftmaxOutput. As in MXNet, only grad_scale applies to probabilities."""
-    if label.shape == output.shape:
-        return written(out, (wide(output) - wide(label)) * grad_scale)
+    """The gradient of SoftmaxOutput."""
     predicted = wide(_by_class(output, multi_output, preserve_shape))
     samples, classes, positions = predicted.shape
+    others = smooth_alpha / max(classes - 1, 1)
+    grad, share = predicted - others, 1 - smooth_alpha - others
+    if label.shape == output.shape:
+        if use_ignore:
+            raise OpregValueError("use_ignore needs classes as labels, not probabilities")
+        grad -= share * wide(label).reshape(grad.shape)
+        # As in MXNet, "null" divides by the positions only where the labels are classes.
+        divisor = 1 if normalization == "null" else samples * positions
+        return written(out, grad * (grad_scale / max(divisor, 1)))
+
     label = wide(label).reshape(samples, positions)
     counts = label != ignore_label
     ids = checked_indices(xp.where(counts, label, 0) if use_ignore else label, classes, "label")
-
-    spread = 0 if multi_output else smooth_alpha
-    others = spread / max(classes - 1, 1)
-    grad = predicted - others
-    hits = xp.arange(samples)[:, None], ids.reshape(label.shape), xp.arange(positions)
-    grad[hits] -= 1 - spread - others
+    grad[xp.arange(samples)[:, None], ids.reshape(label.shape), xp.arange(positions)] -= share
     if use_ignore:
         grad = xp.where(counts[:, None], grad, 0)
     divisor = positions * (samples if normalization == "batch" else 1)

@@ -94,8 +94,7 @@ def _resized_shape(params: Params, data: PartialShape, like: Any = None) -> Part
     batch, channels, height, width = with_rank(data, 4)
     if like is not None:
         return batch, channels, *with_rank(like, 4, "like")[2:]
-    across = None if params.scale_height is None else params.scale_width  # as in MXNet
-    axes = (height, params.height, params.scale_height), (width, params.width, across)
+    axes = (height, params.height, params.scale_height), (width, params.width, params.scale_width)
     sizes = (None if n is None else _new_size(params, n, side, scale) for n, side, scale in axes)
     return batch, channels, *sizes
 
@@ -124,7 +123,7 @@ def bilinear_resize(
     height: Side = 1,
     width: Side = 1,
     scale_height: Scale = None,
-    scale_width: Annotated[Scale, "That for the width. It counts only with scale_height."] = None,
+    scale_width: Annotated[Scale, "That for the width."] = None,
     mode: Annotated[
         Literal[
             "size", "odd_scale", "like", "to_even_down", "to_even_up", "to_odd_down", "to_odd_up"

@@ -2,16 +2,8 @@
 
 from typing import Annotated
 
-from operators.optimizers.common import (
-    Eps,
-    Kept,
-    LearningRate,
-    Penalty,
-    Squares,
-    WeightDecay,
-    penalised,
-)
-from operators.updates.formulas import adadelta_step
+from operators.optimizers.common import Eps, Kept, LearningRate, Squares, WeightDecay
+from operators.updates.formulas import Penalty, adadelta_step, penalised
 from opreg import Epsilon, Momentum, Rate, State, Tensor, update_op
 from opreg.rules.idle import Idle
 from opreg.rules.recipes import Recipe, optimizer

@@ -2,17 +2,9 @@
 
 from typing import Annotated
 
-from operators.optimizers.common import (
-    Eps,
-    LearningRate,
-    Penalty,
-    Size,
-    WeightDecay,
-    penalised,
-)
-from operators.updates.formulas import denominator
+from operators.optimizers.common import Eps, LearningRate, Size, WeightDecay
+from operators.updates.formulas import Penalty, denominator, penalised, rowwise_adagrad_step
 from opreg import Epsilon, Rate, RowState, State, Tensor, update_op
-from opreg.kernel import row_mean
 from opreg.rules.idle import Idle
 from opreg.rules.recipes import Keywords, Recipe, optimizer
 
@@ -47,9 +39,7 @@ def _torch_rowwise_adagrad_update(
     wd: Penalty = None,
 ) -> Tensor:
     """Adagrad with one rate a row: weight = weight - lr/(sqrt(total) + epsilon)*g."""
-    grad = penalised(grad, weight, wd)
-    total += row_mean(grad * grad)
-    return weight - lr / denominator(total, outer=epsilon) * grad
+    return weight - rowwise_adagrad_step(total, penalised(grad, weight, wd), lr, epsilon)
 
 
 def _idle(wd: float | None, **_: object) -> Idle | None:

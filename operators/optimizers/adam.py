@@ -9,14 +9,19 @@ from operators.optimizers.common import (
     Decoupled,
     Eps,
     LearningRate,
-    Penalty,
     Shrinkage,
     Squares,
     WeightDecay,
-    penalised,
     shrunk,
 )
-from operators.updates.formulas import bias_correction, denominator, filled_share, track_moments
+from operators.updates.formulas import (
+    Penalty,
+    bias_correction,
+    denominator,
+    filled_share,
+    penalised,
+    track_moments,
+)
 from opreg import Epsilon, Momentum, Rate, State, Tensor
 from opreg.kernel import maximum
 from opreg.rules.idle import Idle

@@ -1,7 +1,7 @@
 """Adamax (Kingma and Ba, 2015)."""
 
-from operators.optimizers.common import Betas, Eps, LearningRate, WeightDecay, penalised
-from operators.updates.formulas import filled_share, moving_average
+from operators.optimizers.common import Betas, Eps, LearningRate, WeightDecay
+from operators.updates.formulas import filled_share, moving_average, penalised
 from opreg import Rate, State, StepCount, Tensor
 from opreg.kernel import maximum
 from opreg.rules.recipes import Recipe, optimizer

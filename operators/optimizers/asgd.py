@@ -2,7 +2,8 @@
 
 from typing import Annotated
 
-from operators.optimizers.common import LearningRate, Precise, Size, WeightDecay, penalised
+from operators.optimizers.common import LearningRate, Precise, Size, WeightDecay
+from operators.updates.formulas import penalised
 from opreg import Rate, StepCount, Tensor, TensorState
 from opreg.kernel import maximum, where
 from opreg.rules.recipes import Recipe, optimizer

@@ -4,6 +4,7 @@ import contextlib
 import math
 from typing import Annotated
 
+from operators.updates.formulas import penalised
 from opreg import Decay, Momentum, State, Tensor
 from opreg.core.errors import OpregError, OpregValueError
 from opreg.core.parsers import Float, Optional, Parser, Tuple
@@ -38,7 +39,6 @@ Betas = Annotated[
 Kept = Annotated[Momentum, "The share of its old value that the average keeps: μ."]
 Decoupled = Annotated[bool, "Takes r·λ·w from the weight, instead of adding λ·w to the gradient."]
 
-Penalty = Annotated[Decay | None, "Weight decay that is added to the gradient."]
 Shrinkage = Annotated[float | None, "The share of the weight that decoupled decay removes."]
 Average = Annotated[State, "The running average of the gradient."]
 Squares = Annotated[State, "The running average of the gradient's square."]
@@ -47,11 +47,8 @@ Precise = Annotated[State, Layout(dtype=Width.WIDE)]
 """A state whose small changes matter, such as a second weight. state_dtype leaves it alone."""
 
 
-def penalised(grad: Tensor, weight: Tensor, wd: float | None) -> Tensor:
-    return grad if wd is None else grad + wd * weight
-
-
 def shrunk(weight: Tensor, shrinkage: Value | None) -> Tensor:
+    """Decoupled decay as PyTorch rounds it, by one factor. `stepped` is more exact."""
     return weight if shrinkage is None else (1 - shrinkage) * weight
 
 

@@ -8,12 +8,17 @@ from operators.optimizers.common import (
     Eps,
     Kept,
     LearningRate,
-    Penalty,
     Squares,
     WeightDecay,
-    penalised,
 )
-from operators.updates.formulas import denominator, momentum_step, moving_average, variance
+from operators.updates.formulas import (
+    Penalty,
+    denominator,
+    momentum_step,
+    moving_average,
+    penalised,
+    variance,
+)
 from opreg import Epsilon, Momentum, Rate, Tensor
 from opreg.rules.idle import Idle
 from opreg.rules.recipes import Recipe, optimizer

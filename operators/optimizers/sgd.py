@@ -2,15 +2,8 @@
 
 from typing import Annotated
 
-from operators.optimizers.common import (
-    Buffer,
-    Kept,
-    LearningRate,
-    Penalty,
-    WeightDecay,
-    penalised,
-)
-from operators.updates.formulas import momentum_step
+from operators.optimizers.common import Buffer, Kept, LearningRate, WeightDecay
+from operators.updates.formulas import Penalty, momentum_step, penalised
 from operators.updates.sgd import sgd_update
 from opreg import Momentum, Rate, Tensor, update_op
 from opreg.core.errors import OpregValueError

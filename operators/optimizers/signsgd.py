@@ -3,12 +3,13 @@
 from typing import Annotated
 
 from operators.optimizers.common import LearningRate, WeightDecay
+from operators.updates.formulas import stepped
 from opreg import Bound, Decay, Rate, Rescale, Tensor, update_op
 from opreg.kernel import sign
 from opreg.rules.idle import Idle
 from opreg.rules.recipes import Recipe, optimizer
 
-_IGNORED = "Accepted and ignored, as in MXNet."
+_IGNORED = "Scaling and clipping keep the sign, so as in MXNet this is never read."
 
 
 @update_op(lazy_rows=True)
@@ -25,7 +26,7 @@ def signsgd_update(
 
     weight = (1 - lr*wd)*weight - lr*sign(grad)
     """
-    return (1 - lr * wd) * weight - lr * sign(grad)
+    return stepped(weight, lr * sign(grad), lr * wd)
 
 
 @optimizer("SignSGD")
@@ -35,4 +36,4 @@ def signsgd(lr: LearningRate = 1e-2, weight_decay: WeightDecay = 0.0) -> Recipe:
     w = (1 - r·λ)·w - r·sign(g)
     """
     numbers = {"lr": lr, "wd": weight_decay}
-    return Recipe(signsgd_update, numbers, idle=lambda lr, wd: Idle(scale=1 - lr * wd))
+    return Recipe(signsgd_update, numbers, idle=lambda lr, wd: Idle(decay=lr * wd))

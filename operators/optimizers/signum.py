@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from operators.optimizers.common import Decoupled, Kept, LearningRate, WeightDecay
-from operators.updates.formulas import moving_average
+from operators.updates.formulas import moving_average, stepped
 from opreg import Bound, Decay, Momentum, Rate, Rescale, State, Tensor, update_op
 from opreg.kernel import clip, sign
 from opreg.rules.recipes import Recipe, Vote, optimizer
@@ -32,7 +32,7 @@ def signum_update(
     grad = clip(rescale_grad * grad, clip_gradient) + wd * weight
     # MXNet averages the negated gradient, and saved states rely on it.
     mom[...] = moving_average(mom, -grad, momentum)
-    return (1 - lr * wd_lh) * weight + lr * sign(mom)
+    return stepped(weight, -lr * sign(mom), lr * wd_lh)
 
 
 @update_rule()

@@ -2,9 +2,14 @@
 
 from typing import Annotated
 
-from operators.optimizers.adagrad import _torch_rowwise_adagrad_update
-from operators.optimizers.common import Penalty, penalised
-from operators.updates.formulas import denominator, momentum_step, moving_average
+from operators.updates.formulas import (
+    Penalty,
+    denominator,
+    momentum_step,
+    moving_average,
+    penalised,
+    rowwise_adagrad_step,
+)
 from opreg import Epsilon, Momentum, Rate, RowState, State, Tensor, update_op
 from opreg.kernel import row_mean
 
@@ -140,7 +145,7 @@ def _caffe2_masked_row_adagrad_update(
     epsilon: Epsilon = 1e-4,
 ) -> Tensor:
     """Row-wise Adagrad, after which the weight is multiplied by a mask."""
-    return mask * _torch_rowwise_adagrad_update(weight, grad, history, lr=lr, epsilon=epsilon)
+    return mask * (weight - rowwise_adagrad_step(history, grad, lr, epsilon))
 
 
 @update_op(lazy_rows=True)
@@ -155,6 +160,4 @@ def _caffe2_rare_row_adagrad_update(
 ) -> Tensor:
     """Row-wise Adagrad in which each row has a weight decay of its own."""
     wd[...] = wd  # Stored graphs have it as a state.
-    return _torch_rowwise_adagrad_update(
-        weight, grad + wd * weight, history, lr=lr, epsilon=epsilon
-    )
+    return weight - rowwise_adagrad_step(history, grad + wd * weight, lr, epsilon)

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
-from opreg import State, Tensor
-from opreg.kernel import maximum, sqrt
+from opreg import Decay, State, Tensor
+from opreg.kernel import maximum, row_mean, sqrt
 from opreg.kernel.tracer import Value
 
 Number = TypeVar("Number", float, Tensor)
+
+Penalty = Annotated[Decay | None, "Weight decay that is added to the gradient."]
+
+
+def penalised(grad: Tensor, weight: Tensor, wd: float | None) -> Tensor:
+    return grad if wd is None else grad + wd * weight
+
+
+def stepped(weight: Tensor, step: Tensor, decay: Value) -> Tensor:
+    """(1 - decay)*weight - step. In float32 that factor would round away much of a small decay."""
+    return weight - (decay * weight + step)
 
 
 def moving_average(average: Tensor, sample: Tensor, kept: Value) -> Tensor:
@@ -72,3 +83,9 @@ def adadelta_step(squares: State, steps: State, grad: Tensor, rho: Value, epsilo
     step = denominator(steps, inner=epsilon) / denominator(squares, inner=epsilon) * grad
     steps[...] = moving_average(steps, step * step, rho)
     return step
+
+
+def rowwise_adagrad_step(total: State, grad: Tensor, lr: Value, epsilon: Value) -> Tensor:
+    """Adagrad's step with one rate a row. It adds each row's mean square to the total."""
+    total += row_mean(grad * grad)
+    return lr / denominator(total, outer=epsilon) * grad

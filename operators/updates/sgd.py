@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from operators.updates.formulas import momentum_step
+from operators.updates.formulas import momentum_step, stepped
 from opreg import Bound, Decay, Momentum, Rate, Rescale, State, Tensor, update_op
 from opreg.kernel import clip
 
@@ -23,7 +23,7 @@ def sgd_update(
 
     weight = (1 - lr*wd)*weight - lr*clip(rescale_grad*grad)
     """
-    return (1 - lr * wd) * weight - lr * clip(rescale_grad * grad, clip_gradient)
+    return stepped(weight, lr * clip(rescale_grad * grad, clip_gradient), lr * wd)
 
 
 @update_op(lazy_rows=True)

@@ -55,6 +55,10 @@ def register(op: Op, *, replace: bool = False) -> Op:
     return op
 
 
+def is_declaring_built_ins() -> bool:
+    return _built_in.get()
+
+
 def _check_declaration(op: Op) -> None:
     keywords = [item.name for item in op.inputs] + [param.name for param in op.params]
     for name in (op.name, *op.aliases, *keywords):

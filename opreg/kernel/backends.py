@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from opreg.core.dtypes import is_float
-from opreg.core.errors import OpregValueError, warn
+from opreg.core.errors import OpregRuntimeError, OpregValueError, warn
 from opreg.core.scopes import setting
 from opreg.device.context import CPU, Context
 from opreg.kernel.program import Executable, Kernel
@@ -35,6 +35,10 @@ def _default_cpu_backend() -> str:
     try:
         backend(name)
     except (ImportError, OSError, RuntimeError) as error:
+        if os.environ.get("OPREG_BACKEND"):
+            raise OpregRuntimeError(
+                f"OPREG_BACKEND is {name}, which cannot load: {error}"
+            ) from None
         warn(f"LLVM cannot be used here ({error}), so kernels run on NumPy, more slowly")
         return "numpy"
     return name

@@ -28,9 +28,10 @@ _ADVICE = {
     "numel": "x.size",
     "dim": "x.ndim",
     "to bfloat16 half": "x.astype(dtype) for the factors of a product; the rest needs no cast",
-    "float double item data detach clone": "x itself",
+    "float double item data detach": "x itself, or x.clone() to keep a state's present value",
+    "clone copy": "x.clone()",
     "zeros_like ones_like full_like": "a plain number",
-    "copy zero fill": "state[...] = value",
+    "copy_ copyto zero fill": "state[...] = value",
     "add sub subtract mul multiply div divide neg addcmul addcdiv lerp": "Python's operators",
 }
 _FIXES = {name: advice for names, advice in _ADVICE.items() for name in names.split()}
@@ -40,11 +41,12 @@ _STATIC = "A parameter that is annotated Static[int] or Static[float] is a plain
 def fix_for(function: str) -> str:
     """What to write in a rule, in place of another library's function or method of that name."""
     name, offered = function.strip("_"), sys.modules["opreg.kernel"].__all__
+    name = function if function in _FIXES else name
     name = name.replace("a", "arc", 1) if name[:4] in ("asin", "acos", "atan") else name
     if name not in _FIXES and name not in offered:
         return f"use opreg.kernel's functions{did_you_mean(name, offered)}"
     fix = f"use {_FIXES.get(name, f'opreg.kernel.{name}')}"
-    in_place = function.endswith("_") and "state" not in fix
+    in_place = function.endswith("_") and "state[" not in fix
     return fix + ", and assign a state as state[...] = value" * in_place
 
 
@@ -70,7 +72,9 @@ class Mistakes:
         f"a traced value is no Python number; use opreg.kernel's functions, not math's. {_STATIC}"
     )
     __index__ = _refusing(f"a traced value is no Python int, so it cannot count a loop. {_STATIC}")
-    __array__ = _refusing("a traced value is no NumPy array; use opreg.kernel's functions")
+    __array__ = _refusing(
+        "a traced value is no NumPy array; use opreg.kernel's functions, or x.clone() for a copy"
+    )
     __iter__ = _refusing("a rule treats all elements alike, so it cannot loop over them")
     __len__ = _refusing("a traced value has no len; use x.shape[0]")
     __round__ = _refusing("a traced value has no round; use opreg.kernel.floor(x + 0.5)")

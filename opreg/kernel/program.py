@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opreg.core.dtypes import DType
+from opreg.core.params import Params
 from opreg.kernel.expression import ALONG_ROWS, Expression, Kind, Level, expression, ordered
 from opreg.kernel.tracer import Tensor
 
@@ -58,6 +59,20 @@ def load(number: int, operand: Operand) -> Expression:
 
 def scalar(number: int) -> Tensor:
     return Tensor(expression("scalar", value=number))
+
+
+def traced_numbers(
+    params: Params, runtime: tuple[str, ...], first: int = 0
+) -> dict[str, Tensor | tuple[Tensor, ...]]:
+    """The run-time numbers of a call, as the kernel's scalars from `first` on."""
+    numbers: dict[str, Tensor | tuple[Tensor, ...]] = {}
+    for name in runtime:
+        value, place = params[name], first + params.place_of(name, runtime)
+        if type(value) is tuple:
+            numbers[name] = tuple(scalar(place + at) for at in range(len(value)))
+        elif value is not None:
+            numbers[name] = scalar(place)
+    return numbers
 
 
 @dataclass(frozen=True)

@@ -153,6 +153,15 @@ class Tensor(Mistakes):
             raise OpregTypeError(f"a rule computes with floats, not {dtype}; use trunc(x)")
         return Tensor(stored(as_expression(self), dtype.name))
 
+    def clone(self) -> Tensor:
+        """The value as it is now, whatever is assigned later. `copy` is the same."""
+        return Tensor(self.expression)
+
+    copy = __copy__ = __pos__ = clone
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.clone()
+
     def __matmul__(self, other: Tensor) -> Tensor:
         real = tracing_matrices("@").real.name
         return Tensor(product(as_expression(self), as_expression(other), real))
@@ -191,9 +200,6 @@ class Tensor(Mistakes):
     def __neg__(self) -> Tensor:
         return apply("negative", self)
 
-    def __pos__(self) -> Tensor:
-        return Tensor(self.expression)
-
     def __abs__(self) -> Tensor:
         return apply("abs", self)
 
@@ -203,7 +209,7 @@ class Tensor(Mistakes):
     def __getitem__(self, key: Any) -> Tensor:
         """tensor[...] is the value as it is now, whatever is assigned later."""
         _check_whole(key)
-        return Tensor(self.expression)
+        return self.clone()
 
     def __setitem__(self, key: Any, value: Value) -> None:
         raise OpregTypeError("a rule may assign only to inputs that are annotated as State")

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from opreg.core.gradient import Gradient
 from opreg.core.record import Op
-from opreg.core.registry import register
+from opreg.core.registry import is_declaring_built_ins, register
 from opreg.rules.schema import schema_of
 from opreg.runtime.compute import array_compute, on_every_device
 
@@ -19,6 +19,7 @@ def array_op(
     sparse: Callable[..., Any] | None = None,
     on_storage: bool = False,
     replace: bool = False,
+    widen: bool | None = None,
     **fields: Any,
 ) -> Callable[[F], F]:
     """Registers a function on whole arrays as an op for the CPU and the GPU.
@@ -34,6 +35,8 @@ def array_op(
         on_storage: Whether the function itself takes storage. It then serves those calls by
             default.
         replace: Whether to replace an op of the same name, rather than raise an error.
+        widen: Whether arrays of 16-bit floats come as float32. By default they do, except to the
+            built-in ops, which widen only what they compute with.
         **fields: Further fields of the `Op`, such as `infer_shape`.
 
     Example:
@@ -47,7 +50,8 @@ def array_op(
 
     def declare(function: F) -> F:
         schema = schema_of(function, skip=1, own=("out", "ctx"))
-        dense = array_compute(function, on_storage=on_storage)
+        widens = not is_declaring_built_ins() if widen is None else widen
+        dense = array_compute(function, on_storage=on_storage, widen=widens)
         on_sparse = sparse or (function if on_storage else None)
         compute = on_every_device(dense, on_sparse and array_compute(on_sparse, on_storage=True))
         read: dict[str, Any] = {"doc": schema.doc, "inputs": schema.inputs, "params": schema.params}

@@ -15,10 +15,10 @@ from opreg.core.record import COUNT, Op
 from opreg.core.registry import register
 from opreg.device.context import activated
 from opreg.kernel.backends import executable_for
-from opreg.kernel.program import Kernel, Launch, Operand, scalar
+from opreg.kernel.program import Kernel, Launch, Operand, traced_numbers
 from opreg.kernel.tracer import Tensor, Value, as_expression
 from opreg.rules.patterns import aligned
-from opreg.rules.schema import is_number, schema_of
+from opreg.rules.schema import is_runtime, schema_of
 from opreg.rules.sweep import Formula, Sweep, kernel_of
 from opreg.runtime.compute import Call, Compute, Runner, Step, on_every_device
 from opreg.storage import Dense, assign
@@ -37,9 +37,7 @@ class ElementwiseRule:
     def apply(self, params: Params, values: Sequence[Tensor], first_scalar: int = 0) -> Tensor:
         """Traces the rule, with its numbers as the kernel's scalars from first_scalar on."""
         keywords = {name: value for name, value in params.items() if name != COUNT}
-        for number, name in enumerate(self.numbers, first_scalar):
-            if params[name] is not None:
-                keywords[name] = scalar(number)
+        keywords |= traced_numbers(params, self.numbers, first_scalar)
         return Tensor(as_expression(self.function(*values, **keywords)))
 
     def kernel(self, name: str, params: Params, count: int, dtype: DType) -> Kernel:
@@ -147,7 +145,7 @@ def elementwise_op(
 
     def declare(function: F) -> F:
         schema = schema_of(function)
-        numbers = tuple(p.name for p in schema.params if is_number(p) and p.name != COUNT)
+        numbers = tuple(p.name for p in schema.params if is_runtime(p) and p.name != COUNT)
         read: dict[str, Any] = {
             "doc": schema.doc,
             "inputs": schema.inputs,

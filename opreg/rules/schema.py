@@ -4,14 +4,14 @@ import inspect
 import types
 import typing
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 
 from opreg.core import parsers
 from opreg.core.annotations import STATIC
-from opreg.core.errors import OpregError, OpregTypeError
+from opreg.core.errors import OpregError, OpregTypeError, OpregValueError
 from opreg.core.params import REQUIRED, Param
 from opreg.core.record import COUNT, Input
 
@@ -22,6 +22,22 @@ _PLAIN: dict[Any, parsers.Parser] = {
     str: parsers.Text(),
     np.dtype: parsers.DataType(),
 }
+
+
+@dataclass(frozen=True)
+class FixedTuple(parsers.Tuple):
+    """Parses the likes of tuple[float, int], which has one item for each parser."""
+
+    items: tuple[parsers.Parser, ...] = ()
+
+    def __str__(self) -> str:
+        return f"tuple of ({', '.join(map(str, self.items))})"
+
+    def __call__(self, value: Any) -> tuple[Any, ...]:
+        given = parsers.Tuple(lambda item: item)(value)
+        if len(given) != len(self.items):
+            raise OpregValueError(f"expected {len(self.items)} items, got {value!r:.80}")
+        return tuple(parser(item) for parser, item in zip(self.items, given, strict=True))
 
 
 class Schema(NamedTuple):
@@ -115,7 +131,8 @@ def _parser(hint: Any) -> tuple[parsers.Parser, str]:
     if origin is Literal:
         return parsers.Choice(*arguments), doc
     if origin is tuple:
-        return parsers.Tuple(_parser(arguments[0])[0]), doc
+        items = tuple(_parser(each)[0] for each in arguments if each is not Ellipsis)
+        return parsers.Tuple(items[0]) if Ellipsis in arguments else FixedTuple(items=items), doc
     if (origin or base) in _PLAIN:
         return _PLAIN[origin or base], doc
     raise OpregTypeError("annotate it as float, int, bool, str, a Literal, a tuple or the like")
@@ -124,12 +141,34 @@ def _parser(hint: Any) -> tuple[parsers.Parser, str]:
 def _static(parser: parsers.Parser) -> parsers.Parser:
     if isinstance(parser, parsers.Optional):
         return parsers.Optional(_static(parser.parser))
+    if isinstance(parser, FixedTuple):
+        return FixedTuple(items=tuple(map(_static, parser.items)))
+    if isinstance(parser, parsers.Tuple):
+        return parsers.Tuple(_static(parser.item))
     numeric = isinstance(parser, parsers.Float | parsers.Int)
     return replace(parser, static=True) if numeric else parser  # type: ignore[type-var]
 
 
+def _required(parser: parsers.Parser) -> parsers.Parser:
+    return parser.parser if isinstance(parser, parsers.Optional) else parser
+
+
 def is_number(param: Param) -> bool:
-    """Whether a traced rule gets the parameter at run time. Others specialise its kernel."""
-    parser = param.parser
-    inner = parser.parser if isinstance(parser, parsers.Optional) else parser
-    return isinstance(inner, parsers.Float | parsers.Int) and not inner.static
+    """Whether it is one number that is not static."""
+    parser = _required(param.parser)
+    return isinstance(parser, parsers.Float | parsers.Int) and not parser.static
+
+
+def is_runtime(param: Param) -> bool:
+    """Whether a traced rule gets the parameter at run time. Others specialise its kernel.
+
+    Tuples of floats, such as betas, follow schedules. Tuples of integers are shapes and counts.
+    """
+    parser = _required(param.parser)
+    if not isinstance(parser, parsers.Tuple):
+        return is_number(param)
+    return all(isinstance(item, parsers.Float) and not item.static for item in items_of(parser))
+
+
+def items_of(parser: parsers.Tuple) -> tuple[parsers.Parser, ...]:
+    return parser.items if isinstance(parser, FixedTuple) else (parser.item,)

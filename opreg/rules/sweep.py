@@ -20,6 +20,7 @@ from opreg.kernel.backends import executable_for
 from opreg.kernel.expression import Level, ordered
 from opreg.kernel.functions import row_sum
 from opreg.kernel.program import Executable, Kernel, Launch, Operand, Reach, load, scalar
+from opreg.kernel.repeatability import traced_repeatably
 from opreg.kernel.tracer import Tensor
 from opreg.storage import Dense, Spec
 
@@ -58,7 +59,8 @@ def splits_at(cut: int, domain: Shape, shapes: Iterable[Shape]) -> bool:
 def kernel_of(name: str, trace: Trace, inputs: Sequence[Operand], summed: bool = False) -> Kernel:
     """The kernel on some inputs of one dtype, and then the output."""
     dtype = inputs[0].dtype
-    result = trace([Tensor(load(number, operand)) for number, operand in enumerate(inputs)])
+    loads = [load(number, operand) for number, operand in enumerate(inputs)]
+    result = Tensor(traced_repeatably(lambda: trace([*map(Tensor, loads)]).expression))
     if any(node.name in ("row_sum", "row_width") for node in ordered([result.expression])):
         raise OpregTypeError("row_sum and row_mean are for update rules")
     out = Operand(dtype, Level.ROW if summed else Level.ELEMENT)

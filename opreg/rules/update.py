@@ -12,7 +12,7 @@ from opreg.core.registry import get_op, register
 from opreg.kernel.expression import Axes
 from opreg.kernel.tracer import State
 from opreg.rules.layouts import Initial, Layout, Width
-from opreg.rules.schema import is_number, schema_of, without_none
+from opreg.rules.schema import is_number, is_runtime, schema_of, without_none
 from opreg.rules.update_rule import GRADIENT, LAZY, WEIGHT, Function, UpdateRule
 from opreg.rules.update_runners import DenseUpdate, sparse_update
 from opreg.runtime.compute import on_every_device
@@ -125,7 +125,7 @@ def record_of(
             f"{name}: a rule takes fixed inputs, the first being the weight, a Tensor"
         )
     own = tuple(
-        dataclasses.replace(param, runtime=is_number(param), accepts_array=is_number(param))
+        dataclasses.replace(param, runtime=is_runtime(param), accepts_array=is_number(param))
         for param in schema.params
     )
     flags = tuple(

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from opreg.core.dtypes import FLOAT32, FLOAT64, DType, is_float
-from opreg.core.errors import OpregTypeError, warn
+from opreg.core.errors import OpregTypeError
 from opreg.core.inference import Shape, Shapes, Types, common_shape, first_known
 from opreg.core.params import FROM_INPUT, Param, Params
 from opreg.core.scopes import setting
 from opreg.kernel.expression import Axes, Expression, Kind, expression
 from opreg.kernel.functions import where
-from opreg.kernel.program import Kernel, Reach, scalar
+from opreg.kernel.program import Kernel, Reach, traced_numbers
+from opreg.kernel.repeatability import traced_repeatably
 from opreg.kernel.rounding import noise, round_stochastically
 from opreg.kernel.tracer import State, Tensor, Tracing, Value, as_expression, tracing
 from opreg.rules.layouts import COUNT, Encoding, Layout, Width
@@ -111,6 +112,9 @@ class UpdateRule:
 
     def trace(self, name: str, params: Params, dtypes: Sequence[DType], shape: Shape) -> Trace:
         """Runs the function on traced values. The trace's arrays are the inputs, then outputs."""
+        return traced_repeatably(lambda: self._trace(name, params, dtypes, shape))
+
+    def _trace(self, name: str, params: Params, dtypes: Sequence[DType], shape: Shape) -> Trace:
         layouts, count = self._layouts(params, len(dtypes)), len(dtypes)
         outputs = self.infer_type(params, dtypes, [None] * len(self.outputs))[1]
         types = [*dtypes, *(dtypes[WEIGHT] if each is None else each for each in outputs)]
@@ -140,8 +144,8 @@ class UpdateRule:
 
         stores = {}
         for at, (state, tensor) in enumerate(tensors.items()):
-            if isinstance(tensor, State) and not tensor._assigned:
-                warn(f"{name} never writes its state {state}; assign it as {state}[...] = value")
+            if isinstance(tensor, State):
+                check_written(state, tensor)
             if tensor.expression is not arrays[at]:
                 wide = FLOAT64 if types[at] == FLOAT64 else real
                 stores[at] = tensor if layouts[at].in_bits else _flushed(tensor, wide)
@@ -168,15 +172,12 @@ class UpdateRule:
             ),
         )
 
-    def _values(self, params: Params, fed: Sequence[Expression]) -> dict[str, Tensor]:
+    def _values(self, params: Params, fed: Sequence[Expression]) -> dict[str, Any]:
         """The parameters as the rule sees them: numbers are traced, the rest are themselves."""
-        values, arrays = dict(params), iter(fed)
-        for number, name in enumerate(param.name for param in self.params if param.runtime):
-            if params[name] is FROM_INPUT:
-                values[name] = Tensor(next(arrays))
-            elif params[name] is not None:
-                values[name] = scalar(number)
-        return values
+        runtime = tuple(param.name for param in self.params if param.runtime)
+        as_arrays = (name for name in runtime if params[name] is FROM_INPUT)
+        arrays = dict(zip(as_arrays, map(Tensor, fed), strict=True))
+        return {**params, **traced_numbers(params, runtime), **arrays}
 
     def stages(
         self, name: str, params: Params, dtypes: Sequence[DType], reach: Reach | None
@@ -190,6 +191,15 @@ class UpdateRule:
         """Of those, the last that visits the elements: the one that writes the weight."""
         stages = self.stages(name, params, dtypes, reach)
         return [stage.kernel for stage in stages if stage.over is Axes.ELEMENT][-1]
+
+
+def check_written(name: str, state: State) -> None:
+    """`m = ...` is an easy slip for `m[...] = ...`, and would train without the state."""
+    if not state._assigned:
+        raise OpregTypeError(
+            f"the rule never writes its state {name}; assign it as {name}[...] = value. To leave "
+            f"it as it is, write {name}[...] = {name}, or annotate it as Tensor"
+        )
 
 
 def _flushed(state: Tensor, real: DType) -> Tensor:

@@ -6,7 +6,6 @@ None of the results is registered. Each is made once, so that it keeps its plans
 import dataclasses
 import functools
 import math
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ import numpy as np
 from opreg.core.dtypes import DType
 from opreg.core.params import Param
 from opreg.core.parsers import Bool, Float, Int, Optional, Parser
-from opreg.core.record import Input, Op, WhenGiven
+from opreg.core.record import Input, Op
 from opreg.kernel.expression import Axes
 from opreg.kernel.functions import isfinite, minimum, sqrt, where
 from opreg.kernel.quantizing import constant_tile, decoded, encoded
@@ -23,7 +22,7 @@ from opreg.kernel.rounding import rounds_to
 from opreg.kernel.tracer import State, Tensor, Value
 from opreg.rules.layouts import Encoding, Layout, Width
 from opreg.rules.update import op_with
-from opreg.rules.update_rule import SEED, Function, UpdateRule
+from opreg.rules.update_rule import SEED, Function, UpdateRule, check_written
 
 MASTER = Layout(
     Input("weight32", "A float32 copy of the weight, which the rule reads.", mutated=True),
@@ -143,18 +142,18 @@ def in_eight_bits(op: Op) -> Op:
 
     def on_codes(*given: Any, **params: Any) -> Value | tuple[Value, ...]:
         arrays, seed, arguments, states = iter(given), params.pop(SEED), [], []
-        for in_codes in coded:
+        for layout, in_codes in zip(rule.inputs, coded, strict=True):
             arguments.append(next(arrays))
             if in_codes and (scales := next(arrays)) is not None:
                 codes, arguments[-1] = (
                     arguments[-1],
                     State(decoded(arguments[-1], scales).expression),
                 )
-                states.append((arguments[-1], codes, scales))
+                states.append((layout.name, arguments[-1], codes, scales))
         results = rule.function(*arguments, **params)
-        for stream, (state, codes, scales) in enumerate(states):
-            if state._assigned:
-                codes[...], scales[...] = encoded(state, seed, stream)
+        for stream, (name, state, codes, scales) in enumerate(states):
+            check_written(name, state)
+            codes[...], scales[...] = encoded(state, seed, stream)
         return results
 
     pairs = zip(rule.inputs, coded, strict=True)
@@ -190,27 +189,3 @@ def handling_gradients(op: Op) -> Op:
 
     keywords = (*rule.keywords, *(param.name for param in _HANDLING))
     return _changed(op, function=handled, params=rule.params + _HANDLING, keywords=keywords)
-
-
-def restricted(op: Op, states: Collection[str] = (), without: Collection[str] = ()) -> Op:
-    """Always has these optional states and never the others, and lacks some parameters."""
-    rule: UpdateRule = op.rule
-    kept = [not each.input.when or each.name in states for each in rule.inputs]
-    flags = [each.input.when.flag for each in rule.inputs if isinstance(each.input.when, WhenGiven)]
-
-    @functools.wraps(rule.function)
-    def function(*given: Tensor, **params: Any) -> Value | tuple[Value, ...]:
-        tensors = iter(given)
-        return rule.function(*(next(tensors) if has else None for has in kept), **params)
-
-    return _changed(
-        op,
-        function=function,
-        inputs=tuple(
-            dataclasses.replace(each, input=dataclasses.replace(each.input, when=None))
-            for each, has in zip(rule.inputs, kept, strict=True)
-            if has
-        ),
-        params=tuple(param for param in rule.params if param.name not in (*flags, *without)),
-        keywords=tuple(name for name in rule.keywords if name not in without),
-    )

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opreg.core.annotations import Array
+from opreg.core.dtypes import DType, widened
 from opreg.core.errors import OpregError, OpregValueError
 from opreg.core.params import MODE, Params
 from opreg.core.record import COUNT, Input, Op
@@ -79,7 +81,9 @@ class Runner:
 Compute: TypeAlias = Callable[[Call], Runner]
 
 
-def array_compute(function: Callable[..., Any], *, on_storage: bool = False) -> Compute:
+def array_compute(
+    function: Callable[..., Any], *, on_storage: bool = False, widen: bool = True
+) -> Compute:
     """Makes a compute function, for an `Op`, from a function on NumPy or CuPy arrays.
 
     Args:
@@ -88,6 +92,8 @@ def array_compute(function: Callable[..., Any], *, on_storage: bool = False) -> 
             that it can fill and return. An absent input is None, and a shape-only one has just a
             shape and a dtype. It returns its output, or a tuple of them.
         on_storage: Whether the inputs come as opreg's storage objects, as the outputs then may.
+        widen: Whether arrays of 16-bit floats come as float32, so that the result is rounded only
+            once. A function that only moves values is faster without that.
 
     Example:
         >>> backwards = mx.array_compute(lambda xp, data: xp.flip(data, 0))
@@ -101,7 +107,42 @@ def array_compute(function: Callable[..., Any], *, on_storage: bool = False) -> 
     parameters = inspect.signature(function).parameters.values()
     named = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
-    return lambda call: _ArrayRunner(call, function, named, takes_all, on_storage)
+
+    def compute(call: Call) -> Runner:
+        narrow = any(_is_narrow(spec.dtype) for spec in (*call.inputs, *call.outputs))
+        run = _in_float32(function, call) if widen and narrow and not on_storage else function
+        return _ArrayRunner(call, run, named, takes_all, on_storage)
+
+    return compute
+
+
+def _is_narrow(dtype: DType) -> bool:
+    return widened(dtype) != dtype
+
+
+def _in_float32(function: Callable[..., Any], call: Call) -> Callable[..., Any]:
+    """NumPy would round each partial sum to 16 bits. The runner narrows the results."""
+
+    def wide(array: Array) -> Array:
+        if array is None:
+            return None
+        dtype = widened(array.dtype)
+        return (
+            array.but(dtype=dtype) if isinstance(array, Spec) else array.astype(dtype, copy=False)
+        )
+
+    def run(xp: Any, *arrays: Array, **keywords: Any) -> Any:
+        copies = [wide(array) for array in arrays]
+        if "out" in keywords:
+            keywords["out"] = wide(keywords["out"])
+        results = function(xp, *copies, **keywords)
+        given = [pair for pair in zip(arrays, copies, strict=True) if pair[0] is not None]
+        for item, (array, copy) in zip(call.declared, given, strict=True):
+            if item.mutated and copy is not array:
+                array[...] = copy
+        return results
+
+    return run
 
 
 class _ArrayRunner(Runner):

@@ -7,6 +7,7 @@ import numpy as np
 
 from opreg.core.errors import OpregError
 from opreg.core.params import Params
+from opreg.core.parsers import Tuple
 from opreg.core.record import Op
 
 REALS = frozenset({float, int, np.float32, np.float64})
@@ -59,7 +60,8 @@ class Numbers:
             elif isinstance(value, tuple | list) and type(old) is tuple and len(value) == len(old):
                 if not REALS.issuperset(map(type, value := tuple(value))):
                     return False
-                parser(tuple(set(value)))
+                # The rates of many weights are mostly equal, so each is checked once.
+                parser(tuple(set(value)) if type(parser) is Tuple else value)
                 self.params.scalars[at : at + len(value)] = array.array("d", value)
             else:
                 return False

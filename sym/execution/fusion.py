@@ -90,6 +90,7 @@ class _Member(NamedTuple):
     op: Op
     formula: Formula
     sources: tuple[int, ...]
+    scalars: int
 
 
 def _fused(group: _Group) -> Instruction:
@@ -100,7 +101,12 @@ def _fused(group: _Group) -> Instruction:
     inputs = list(dict.fromkeys(read for own in reads for read in own if read not in made))
     numbers: dict[tuple[Value, Shape], int] = {read: at for at, read in enumerate(inputs + made)}
     calls = tuple(
-        _Member(each.op, group.members[each], tuple(numbers[read] for read in own))
+        _Member(
+            each.op,
+            group.members[each],
+            tuple(numbers[read] for read in own),
+            len(each.params.scalars),
+        )
         for each, own in zip(members, reads, strict=True)
     )
     op = _fused_op(calls, tuple(shape for _, shape in inputs), root.outputs[0].spec.shape)
@@ -116,14 +122,14 @@ def _fused(group: _Group) -> Instruction:
 def _fused_op(members: tuple[_Member, ...], shapes: tuple[Shape, ...], out: Shape) -> Op:
     def trace(inputs: Sequence[Tensor]) -> Tensor:
         values, first = list(inputs), 0
-        for op, formula, sources in members:
+        for _, formula, sources, scalars in members:
             values.append(formula.trace([values[at] for at in sources], first))
-            first += len(op.runtime_params)
+            first += scalars
         return values[-1]
 
     last = members[-1].formula
     whole = Formula(trace, shapes, last.domain, last.summed)
-    scalars = sum(len(member.op.runtime_params) for member in members)
+    scalars = sum(member.scalars for member in members)
     return Op(
         name=f"fused({', '.join(member.op.name for member in members)})",
         inputs=tuple(Input(f"input{at}") for at in range(len(shapes))),

@@ -208,7 +208,7 @@ def test_pooling(rank, convention, kind):
         ("SoftmaxActivation", {"mode": "channel"}, lambda x: x.softmax(1)),
         (
             "_contrib_BilinearResize2D",
-            {"height": 3, "width": 4, "scale_width": 2},
+            {"height": 3, "width": 4},
             lambda x: F.interpolate(x, (3, 4), None, "bilinear", True),
         ),
         ("Crop", {"h_w": (2, 3), "offset": (3, 1)}, lambda x: x[..., 3:5, 1:4]),
@@ -363,14 +363,21 @@ def test_dropout():
     assert not nd.Dropout(data, p=1, mode="always").asnumpy().any()
 
 
-@pytest.mark.parametrize(("multi_output", "target"), [(False, [0.1, 0.8, 0.1]), (True, [0, 1, 0])])
-def test_only_single_outputs_have_smooth_labels(multi_output, target):
-    data = nd.zeros((1, 3, 1))
+@pytest.mark.parametrize("multi_output", [False, True])
+@pytest.mark.parametrize("label", [[1, 1], [[[0], [1], [0]]] * 2], ids=["classes", "probabilities"])
+def test_every_kind_of_label_is_smoothed_and_normalized(multi_output, label):
+    data = nd.zeros((2, 3, 1))
     data.attach_grad()
+    options = {"smooth_alpha": 0.2, "multi_output": multi_output, "normalization": "batch"}
     with nd.autograd.record():
-        out = nd.SoftmaxOutput(data, nd.ones(1), smooth_alpha=0.2, multi_output=multi_output)
+        out = nd.SoftmaxOutput(data, nd.array(label), **options)
     out.backward()
-    np.testing.assert_allclose(1 / 3 - data.grad.asnumpy().ravel(), target, atol=1e-6)
+    np.testing.assert_allclose(1 / 3 - 2 * data.grad.asnumpy()[0, :, 0], [0.1, 0.8, 0.1], atol=1e-6)
+
+
+def test_a_resize_takes_a_scale_for_the_width_alone():
+    resized = nd.contrib.BilinearResize2D(nd.ones((1, 1, 2, 3)), height=5, scale_width=2)
+    assert resized.shape == (1, 1, 5, 6)
 
 
 def test_rrelu_gives_its_slopes_too():

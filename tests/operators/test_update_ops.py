@@ -181,3 +181,21 @@ def test_centered_rmsprop_survives_a_steady_gradient():
     for _ in range(300):
         nd.rmspropalex_update(weight, grad, *states, lr=1e-6, gamma1=0.9, out=weight)
     assert (weight.asnumpy() < 0).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "states", "decay"),
+    [
+        ("sgd_update", 0, "wd"),
+        ("signsgd_update", 0, "wd"),
+        ("signum_update", 1, "wd_lh"),
+        ("lion_update", 1, "wd"),
+    ],
+)
+def test_a_small_decay_is_not_rounded_into_a_factor(name, states, decay):
+    """As a float32, 1 - 1e-7 takes away 1.19e-7."""
+    start = np.geomspace(1, 2, 1000, dtype="float32")
+    weight, grad, *others = nd.array(start), *(nd.zeros(1000) for _ in range(1 + states))
+    for _ in range(300):
+        getattr(nd, name)(weight, grad, *others, lr=1e-3, out=weight, **{decay: 1e-4})
+    assert np.mean(1 - weight.asnumpy() / start) == pytest.approx(3e-5, rel=0.13)

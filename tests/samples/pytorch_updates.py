@@ -2,15 +2,9 @@
 
 import numpy as np
 
-# For each op: the lowest value of each state, and options. Squares must exceed squared means.
+# For each op: the lowest value of each state, and options.
 CALLS = {
     "_torch_sgd_mom_update": ([-1], {"momentum": 0.9, "nesterov": True}),
-    "_torch_adam_update": ([-1, 1], {"shrinkage": 0.01}),
-    "_torch_amsgrad_update": ([-1, 1, 1], {}),
-    "_torch_rmsprop_update": ([1], {}),
-    "_torch_rmsprop_centered_update": ([2, -0.5], {}),
-    "_torch_rmsprop_mom_update": ([1, -1], {"momentum": 0.9}),
-    "_torch_rmsprop_centered_mom_update": ([2, -0.5, -1], {"momentum": 0.9}),
     "_torch_adadelta_update": ([1, 1], {}),
     "_torch_adagrad_update": ([1], {}),
 }

@@ -122,6 +122,47 @@ def test_a_compiled_update_takes_a_scheduled_rate_and_writes_its_state(backend):
     assert (weight.tolist(), mom.tolist()) == ([-0.125] * 2, [-0.625] * 2)
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (
+            lambda a, b: torch_ops.broadcast_mul(torch_ops.tanh(a), b[0]),
+            lambda a, b: a.tanh() * b[0],
+        ),
+        (lambda a, b: torch_ops.dot(a, b, transpose_b=True), lambda a, b: a @ b.T),
+        (
+            lambda a, b: torch_ops.softmax(a) + torch_ops.floor(b),
+            lambda a, b: a.softmax(1) + b.floor(),
+        ),
+        (lambda a, b: torch_ops.Concat([a, b], dim=0), lambda a, b: torch.cat([a, b])),
+        (lambda a, b: torch_ops.split(a * b, num_outputs=3)[1], lambda a, b: (a * b)[:, 1:2]),
+    ],
+)
+def test_forward_mode_gives_pytorchs_derivatives(ours, theirs):
+    a, b, *tangents = torch.rand(4, 2, 3, dtype=torch.float64)
+    found, expected = (torch.func.jvp(f, (a, b), (*tangents,)) for f in (ours, theirs))
+    torch.testing.assert_close(found, expected)
+    with torch.autograd.forward_ad.dual_level():
+        dual = ours(*map(torch.autograd.forward_ad.make_dual, (a, b), tangents))
+        torch.testing.assert_close(tuple(torch.autograd.forward_ad.unpack_dual(dual)), expected)
+
+
+def test_forward_mode_can_be_nested():
+    def slope(function):
+        return lambda x: torch.func.jvp(function, (x,), (torch.ones(2),))[1]
+
+    x = torch.tensor([1.0, 2.0])
+    torch.testing.assert_close(slope(slope(torch_ops.sin))(x), -x.sin())
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: torch_ops.sgd_update(x, x, lr=1.0), lambda x: torch_ops.make_loss(x)]
+)
+def test_forward_mode_is_refused_where_there_is_no_derivative(function):
+    with pytest.raises(RuntimeError, match="has no forward mode"):
+        torch.func.jvp(function, (torch.ones(2),), (torch.ones(2),))
+
+
 def test_only_what_the_gradient_reads_must_stay_unchanged():
     x = leaf(3)
     torch_ops.square(x).mul_(2).sum().backward()
@@ -172,7 +213,7 @@ def test_bad_calls_name_their_cause():
         ((1.0, "inv"), 0.0385),
         ((2.0, "exp"), 2),
         ((1.0, "step"), 1),
-        ((1.0, "fixed", 0.5, 0.1), 1),
+        ((1.0, "fixed", 1.0, 1.0), 1),
         ((1.0, "cyclical"), 0.005),
         ((1.0, "pieceWarmup"), 0.5),
         ((1.0, "compositeCosine"), 0.1),
@@ -182,6 +223,11 @@ def test_learning_rate_has_caffe2s_signature(args, rate):
     found = torch_ops.LearningRate(torch.tensor([25]), *args)
     assert (found.shape, found.dtype) == ((), torch.float32)
     assert found.item() == pytest.approx(rate, abs=5e-5)
+
+
+def test_learning_rate_refuses_an_argument_that_its_policy_would_ignore():
+    with pytest.raises(ValueError, match="'exp' does not use power"):
+        torch_ops.LearningRate(torch.tensor([25]), 1.0, "exp", 0.5)
 
 
 def test_learning_rate_passes_opcheck():

@@ -72,9 +72,9 @@ def test_an_optional_state_between_others(present):
 
 @pytest.mark.parametrize("lazy", [False, True])
 def test_a_sparse_update_that_is_not_the_dense_one(lazy):
-    """This rule is traced anew for each kind of call, and never does the same twice."""
-    traces = itertools.count(1)
-    rule = update_rule(lazy_rows=lazy)(lambda weight, grad: weight - next(traces) * grad)
+    """This rule is traced twice for each kind of call, and does something else for each kind."""
+    traces = itertools.count(2)
+    rule = update_rule(lazy_rows=lazy)(lambda weight, grad: weight - next(traces) // 2 * grad)
     with fails("sparse", "of the listed rows" if lazy else "against the dense update"):
         check_op(rule, skip=["backends", "fronts"])
 

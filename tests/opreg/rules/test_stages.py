@@ -197,16 +197,6 @@ def test_a_state_refuses_a_value_with_more_axes(kind, advice):
         function_of(_wrong_update.op)(nd.ones((2, 2)), nd.ones((2, 2)), state)
 
 
-def test_a_state_that_is_never_written_gets_a_warning():
-    @update_rule()
-    def _slip_update(weight: Tensor, grad: Tensor, m: State) -> Tensor:
-        m = 0.5 * m + grad
-        return weight - m
-
-    with pytest.warns(opreg.OpregWarning, match=r"never writes its state m.*m\[\.\.\.\] ="):
-        assert function_of(_slip_update.op)(nd.ones(1), nd.ones(1), nd.ones(1)).asscalar() == -0.5
-
-
 def test_reductions_do_not_depend_on_the_thread_count():
     results, before, shape = [], opreg.get_num_threads(), (700, 301)
     try:
