@@ -26,6 +26,9 @@ from opreg.core.registry import get_op
 Run = Callable[[Op, Bound], Sequence[Any]]
 """Gives the visible outputs of a call."""
 
+_pack: Callable[..., torch.Tensor] = forward_ad.make_dual
+_unpack: Callable[[torch.Tensor], forward_ad.UnpackedDualTensor] = forward_ad.unpack_dual
+
 
 class _Value(Arithmetic):
     """A tensor, with the operators and methods that a gradient is written in."""
@@ -153,7 +156,7 @@ def register_forward_mode(custom: Any, signature: Signature, run: Run) -> None:
     op, overload = signature.op, custom._opoverload
 
     def with_tangents(args: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        primals = _pytree.tree_map_only(torch.Tensor, lambda t: forward_ad.unpack_dual(t)[0], args)
+        primals = _pytree.tree_map_only(torch.Tensor, lambda each: _unpack(each).primal, args)
         call = signature.bind(primals)
         outputs, layout = _pytree.tree_flatten(overload(*primals))
         front = _Tensors(run, op, call.params, [*call.inputs, *outputs])
@@ -165,12 +168,12 @@ def register_forward_mode(custom: Any, signature: Signature, run: Run) -> None:
             ) from None
         for at, tangent in enumerate(found):
             if tangent is not None:
-                outputs[at] = forward_ad.make_dual(outputs[at], tangent)
+                outputs[at] = _pack(outputs[at], tangent)
         return _pytree.tree_unflatten(outputs, layout)
 
     def autograd(reverse_mode: Any, keys: Any, *args: Any) -> Any:
         if forward_ad._current_level >= 0:
-            tangents = [forward_ad.unpack_dual(each)[1] for each in signature.bind(args).inputs]
+            tangents = [_unpack(each).tangent for each in signature.bind(args).inputs]
             if any(tangent is not None for tangent in tangents):
                 return with_tangents(args, tangents)
         return reverse_mode.call_boxed(keys, *args)

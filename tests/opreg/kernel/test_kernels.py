@@ -181,7 +181,7 @@ def test_rules_that_differ_in_a_captured_value_get_their_own_kernels():
     assert list(map(str, results)) == ["2.0", "3.0", "0.0", "-0.0"]
 
 
-def test_a_changing_number_is_traced_once():
+def test_a_changing_number_traces_nothing_anew():
     traces = []
 
     def counted(weight: Tensor, *, lr: float, t: int):
@@ -189,8 +189,10 @@ def test_a_changing_number_is_traced_once():
         return weight + lr * t
 
     update = declared(counted)
+    update(nd.zeros(1), lr=0, t=0)
+    traces.clear()
     assert [update(nd.zeros(1), lr=k / 4, t=k).asscalar() for k in (1, 2, 4)] == [0.25, 1, 4]
-    assert len(traces) == 1
+    assert not traces
 
 
 def test_a_decaying_state_reaches_zero_rather_than_staying_subnormal():
