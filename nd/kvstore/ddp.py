@@ -21,7 +21,8 @@ import torch.distributed as dist  # noqa: E402
 from torch.distributed import GradBucket  # type: ignore[attr-defined]  # noqa: E402
 from torch.utils.dlpack import from_dlpack  # noqa: E402
 
-from nd.optim.pytorch.tensors import Tensors, on_current_stream  # noqa: E402
+from nd.optim.pytorch.tensors import Tensors  # noqa: E402
+from nd.torch_bridge.running import on_current_stream  # noqa: E402
 
 __all__ = ["MajorityVoteState", "majority_vote_hook"]
 

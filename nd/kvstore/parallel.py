@@ -8,11 +8,11 @@ from nd.kvstore.sums import add_up, check_alike, described
 from nd.kvstore.vote import vote
 from nd.ndarray import NDArray, storage_of, wrap
 from nd.optim import Optimizer
-from nd.optim.members import STEP
 from nd.optim.optimizer import scheduled
-from nd.optim.roster import label_of
 from nd.runtime.invoke import function_of
 from nd.sparse import RowSparseNDArray
+from nd.update.members import STEP
+from nd.update.parameters import label_of
 from opreg.core.dtypes import widened
 from opreg.core.errors import OpregTypeError, OpregValueError
 from opreg.core.parsers import Choice, parsed

@@ -22,10 +22,10 @@ from nd.kvstore.parallel import DataParallel
 from nd.kvstore.tables import ShardedTable
 from nd.ndarray import NDArray, storage_of
 from nd.optim import checkpoint, saved
-from nd.optim.members import STEP
 from nd.tables.keyed import stored
 from nd.tables.keyed.core import KeyedTable
 from nd.tables.keyed.head import CHECKPOINT, STATE, Head, read_head
+from nd.update.members import STEP
 from opreg.core.dtypes import DType
 from opreg.core.errors import OpregValueError
 from opreg.core.inference import Shape

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nd.arrays.handle import Handle, storage_of, wrap
-from nd.optim.front import IRREGULAR, Survey
 from nd.tables.core import TableCore
 from nd.tables.watched import Watched
+from nd.update.front import IRREGULAR, GradientInfo
 from opreg.core.dtypes import INT64, DType
 from opreg.core.errors import OpregTypeError
 from opreg.core.inference import Shape
@@ -55,8 +55,8 @@ class Arrays:
         cell = old if usable and old.item() == count else np.array(count, INT64)
         return cell, cell
 
-    def surveyor(self, params: Sequence[Any]) -> Callable[[], Survey]:
-        return lambda: _survey([param.grad for param in params])
+    def gradient_reader(self, params: Sequence[Any]) -> Callable[[], GradientInfo]:
+        return lambda: _read_gradients([param.grad for param in params])
 
     def watcher(
         self, params: Sequence[Any], states: Sequence[Any], counts: Sequence[Any]
@@ -67,7 +67,7 @@ class Arrays:
         return None
 
 
-def _survey(gradients: list[Any]) -> Survey:
+def _read_gradients(gradients: list[Any]) -> GradientInfo:
     layouts, addresses = list[Any](), []
     for gradient in gradients:
         try:
@@ -77,4 +77,4 @@ def _survey(gradients: list[Any]) -> Survey:
             layout, address = None if gradient is None else IRREGULAR, 0
         layouts.append(layout)
         addresses.append(address)
-    return Survey(gradients, layouts, addresses)
+    return GradientInfo(gradients, layouts, addresses)

@@ -13,8 +13,8 @@ from nd.arrays.handle import wrap
 from nd.files import safetensors
 from nd.files.binary import Block
 from nd.ndarray import NDArray
-from nd.optim.members import STEP
-from nd.optim.method import Method
+from nd.update.members import STEP
+from nd.update.method import Method
 from operators.schedules.policies import Schedule
 from opreg.core.dtypes import DType
 from opreg.core.errors import OpregValueError

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from nd.optim.described import arguments, example, with_formula
-from nd.optim.members import MASTER, STEP
-from nd.optim.method import Handling, HasMethod, Method
-from nd.optim.modes import MODE, Modes
+from nd.update.members import MASTER, STEP
+from nd.update.method import Handling, HasMethod, Method
+from nd.update.modes import MODE, Modes
 from operators import optimizers
 from opreg.core.errors import OpregTypeError, OpregValueError, did_you_mean, placed
 from opreg.core.record import Op, WhenGiven
@@ -28,15 +28,15 @@ _RESERVED = {*Handling._fields, "params", "param_names"}
 
 
 def declared_classes(
-    base: type[Base], module: str, namesakes: Mapping[str, type] | None = None
+    base: type[Base], module: str, torch_classes: Mapping[str, type] | None = None
 ) -> dict[str, type[Base]]:
-    """A subclass of base, and of any namesake, for each declaration. It is said to be in module."""
+    """A subclass of base, and of any fallback, for each declaration. It is said to be in module."""
     for found in pkgutil.iter_modules(optimizers.__path__):
         importlib.import_module(f"{optimizers.__name__}.{found.name}")
     classes: dict[str, type[Base]] = {}
     for name, function, extends in declared.values():
         bases: list[type] = [classes[extends] if extends else base]
-        bases += [namesakes[name]] if namesakes and name in namesakes else []
+        bases += [torch_classes[name]] if torch_classes and name in torch_classes else []
         method = Method.of(function)
         bases[:0] = [Modes] * (MODE in method.params)
         made = classes[name] = _class(name, bases, method, module, with_formula(function.__doc__))

@@ -4,8 +4,8 @@ import inspect
 import textwrap
 from collections.abc import Mapping
 
-from nd.optim.method import Method
-from nd.optim.modes import MODE
+from nd.update.method import Method
+from nd.update.modes import MODE
 
 _SYMBOLS = "Here w is a weight, g its gradient, and t the number of the step, from 1."
 _FIXED = "PyTorch's class has it in its groups. Leave it as it is."

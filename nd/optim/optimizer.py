@@ -7,11 +7,11 @@ from nd.arrays.handle import storage_of, wrap
 from nd.ndarray import NDArray
 from nd.optim import checkpoint, saved
 from nd.optim.arrays import Arrays
-from nd.optim.engine import Engine
-from nd.optim.members import STEP, check_weight
-from nd.optim.method import HasMethod, refuse_unknown
-from nd.optim.roster import label_of
-from nd.optim.states import States
+from nd.update.engine import Engine
+from nd.update.members import STEP, check_weight
+from nd.update.method import HasMethod, refuse_unknown
+from nd.update.parameters import label_of
+from nd.update.states import States
 from operators.schedules.policies import Schedule
 from opreg.core.dtypes import DType
 from opreg.core.errors import OpregRuntimeError, OpregTypeError, OpregValueError, placed

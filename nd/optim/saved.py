@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from nd.optim.members import STEP, check_state, count_of
-from nd.optim.method import Method, Setup
-from nd.optim.precision import MASTER, other_forms
-from nd.optim.roster import Groups, label_of
+from nd.update.members import STEP, check_state, count_of
+from nd.update.method import Method, Setup
+from nd.update.parameters import Groups, label_of
+from nd.update.precision import MASTER, other_forms
 from opreg.core.dtypes import DType, is_float
 from opreg.core.errors import OpregTypeError, OpregValueError, placed
 from opreg.core.inference import Shape

@@ -17,8 +17,8 @@ from opreg.rules.idle import Idle
 from opreg.storage import Dense, RowSlices, RowSparse, Storage, checked_indices
 
 if TYPE_CHECKING:
-    from nd.optim.front import Front
-    from nd.optim.method import Method, Setup
+    from nd.update.front import Front
+    from nd.update.method import Method, Setup
     from opreg.runtime.compute import Step
 
 LISTED_ROWS, CATCH_UP, EVERY_ROW = "listed rows", "catch-up", "every row"

@@ -1,6 +1,6 @@
 """How far an optimizer's rule looks beyond the row that it updates."""
 
-from nd.optim.method import Setup
+from nd.update.method import Setup
 from opreg.core.dtypes import widened
 from opreg.kernel.expression import Axes, Expression, ordered
 from opreg.storage import Spec

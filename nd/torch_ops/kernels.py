@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from nd.optim.pytorch.memory import shared
-from nd.optim.pytorch.tensors import on_current_stream
+from nd.torch_bridge.memory import shared
+from nd.torch_bridge.running import on_current_stream
 from nd.torch_ops.signature import dtype_of, torch_dtype
 from opreg.core.binding import Bound
 from opreg.core.dtypes import FLOAT32

@@ -8,17 +8,18 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from nd.optim.engine import Engine
-from nd.optim.method import HasMethod, Method
 from nd.optim.pytorch import saving, tensors
-from nd.optim.pytorch.distributed import Zero
-from nd.optim.pytorch.layouts import TableTensor
-from nd.optim.pytorch.namesake import NO_CUPY, Namesake, narrowed, obstacles
+from nd.optim.pytorch.fallback import NO_CUPY, TorchFallback, narrowed, obstacles
 from nd.optim.pytorch.options import Options
-from nd.optim.pytorch.products import with_pytorch
-from nd.optim.pytorch.threads import on_pytorchs_threads
-from nd.optim.roster import Groups, label_of
-from nd.optim.states import States
+from nd.optim.pytorch.zero import Zero
+from nd.torch_bridge.dtensor import calling_zero
+from nd.torch_bridge.memory import TableTensor
+from nd.torch_bridge.products import with_pytorch
+from nd.torch_bridge.running import on_current_stream, on_pytorchs_threads
+from nd.update.engine import Engine
+from nd.update.method import HasMethod, Method
+from nd.update.parameters import Groups, label_of
+from nd.update.states import States
 from opreg.core.errors import OpregError, OpregValueError, placed, warn
 from opreg.core.interrupts import uninterrupted
 from opreg.core.scopes import setting
@@ -30,7 +31,7 @@ T = TypeVar("T")
 class FusedOptimizer(HasMethod, torch.optim.Optimizer):
     """Updates Parameters in place, through their own memory.
 
-    A class that torch.optim has too derives from that one, its namesake.
+    A class that torch.optim has too derives from that one, its fallback.
     """
 
     _extras: ClassVar[Mapping[str, Any]] = {"foreach": None, "fused": None, "differentiable": False}
@@ -38,24 +39,25 @@ class FusedOptimizer(HasMethod, torch.optim.Optimizer):
 weight.sum().backward()
 optimizer = mx.torch_optim.{name}([weight])"""
     _options: ClassVar[Options]
-    _namesake: ClassVar[Namesake | None] = None
+    _fallback: ClassVar[TorchFallback | None] = None
     _zero: Zero | None = None
     _mixed = False
-    """In the last step, some parameters were left to the namesake."""
+    """In the last step, some parameters were left to the fallback."""
 
     def __init_subclass__(cls, method: Method | None = None) -> None:
         if method:
             last = cls.__bases__[-1]
-            cls._namesake = None if issubclass(last, FusedOptimizer) else Namesake(last)
+            cls._fallback = None if issubclass(last, FusedOptimizer) else TorchFallback(last)
             # A user's own rule keeps the ranges that it declares.
-            cls._options = Options(method, cls._namesake, lenient=cls.__module__ == __package__)
+            cls._options = Options(method, cls._fallback, lenient=cls.__module__ == __package__)
             cls._extras, method = cls._options.extras, cls._options.method
         super().__init_subclass__(method)
 
     def __init__(self, /, params: Iterable[Any], *args: Any, **options: Any) -> None:
         with placed(type(self).__name__):
             defaults = self._options.checked(args, options)
-        self._zero, self.skipped_steps = Zero.calling(), 0
+        ranks = calling_zero()
+        self._zero, self.skipped_steps = Zero(ranks) if ranks else None, 0
         if not isinstance(params, torch.Tensor):
             params = list(params)
             if params and not isinstance(params[0], dict):
@@ -63,13 +65,13 @@ optimizer = mx.torch_optim.{name}([weight])"""
         torch.optim.Optimizer.__init__(self, params, defaults)
         self.state: Any = States(self.state)
         self._engine.enrol(self.param_groups, self.state)
-        if self._namesake:
-            self._begin(self._namesake)
+        if self._fallback:
+            self._begin(self._fallback)
 
-    def _begin(self, namesake: Namesake) -> None:
-        """Does what the namesake's constructor does beside checking options."""
+    def _begin(self, fallback: TorchFallback) -> None:
+        """Does what the fallback's constructor does beside checking options."""
         # Adagrad's makes the states, so that processes can share them before any step.
-        eager, foreign = namesake.kind is torch.optim.Adagrad, self._obstacles()
+        eager, foreign = fallback.kind is torch.optim.Adagrad, self._obstacles()
         for group in (
             narrowed(self.param_groups, foreign, within=True) if eager else self.param_groups
         ):
@@ -77,7 +79,7 @@ optimizer = mx.torch_optim.{name}([weight])"""
                 k: group[k] for k in ("differentiable", "initial_accumulator_value") if k in group
             }
             if params := list(dict.fromkeys(group["params"])):
-                self.state.update(namesake.made(params, options).state)
+                self.state.update(fallback.made(params, options).state)
         if eager:
             params = [param for group in self.param_groups for param in group["params"]]
             later = {*foreign, *(param for param in params if isinstance(param, TableTensor))}
@@ -160,7 +162,7 @@ optimizer = mx.torch_optim.{name}([weight])"""
 
     @property
     def _by_element(self) -> bool:
-        return bool(self._namesake and self._namesake.sparse_only)
+        return bool(self._fallback and self._fallback.sparse_only)
 
     def _obstacles(self) -> dict[Any, str]:
         beyond = self._options.beyond_kernels
@@ -183,22 +185,22 @@ optimizer = mx.torch_optim.{name}([weight])"""
         """Kernels step what they can, and PyTorch's own code the rest."""
         spanning = next(filter(None, map(self._options.spanning, self.param_groups)), None)
         for number, group in enumerate(self.param_groups):
-            ours = spanning or self._options.beyond_namesake(group)
-            for at, param in enumerate(group["params"] if ours or not self._namesake else ()):
+            ours = spanning or self._options.beyond_fallback(group)
+            for at, param in enumerate(group["params"] if ours or not self._fallback else ()):
                 if param in foreign and param.grad is not None:
-                    lacks = f", and PyTorch's own step lacks {ours}" if self._namesake else ""
+                    lacks = f", and PyTorch's own step lacks {ours}" if self._fallback else ""
                     raise OpregValueError(f"{label_of(group, number, at)}: {foreign[param]}{lacks}")
         if NO_CUPY in foreign.values() and not self._mixed:
             warn(f"{NO_CUPY}; without it, PyTorch's own code takes the steps")
         self._step(narrowed(self.param_groups, foreign, within=False))
-        if self._namesake:
-            self._namesake.step(self, narrowed(self.param_groups, foreign, within=True))
+        if self._fallback:
+            self._fallback.step(self, narrowed(self.param_groups, foreign, within=True))
 
     def state_dict(self) -> dict[str, Any]:
         """As in PyTorch, and in the form that its optimizer of the same name loads."""
 
         def convert(_: object, packed: dict[str, Any]) -> None:
-            saving.export(packed, self.param_groups, self._namesake, self._engine.sparse)
+            saving.export(packed, self.param_groups, self._fallback, self._engine.sparse)
 
         with self.register_state_dict_post_hook(convert, prepend=True):
             return super().state_dict()
@@ -233,7 +235,7 @@ def _in_pytorch(work: Callable[..., T], groups: Groups, *more: object) -> T:
     """Does work whose kernels run on PyTorch's threads or streams, and use its matrix products."""
     with on_pytorchs_threads(), setting(multiplier, with_pytorch):
         for device in tensors.cuda_devices(groups):
-            work = tensors.on_current_stream(device)(work)
+            work = on_current_stream(device)(work)
         return work(groups, *more)
 
 

@@ -5,32 +5,12 @@ from typing import Any
 
 import torch
 
-from nd.optim.front import IRREGULAR
-from nd.tables.core import TableCore
-from opreg.storage import Dense, Storage
+from nd.torch_bridge.memory import TableTensor
+from nd.update.front import IRREGULAR
 
 # Compares a list of tensors with an earlier one in a single native call, and holds neither. It is
 # not public, so everything works without it, more slowly.
 _Guards = getattr(getattr(getattr(torch._C, "_dynamo", None), "guards", None), "TensorGuards", None)
-
-
-class TableTensor(torch.Tensor):
-    """A weight, state or gradient of one of opreg.torch_nn's tables, as a step needs to know it."""
-
-    def _plain(self) -> torch.Tensor:
-        """An ordinary tensor on the same memory, with every row there and up to date."""
-        raise NotImplementedError
-
-    def _table_to_step(self) -> TableCore | None:
-        return None
-
-    def _column(self) -> Dense | None:
-        """Its memory as it is, if the table itself made that."""
-        return None
-
-    def _slices(self) -> Storage | None:
-        """A gradient as its lookups left it, if it still is."""
-        return None
 
 
 def layout_of(tensor: Any) -> Any:
@@ -47,7 +27,7 @@ def gradient_layout_of(tensor: Any) -> Any:
 
 
 class Layouts:
-    """Gives a Survey's layouts for lists of one length, quickly while they stay the same."""
+    """Gives a GradientInfo's layouts for lists of one length, quickly while they stay the same."""
 
     def __init__(self, describe: Callable[[Any], Any]) -> None:
         self._describe = describe

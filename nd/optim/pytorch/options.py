@@ -5,8 +5,8 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from nd.optim.method import Method
-from nd.optim.pytorch.namesake import ANY_WAY, Namesake
+from nd.optim.pytorch.fallback import ANY_WAY, TorchFallback
+from nd.update.method import Method
 from opreg.core.errors import OpregError, did_you_mean, warn
 from opreg.core.params import Param
 from opreg.core.parsers import Float
@@ -29,17 +29,17 @@ class Group(dict[str, Any]):
 
 
 class Options:
-    def __init__(self, declared: Method, namesake: Namesake | None, *, lenient: bool) -> None:
-        self._declared, self._namesake = declared, namesake
+    def __init__(self, declared: Method, fallback: TorchFallback | None, *, lenient: bool) -> None:
+        self._declared, self._fallback = declared, fallback
         self.method = _lenient(declared) if lenient else declared
         """Reads the groups."""
-        theirs = namesake.defaults if namesake else {}
+        theirs = fallback.defaults if fallback else {}
         self.fixed = {k: v for k, v in theirs.items() if k not in (*declared.params, *ANY_WAY)}
         self.fixed.pop("differentiable", None)
-        """What the namesake has in its groups and never changes, as AdamW's kind of decay."""
+        """What the fallback has in its groups and never changes, as AdamW's kind of decay."""
         self._only_theirs = {"differentiable": False, **self.fixed}
         self.extras = {**dict.fromkeys(ANY_WAY), "capturable": False, **self._only_theirs}
-        ours = {**declared.defaults, **self.extras} if namesake else {}
+        ours = {**declared.defaults, **self.extras} if fallback else {}
         self.only_ours = {name: value for name, value in ours.items() if name not in theirs}
         """Groups leave these out while they are unset, since checkpoints must match key by key."""
 
@@ -47,7 +47,7 @@ class Options:
         """A constructor's defaults. They are refused only if PyTorch would refuse them too."""
         # Some of PyTorch's classes take foreach, maximize and the like by position too.
         own = len(self.method.positional)
-        names = self._namesake.positional[own:] if self._namesake else []
+        names = self._fallback.positional[own:] if self._fallback else []
         further = dict(zip(names, args[own:], strict=False))
         if further and len(args) == own + len(further) and not further.keys() & keywords.keys():
             args, keywords = args[:own], {**keywords, **further}
@@ -57,9 +57,9 @@ class Options:
             if self.method.params.keys() <= defaults.keys():  # Or groups must bring the rest.
                 self._declared.read(defaults)
         except OpregError as error:
-            if not self._namesake:
+            if not self._fallback:
                 raise
-            if refusal := self._namesake.refusal(defaults):
+            if refusal := self._fallback.refusal(defaults):
                 raise type(error)(f"{error}. In PyTorch's words: {refusal}") from None
             self.method.read(defaults)
         return defaults
@@ -86,10 +86,10 @@ class Options:
                 del group[name]
 
     def beyond_kernels(self, group: Mapping[str, Any]) -> str | None:
-        """An option that only the namesake's step honours, if the group sets one."""
+        """An option that only the fallback's step honours, if the group sets one."""
         return _asked_for(group, self._only_theirs)
 
-    def beyond_namesake(self, group: Mapping[str, Any]) -> str | None:
+    def beyond_fallback(self, group: Mapping[str, Any]) -> str | None:
         """And one that only ours does."""
         ignored = (*self.extras, "seed")
         return _asked_for(group, {k: v for k, v in self.only_ours.items() if k not in ignored})

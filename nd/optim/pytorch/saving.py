@@ -8,12 +8,13 @@ import torch
 from torch.utils._pytree import tree_map
 
 from nd.optim import saved
-from nd.optim.members import STEP
-from nd.optim.method import Method
-from nd.optim.pytorch import memory, tensors
-from nd.optim.pytorch.namesake import Namesake
-from nd.optim.roster import Groups
-from nd.optim.states import State, States
+from nd.optim.pytorch import tensors
+from nd.optim.pytorch.fallback import TorchFallback
+from nd.torch_bridge import memory
+from nd.update.members import STEP
+from nd.update.method import Method
+from nd.update.parameters import Groups
+from nd.update.states import State, States
 from opreg.core.dtypes import DType
 from opreg.core.inference import Shape
 
@@ -21,30 +22,30 @@ _BUFFER = "momentum_buffer"
 
 
 def export(
-    packed: dict[str, Any], groups: Groups, namesake: Namesake | None, sparse: Container[Any]
+    packed: dict[str, Any], groups: Groups, fallback: TorchFallback | None, sparse: Container[Any]
 ) -> None:
     """Edits what PyTorch has packed. Its tensors stay the live ones, so they can load in place."""
     states = packed["state"]
     for group, keys in zip(groups, packed["param_groups"], strict=True):
         for param, key in zip(group["params"], keys["params"], strict=True):
-            if namesake and states.get(key):
-                states[key] = _as_theirs(states[key], group, namesake, sparse=param in sparse)
+            if fallback and states.get(key):
+                states[key] = _as_theirs(states[key], group, fallback, sparse=param in sparse)
                 if not states[key]:
                     del states[key]
     states.update({key: dict(each) for key, each in states.items() if isinstance(each, State)})
 
 
 def _as_theirs(
-    state: Mapping[str, Any], group: Mapping[str, Any], namesake: Namesake, *, sparse: bool
+    state: Mapping[str, Any], group: Mapping[str, Any], fallback: TorchFallback, *, sparse: bool
 ) -> dict[str, Any]:
     own = dict(state)
     seeds_noise = group.get("stochastic_rounding") or group.get("state_dtype")
-    if not (namesake.counts or seeds_noise):
+    if not (fallback.counts or seeds_noise):
         own.pop(STEP, None)
-    if namesake.sparse_only and STEP in own:
+    if fallback.sparse_only and STEP in own:
         own[STEP] = int(own[STEP])
     # PyTorch's Nesterov step cannot add a dense buffer to a sparse gradient.
-    if sparse and namesake.kind is torch.optim.SGD and own.get(_BUFFER) is not None:
+    if sparse and fallback.kind is torch.optim.SGD and own.get(_BUFFER) is not None:
         own[_BUFFER] = own[_BUFFER] if own[_BUFFER].is_sparse else own[_BUFFER].to_sparse(1)
     return own
 

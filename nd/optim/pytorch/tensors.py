@@ -1,20 +1,19 @@
 """The engine's front for PyTorch's tensors."""
 
-import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
-from nd.optim.counts import FLOAT32_LIMIT
-from nd.optim.front import IRREGULAR, Survey
-from nd.optim.pytorch.distributed import Split, alike, is_split, local
-from nd.optim.pytorch.layouts import Layouts, TableTensor, gradient_layout_of, layout_of
-from nd.optim.pytorch.memory import (
+from nd.optim.pytorch.layouts import Layouts, gradient_layout_of, layout_of
+from nd.tables.core import TableCore
+from nd.torch_bridge.dtensor import Split, alike, is_split, local
+from nd.torch_bridge.memory import (
     COMPLEX,
+    TableTensor,
     cleared,
     dtype_of,
     lists_elements,
@@ -22,13 +21,13 @@ from nd.optim.pytorch.memory import (
     shape_of,
     shared,
 )
-from nd.optim.pytorch.versions import Versions
-from nd.tables.core import TableCore
+from nd.torch_bridge.versions import Versions
+from nd.update.counts import FLOAT32_LIMIT
+from nd.update.front import IRREGULAR, GradientInfo
 from opreg.core.dtypes import INT64, DType
 from opreg.core.errors import OpregTypeError, placed
 from opreg.core.inference import Shape
-from opreg.device.context import CPU, activated, gpu
-from opreg.device.gpus import load_cupy
+from opreg.device.context import CPU
 from opreg.storage import Dense, RowSlices, RowSparse, Storage
 from opreg.storage.indices import are_ascending
 
@@ -143,13 +142,13 @@ class Tensors:
             old = new_count(count)
         return old, old.detach().numpy()
 
-    def surveyor(self, params: Sequence[Any]) -> Callable[[], Survey]:
+    def gradient_reader(self, params: Sequence[Any]) -> Callable[[], GradientInfo]:
         layouts_of, split = Layouts(gradient_layout_of), any(map(is_split, params))
 
-        def survey(gradients: list[Any]) -> Survey:
+        def info(gradients: list[Any]) -> GradientInfo:
             layouts = layouts_of(gradients)
             if layouts_of.regular and all(addresses := list(map(_address, gradients))):
-                return Survey(gradients, layouts, addresses)
+                return GradientInfo(gradients, layouts, addresses)
             addresses = [
                 _address(g) if dense else 0 for g, dense in zip(gradients, layouts, strict=True)
             ]
@@ -158,21 +157,21 @@ class Tensors:
                 each and (each if at else IRREGULAR)
                 for each, at in zip(layouts, addresses, strict=True)
             ]
-            return Survey(gradients, layouts, addresses)
+            return GradientInfo(gradients, layouts, addresses)
 
-        def of_shards() -> Survey:
+        def of_shards() -> GradientInfo:
             given = [param.grad for param in params]
             placed_alike = [
                 alike(each, param.placements) if is_split(each) else each
                 for param, each in zip(params, given, strict=True)
             ]
-            gradients, layouts, addresses = survey(list(map(local, placed_alike)))
+            gradients, layouts, addresses = info(list(map(local, placed_alike)))
             # Nothing else keeps a copy alive, so its address will not do.
             rows = zip(layouts, given, placed_alike, strict=True)
             layouts = [layout if first is second else IRREGULAR for layout, first, second in rows]
-            return Survey(gradients, layouts, addresses)
+            return GradientInfo(gradients, layouts, addresses)
 
-        return of_shards if split else lambda: survey([param.grad for param in params])
+        return of_shards if split else lambda: info([param.grad for param in params])
 
     def watcher(
         self, params: Sequence[Any], states: Sequence[Any], counts: Sequence[Any]
@@ -204,19 +203,6 @@ class Tensors:
         return functools.partial(
             self._versions.bump, [each for each, joined in pairs if not joined]
         )
-
-
-@contextlib.contextmanager
-def on_current_stream(device: int) -> Iterator[None]:
-    """Makes CuPy queue its work where PyTorch does, so that neither has to wait for the other."""
-    cuda = load_cupy().cuda
-    with activated(gpu(device)):
-        before = cuda.get_current_stream()
-        cuda.Stream.from_external(torch.cuda.current_stream(device)).use()
-        try:
-            yield
-        finally:
-            before.use()
 
 
 def cuda_devices(groups: Sequence[Any]) -> set[int]:

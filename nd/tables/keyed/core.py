@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nd.optim.method import Setup
 from nd.tables.catch_up import Lag, Trained
 from nd.tables.core import TableCore, Trainer, writing
 from nd.tables.history import History
 from nd.tables.keyed.head import MARK, MARKS, WEIGHT, Head
 from nd.tables.keyed.states import TableStates
+from nd.update.method import Setup
 from opreg import Array
 from opreg.core.dtypes import widened
 from opreg.core.errors import OpregRuntimeError, OpregValueError

@@ -5,15 +5,15 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING, Any
 
-from nd.optim.members import STEP, count_of
-from nd.optim.method import Setup
-from nd.optim.modes import MODE
-from nd.optim.precision import MASTER, other_forms, recoded, state_specs
-from nd.optim.states import State
 from nd.tables.catch_up import Trained
 from nd.tables.core import Trainer
 from nd.tables.keyed.head import STATE, WEIGHT, Head, Progress, Unseen
 from nd.tables.reach import counts_rows
+from nd.update.members import STEP, count_of
+from nd.update.method import Setup
+from nd.update.modes import MODE
+from nd.update.precision import MASTER, other_forms, recoded, state_specs
+from nd.update.states import State
 from opreg import Array
 from opreg.core.errors import OpregValueError, warn
 from opreg.device.context import CPU, moved

@@ -12,8 +12,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.dlpack import from_dlpack
 
-from nd.optim.pytorch.layouts import TableTensor
 from nd.tables.pytorch.memory import as_pytorch_runs, dense_of, never_compiled
+from nd.torch_bridge.memory import TableTensor
 from opreg import Array
 from opreg.device.context import activated, array_module
 from opreg.kernel.rows import sum_rows

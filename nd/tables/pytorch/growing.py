@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from nd.optim.method import HasMethod
-from nd.optim.pytorch.memory import tensor_over
 from nd.tables.keyed.core import KeyedTable
 from nd.tables.pytorch.gradient import Pending, TableGradient
 from nd.tables.pytorch.watched import TensorTable, Watched, layout_of
+from nd.torch_bridge.memory import tensor_over
+from nd.update.method import HasMethod
 from opreg.core.errors import OpregValueError
 from opreg.storage import Dense, RowSlices, RowSparse
 from opreg.storage.id_map import Ids

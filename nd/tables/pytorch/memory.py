@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import torch
 
-from nd.optim.pytorch import memory, tensors
-from nd.optim.pytorch.threads import on_pytorchs_threads
+from nd.torch_bridge import memory
+from nd.torch_bridge.running import on_current_stream, on_pytorchs_threads
 from opreg import Array
 from opreg.core.dtypes import DType, as_dtype
 from opreg.device.context import CPU, Context
@@ -55,4 +55,4 @@ def as_pytorch_runs(ctx: Context) -> contextlib.AbstractContextManager[None]:
     """A block whose kernels use PyTorch's number of threads, or its stream."""
     if ctx is CPU:
         return on_pytorchs_threads()
-    return tensors.on_current_stream(ctx.device_id)
+    return on_current_stream(ctx.device_id)

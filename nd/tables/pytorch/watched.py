@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from nd.optim.method import Setup
 from nd.optim.pytorch import tensors
-from nd.optim.pytorch.layouts import TableTensor
 from nd.tables.core import TableCore
 from nd.tables.pytorch.memory import as_pytorch_runs, never_compiled
+from nd.torch_bridge.memory import TableTensor
+from nd.update.method import Setup
 from opreg.device.context import CPU
 from opreg.device.memory import prefer_huge_pages
 from opreg.storage import Dense

@@ -6,7 +6,8 @@ import types
 import pytest
 import torch
 
-from nd.optim.pytorch import memory, tensors
+from nd.optim.pytorch import tensors
+from nd.torch_bridge import memory
 
 STREAM = 1234
 """PyTorch's current stream."""

@@ -88,7 +88,7 @@ def test_numbers_that_branch_on_the_step_are_refused():
         return Recipe("sgd_update", lambda step: {"lr": lr if step < 5 else 0.0})
 
     with pytest.raises(opreg.OpregError, match="capturable=True .* cannot branch"):
-        nd.optim.method.Method.of(halting).read({"capturable": True})
+        nd.update.method.Method.of(halting).read({"capturable": True})
 
 
 @pytest.mark.parametrize("name", ["AdamW", "RMSprop", "Adadelta"])

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import nd
-from nd.optim import updates
+from nd.update import updates
 from opreg import OpregError
 from opreg.runtime.prepared import Prepared
 from tests.nd.optim.fronts import (

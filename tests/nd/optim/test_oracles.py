@@ -148,8 +148,8 @@ def test_muon_is_pytorchs(front, seed):
 
 @pytest.mark.parametrize("shape", [(70, 90), (90, 70)])
 def test_muon_multiplies_large_matrices_in_strips(shape, monkeypatch):
-    monkeypatch.setattr("nd.optim.pytorch.products._LARGE", 0)
-    monkeypatch.setattr("nd.optim.pytorch.products._is_native", lambda dtype: True)
+    monkeypatch.setattr("nd.torch_bridge.products._LARGE", 0)
+    monkeypatch.setattr("nd.torch_bridge.products._is_native", lambda dtype: True)
     found, expected = (
         train(side, start(side, "Muon", [shape], lr=1, weight_decay=1), [0])
         for side in (DROP_IN, TORCH)

@@ -18,6 +18,7 @@ import nd
 import opreg
 from nd.optim import pytorch as optim
 from nd.optim.pytorch import tensors
+from nd.torch_bridge import running
 from opreg import OpregError
 from opreg.device import threads
 from tests.nd.optim.fronts import (
@@ -186,7 +187,7 @@ def test_pytorchs_thread_count_is_followed(openmp, monkeypatch):
     helpers = []
     monkeypatch.setattr(threads._pool, "team_rests_until", 0.0)
     if not openmp:
-        monkeypatch.setattr("nd.optim.pytorch.threads._team", [])
+        monkeypatch.setattr("nd.torch_bridge.running._team", [])
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     monkeypatch.setattr(threads, "offer", lambda count, *_: helpers.append(count))
     train(DROP_IN, start(DROP_IN, "SGD", [(1 << 20,)]), [0])
@@ -210,8 +211,8 @@ def test_our_helpers_stand_in_for_a_team_that_was_absent(monkeypatch):
 def test_a_step_is_queued_on_pytorchs_current_stream(monkeypatch):
     """CuPy is a mock here, so this shows only the order of the calls."""
     cupy = mock.Mock()
-    monkeypatch.setattr(tensors, "load_cupy", lambda: cupy)
-    monkeypatch.setattr(tensors, "activated", contextlib.nullcontext)
+    monkeypatch.setattr(running, "load_cupy", lambda: cupy)
+    monkeypatch.setattr(running, "activated", contextlib.nullcontext)
     monkeypatch.setattr(tensors, "cuda_devices", lambda groups: {1})
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: f"stream on {device}")
     optimizer = start(DROP_IN, "SGD")

@@ -1,12 +1,15 @@
-"""Runs CPU kernels on PyTorch's own threads."""
+"""Runs kernels where PyTorch runs its own: on its threads, or on its current stream."""
 
 import contextlib
 import ctypes
+from collections.abc import Iterator
 
 import torch
 
 from opreg.core.forking import after_fork
 from opreg.device import threads
+from opreg.device.context import activated, gpu
+from opreg.device.gpus import load_cupy
 
 
 def _openmp() -> threads.Team | None:
@@ -25,3 +28,16 @@ after_fork(_team.clear)  # OpenMP would wait for ever for the threads that a chi
 def on_pytorchs_threads() -> contextlib.AbstractContextManager[None]:
     """A block whose kernels use as many threads as PyTorch does and, if they can, the same ones."""
     return threads.num_threads(torch.get_num_threads(), *_team)
+
+
+@contextlib.contextmanager
+def on_current_stream(device: int) -> Iterator[None]:
+    """Makes CuPy queue its work where PyTorch does, so that neither has to wait for the other."""
+    cuda = load_cupy().cuda
+    with activated(gpu(device)):
+        before = cuda.get_current_stream()
+        cuda.Stream.from_external(torch.cuda.current_stream(device)).use()
+        try:
+            yield
+        finally:
+            before.use()

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, Self
 
-from nd.optim.method import Setup
+from nd.update.method import Setup
 from opreg.core.errors import OpregValueError
 from opreg.core.inference import Shape
 from opreg.core.params import Params

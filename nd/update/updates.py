@@ -1,4 +1,4 @@
-"""Keeps one prepared call for the parameters of a roster, for as long as their gradients suit it.
+"""Keeps one prepared call for a set of parameters, for as long as their gradients suit it.
 
 Where the set of gradients keeps changing, one call is prepared for all, and each step runs a part.
 """
@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nd.optim.front import Survey
-from nd.optim.method import Setup
-from nd.optim.roster import Roster
-from nd.optim.sharding import Gathered
 from nd.tables.core import Visit
+from nd.update.front import GradientInfo
+from nd.update.method import Setup
+from nd.update.parameters import ParameterSet
+from nd.update.sharding import Gathered
 from opreg.core.errors import placed
 from opreg.core.params import Params
 from opreg.core.record import Op
@@ -74,11 +74,16 @@ class _Planned(NamedTuple):
 
 
 class Updates:
-    def __init__(self, roster: Roster, sparse: set[Any], peers: Peers | None) -> None:
+    def __init__(self, parameters: ParameterSet, sparse: set[Any], peers: Peers | None) -> None:
         """It keeps in sparse the parameters whose last gradient was so."""
-        self.roster, self._front, self._sparse, self._peers = roster, roster.front, sparse, peers
-        self._survey = self._front.surveyor(roster.params)
-        tables = enumerate(map(self._front.table, roster.params))
+        self.parameters, self._front, self._sparse, self._peers = (
+            parameters,
+            parameters.front,
+            sparse,
+            peers,
+        )
+        self._read_gradients = self._front.gradient_reader(parameters.params)
+        tables = enumerate(map(self._front.table, parameters.params))
         self._tables, self._visits = {at: each for at, each in tables if each}, dict[int, Visit]()
         self._plans: dict[int, _Planned] = {}
         self._last: Update | None = None
@@ -89,59 +94,61 @@ class Updates:
 
     def fed(self, setups: Sequence[Setup], *, captured: bool) -> tuple[Update, Step]:
         """The step on the present gradients. It makes every check, and changes nothing visible."""
-        survey = self._survey()
+        info = self._read_gradients()
         if captured:
-            self._check_replayable(setups, survey)
+            self._check_replayable(setups, info)
         if self._tables:
-            self._plan_visits(setups, survey)
-        update, storages = checked_at_once(lambda: self._updating(setups, survey))
+            self._plan_visits(setups, info)
+        update, storages = checked_at_once(lambda: self._updating(setups, info))
         self._last = update
         for at, visit in self._visits.items():
             if gradient := visit.begin(storages.get(at)):
                 storages[at] = gradient
             self._note_sparsity(at, visit.table.sparse)
-        step = update.prepared.feed(survey.addresses, storages)
+        step = update.prepared.feed(info.addresses, storages)
         for visit in self._visits.values():
             step = visit.table.guarded(step)
         return update, step
 
     def commit(self, update: Update) -> None:
         """Counts the step that fed() gave."""
-        self.roster.commit()
+        self.parameters.commit()
         for visit in self._visits.values():
             visit.end()
         self._visits = {}
-        self.roster.count(update.active)
+        self.parameters.count(update.active)
 
-    def _updating(self, setups: Sequence[Setup], survey: Survey) -> tuple[Update, Fetched]:
+    def _updating(self, setups: Sequence[Setup], info: GradientInfo) -> tuple[Update, Fetched]:
         update, self._alike = self._last, self._alike + 1
-        if update and update.layouts != survey.layouts:
-            update = self._part_of_union(update, setups, survey)
+        if update and update.layouts != info.layouts:
+            update = self._part_of_union(update, setups, info)
         elif self._union and self._alike > SETTLED:
             update = None
-        storages = self._renewed(update, setups, survey) if update else None
+        storages = self._renewed(update, setups, info) if update else None
         if update is None or storages is None:
             self._union = None
-            return self._prepare(setups, survey)
+            return self._prepare(setups, info)
         return update, storages
 
     def _part_of_union(
-        self, last: Update, setups: Sequence[Setup], survey: Survey
+        self, last: Update, setups: Sequence[Setup], info: GradientInfo
     ) -> Update | None:
         """None unless other parameters have gradients than last time, and can run apart."""
-        active, roster = _present(survey.layouts), self.roster
-        if (active == last.active).all() or roster.shared or last.prepared.totals.pauses:
+        active, parameters = _present(info.layouts), self.parameters
+        if (active == last.active).all() or parameters.shared or last.prepared.totals.pauses:
             return None
-        if not (self._union and self._union.covers(survey.layouts)):
-            self._union = self._prepare(setups, survey, union=True)[0]
-        if roster.shared or self._union.prepared.totals.pauses:  # Newcomers have brought them.
+        if not (self._union and self._union.covers(info.layouts)):
+            self._union = self._prepare(setups, info, union=True)[0]
+        if parameters.shared or self._union.prepared.totals.pauses:  # Newcomers have brought them.
             return None
         self._alike = 0
-        return self._union.among(survey.layouts, roster.write_noter(active.nonzero()[0].tolist()))
+        return self._union.among(info.layouts, parameters.write_noter(active.nonzero()[0].tolist()))
 
-    def _renewed(self, update: Update, setups: Sequence[Setup], survey: Survey) -> Fetched | None:
+    def _renewed(
+        self, update: Update, setups: Sequence[Setup], info: GradientInfo
+    ) -> Fetched | None:
         """Gives the kept call this step's numbers, and fetches gradients, if it still serves."""
-        if survey.layouts != update.layouts:
+        if info.layouts != update.layouts:
             return None
         leaders: dict[object, Numbers] = {}
         for at, numbers in update.cohorts:
@@ -151,45 +158,45 @@ class Updates:
                 return None
         storages = {}
         for at, spec in update.fetched.items():
-            with placed(self.roster.labels[at]):
-                gradient = self._front.gradient(survey.gradients[at])
+            with placed(self.parameters.labels[at]):
+                gradient = self._front.gradient(info.gradients[at])
             if gradient.spec is not spec and not _both_sparse(gradient.spec, spec):
                 return None
-            storages[at] = self.roster.members[at].arranged(gradient)
+            storages[at] = self.parameters.members[at].arranged(gradient)
         return storages
 
     def _cohort(self, at: int) -> tuple[object, ...]:
         """Is equal for members whose steps take the same numbers."""
-        roster, member = self.roster, self.roster.members[at]
-        age = roster.next_step(at)
-        return roster.group_of[at], age, member.op, member.noise, *member.flags.items()
+        parameters, member = self.parameters, self.parameters.members[at]
+        age = parameters.next_step(at)
+        return parameters.group_of[at], age, member.op, member.noise, *member.flags.items()
 
     def _keywords(self, setups: Sequence[Setup], at: int) -> dict[str, object]:
-        setup, member = setups[self.roster.group_of[at]], self.roster.members[at]
-        return setup.keywords(self.roster.next_step(at), member.noise) | member.flags
+        setup, member = setups[self.parameters.group_of[at]], self.parameters.members[at]
+        return setup.keywords(self.parameters.next_step(at), member.noise) | member.flags
 
     def _prepare(
-        self, setups: Sequence[Setup], survey: Survey, *, union: bool = False
+        self, setups: Sequence[Setup], info: GradientInfo, *, union: bool = False
     ) -> tuple[Update, Fetched]:
         """A union also has the members whose last gradient was plain, if they have none now."""
         cohorts: dict[object, tuple[int, Numbers]] = {}
         works, slots, fetched, storages = [], dict[Storage, int](), {}, {}
-        layouts = list(survey.layouts)
-        for at, label in enumerate(self.roster.labels):
+        layouts = list(info.layouts)
+        for at, label in enumerate(self.parameters.labels):
             idle = layouts[at] is None
             if idle and not (union and at in self._plans and self._plans[at].layout):
                 continue
             with placed(label):
                 if not idle:
-                    self._enlist(setups, at, survey.gradients[at])
-                member, known = self.roster.members[at], self._plans.get(at)
+                    self._enlist(setups, at, info.gradients[at])
+                member, known = self.parameters.members[at], self._plans.get(at)
                 key = at if union else self._cohort(at)
                 cohort = cohorts.get(key) or (at, _numbers(member.op, self._keywords(setups, at)))
                 params, layout = cohort[1].params, known.layout if idle and known else layouts[at]
                 if not (known and known.layout == layout and known.static == params.static):
                     if idle:
                         continue
-                    gradient = self._front.gradient(survey.gradients[at])
+                    gradient = self._front.gradient(info.gradients[at])
                     known, seen = self._plan(at, params, gradient, layout)
                     if not known.layout:
                         fetched[at], storages[at] = gradient.spec, seen
@@ -199,25 +206,25 @@ class Updates:
             shard = None if isinstance(known.plan, Gathered) else member.shard
             inputs = [weight, stand_in, *others]
             works.append(Work(known.plan, params, inputs, [weight], "write", label, shard))
-        note = self.roster.write_noter(slots.values())
+        note = self.parameters.write_noter(slots.values())
         prepared = Prepared(works, slots, joint=True, peers=self._peers, note=note)
         return Update(prepared, layouts, fetched, [*cohorts.values()], _present(layouts)), storages
 
     def _enlist(self, setups: Sequence[Setup], at: int, gradient: object) -> None:
         """Makes a parameter a member, with states that suit its gradient."""
-        roster, setup = self.roster, setups[self.roster.group_of[at]]
-        member = roster.members.get(at) or roster.admit(setup, at)
+        parameters, setup = self.parameters, setups[self.parameters.group_of[at]]
+        member = parameters.members.get(at) or parameters.admit(setup, at)
         if member.flat_codes and member.must_go_by_rows(
             self._keywords(setups, at), self._front.gradient(gradient)
         ):
-            roster.admit(setup, at, by_rows=True)
+            parameters.admit(setup, at, by_rows=True)
             self._plans.pop(at, None)
 
     def _plan(
         self, at: int, params: Params, gradient: Storage, layout: object
     ) -> tuple[_Planned, Storage]:
         """Also gives the gradient as the plan sees it."""
-        plan, inputs = self.roster.members[at].planned(params, gradient)
+        plan, inputs = self.parameters.members[at].planned(params, gradient)
         seen, inputs[GRADIENT] = inputs[GRADIENT], _stand_in(inputs[GRADIENT])
         self._note_sparsity(at, not isinstance(seen, Dense))
         by_address = layout and isinstance(seen, Dense) and seen.plain
@@ -225,35 +232,35 @@ class Updates:
         return self._plans[at], seen
 
     def _note_sparsity(self, at: int, sparse: bool) -> None:
-        (self._sparse.add if sparse else self._sparse.discard)(self.roster.params[at])
+        (self._sparse.add if sparse else self._sparse.discard)(self.parameters.params[at])
 
-    def _check_replayable(self, setups: Sequence[Setup], survey: Survey) -> None:
+    def _check_replayable(self, setups: Sequence[Setup], info: GradientInfo) -> None:
         """A replay would make new states anew, and would use temporaries that have been freed."""
         update = self._last
         if update and (self._tables or not update.prepared.only_launches):
             refuse_capture("it needs dense gradients, weights without gaps, and a fused rule")
-        if not update or self._renewed(update, setups, survey) is None:
+        if not update or self._renewed(update, setups, info) is None:
             refuse_capture("first take a step outside the capture, on gradients like these")
 
-    def _plan_visits(self, setups: Sequence[Setup], survey: Survey) -> None:
+    def _plan_visits(self, setups: Sequence[Setup], info: GradientInfo) -> None:
         """Lets each table choose between its listed rows and all of them."""
-        self._visits, roster = {}, self.roster
+        self._visits, parameters = {}, self.parameters
         sharing = collections.Counter(self._tables.values())
         for at, table in self._tables.items():
-            if survey.layouts[at] is None:
+            if info.layouts[at] is None:
                 continue
-            setup = setups[roster.group_of[at]]
-            with placed(roster.labels[at]):
-                self._front.table(roster.params[at])
-                if at not in roster.members:
+            setup = setups[parameters.group_of[at]]
+            with placed(parameters.labels[at]):
+                self._front.table(parameters.params[at])
+                if at not in parameters.members:
                     table.make_states(setup)
-                member = roster.members.get(at) or roster.admit(setup, at)
+                member = parameters.members.get(at) or parameters.admit(setup, at)
             able = LAZY in member.op.params_by_name
             closed = able and not setup.counted  # The host cannot know a capturable step's numbers.
             visit = self._visits[at] = Visit(
                 table,
                 member.trained,
-                setup.recipe.idle(roster.next_step(at)) if closed else None,
+                setup.recipe.idle(parameters.next_step(at)) if closed else None,
                 lazy=able and bool(setup.recipe.keywords(1).get(LAZY, True)),
                 states=member.states if sharing[table] == 1 else None,
             )

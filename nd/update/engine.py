@@ -3,7 +3,7 @@
 Checking and preparing an update costs far more than running it on a small parameter. So two things
 are kept, and a step only confirms, list by list, that what each rests on is as it was:
 
-    Roster  the parameters with their states   while none of these is replaced, moved or added
+    ParameterSet  the parameters with their states   while none of these is replaced, moved or added
     Update  one prepared call for them all     while, too, the same ones have like gradients
 """
 
@@ -11,14 +11,14 @@ import math
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
-from nd.optim import modes
-from nd.optim.capturing import Skips, has_array_rate, settled
-from nd.optim.front import Front
-from nd.optim.method import Method, Setup
-from nd.optim.roster import Groups, Roster
-from nd.optim.states import same_objects
-from nd.optim.updates import Updates
 from nd.tables.core import Trainer
+from nd.update import modes
+from nd.update.capturing import Skips, has_array_rate, settled
+from nd.update.front import Front
+from nd.update.method import Method, Setup
+from nd.update.parameters import Groups, ParameterSet
+from nd.update.states import same_objects
+from nd.update.updates import Updates
 from opreg.core.errors import OpregValueError, placed
 from opreg.core.interrupts import uninterrupted
 from opreg.device.context import CPU
@@ -56,11 +56,14 @@ class Engine:
 
     def begin(self, groups: Groups, states: MutableMapping[Any, Any]) -> None:
         """Makes the states of these groups now, and not at each parameter's first gradient."""
-        roster, setups = Roster(self._front, groups, states), self._setups(groups, states, False)
-        for at, number in enumerate(roster.group_of):
-            with placed(roster.labels[at]):
-                roster.admit(setups[number], at)
-        roster.commit()
+        parameters, setups = (
+            ParameterSet(self._front, groups, states),
+            self._setups(groups, states, False),
+        )
+        for at, number in enumerate(parameters.group_of):
+            with placed(parameters.labels[at]):
+                parameters.admit(setups[number], at)
+        parameters.commit()
 
     def step(
         self,
@@ -91,11 +94,11 @@ class Engine:
             refuse_capture("its rate and count would stay as they are now; pass capturable=True")
         # Only a step that ends gives it back, so nothing of a refused or broken one lingers.
         kept, self._kept = self._kept, None
-        if kept and kept[0] == outline and kept[1].roster.holds(groups, states):
+        if kept and kept[0] == outline and kept[1].parameters.holds(groups, states):
             updates = kept[1]
         else:
             self.enrol(groups, states)
-            updates = Updates(Roster(self._front, groups, states), self.sparse, self._peers)
+            updates = Updates(ParameterSet(self._front, groups, states), self.sparse, self._peers)
         update, step = updates.fed(setups, captured=captured)
         if captured:
             self._captured.append((updates, update, step))

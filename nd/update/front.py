@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from nd.optim.sharding import Shard
 from nd.tables.core import TableCore
+from nd.update.sharding import Shard
 from opreg.core.dtypes import DType
 from opreg.core.inference import Shape
 from opreg.storage import Dense, Storage
@@ -15,7 +15,7 @@ IRREGULAR = ()
 """The layout of a gradient that has to be looked at anew in every step, such as a sparse one."""
 
 
-class Survey(NamedTuple):
+class GradientInfo(NamedTuple):
     """The gradients of some parameters. Each list has an entry for every parameter."""
 
     gradients: list[Any]
@@ -25,7 +25,7 @@ class Survey(NamedTuple):
 
 
 class Front(Protocol):
-    """The functions that surveyor, watcher and write_noter make run at every step."""
+    """The functions that gradient_reader, watcher and write_noter make run at every step."""
 
     mixes_dtypes: bool
     """Whether a gradient's dtype may be any float, rather than its parameter's."""
@@ -54,7 +54,7 @@ class Front(Protocol):
     def counter(self, old: Any, count: int) -> tuple[Any, NDArray[Any]]:
         """What users see of a count, which is the old one if that will do, and its memory."""
 
-    def surveyor(self, params: Sequence[Any]) -> Callable[[], Survey]:
+    def gradient_reader(self, params: Sequence[Any]) -> Callable[[], GradientInfo]:
         """A function that looks at their gradients, and keeps none."""
 
     def watcher(

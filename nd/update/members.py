@@ -8,11 +8,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from nd.optim.front import Front
-from nd.optim.method import Setup
-from nd.optim.precision import MASTER, other_forms, recoded, state_specs
-from nd.optim.sharding import Gathered, splits_of, with_whole_blocks
 from nd.tables.catch_up import Trained
+from nd.update.front import Front
+from nd.update.method import Setup
+from nd.update.precision import MASTER, other_forms, recoded, state_specs
+from nd.update.sharding import Gathered, splits_of, with_whole_blocks
 from opreg.core.dtypes import FLOAT64, is_float
 from opreg.core.errors import OpregTypeError, OpregValueError, placed
 from opreg.core.inference import Shape

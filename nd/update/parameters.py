@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nd.optim.counts import Counts
-from nd.optim.front import Front
-from nd.optim.members import STEP, Member
-from nd.optim.method import Setup
-from nd.optim.states import NO_STATE, Snapshot, State, same_objects
+from nd.update.counts import Counts
+from nd.update.front import Front
+from nd.update.members import STEP, Member
+from nd.update.method import Setup
+from nd.update.states import NO_STATE, Snapshot, State, same_objects
 from opreg.core.errors import OpregValueError
 from opreg.device.memory import address_of
 from opreg.kernel.expression import Axes
@@ -25,7 +25,7 @@ def label_of(group: Mapping[str, Any], number: int, at: int) -> str:
     return f"parameter {names[at]!r}" if at < len(names) else f"parameter {at} of group {number}"
 
 
-class Roster:
+class ParameterSet:
     """A parameter goes by its place in the row, and is a member from its first gradient on."""
 
     def __init__(self, front: Front, groups: Groups, states: MutableMapping[Any, Any]) -> None:

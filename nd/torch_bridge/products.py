@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from nd.optim.pytorch.memory import tensor_over
+from nd.torch_bridge.memory import tensor_over
 from opreg.kernel.matrices import Product
 from opreg.rules.products import Matrices
 from opreg.runtime.compute import Step

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nd.optim.front import Front
-from nd.optim.method import Method
-from nd.optim.precision import MASTER
-from nd.optim.roster import label_of
+from nd.update.front import Front
+from nd.update.method import Method
+from nd.update.parameters import label_of
+from nd.update.precision import MASTER
 from opreg.core.errors import placed
 from opreg.rules import variants
 from opreg.rules.recipes import Recipe

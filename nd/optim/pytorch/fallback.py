@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from nd.optim.members import STEP
-from nd.optim.pytorch.distributed import local
-from nd.optim.pytorch.memory import lists_elements, obstacle
-from nd.optim.roster import Groups
+from nd.torch_bridge.dtensor import local
+from nd.torch_bridge.memory import lists_elements, obstacle
+from nd.update.members import STEP
+from nd.update.parameters import Groups
 
 NO_CUPY = "CUDA needs CuPy, from the extra cuda12 or cuda13"
 ANY_WAY = ("foreach", "fused")
 """They choose among PyTorch's implementations, and each of our steps is both."""
 
 
-class Namesake:
+class TorchFallback:
     def __init__(self, kind: Any) -> None:
         self.kind = kind
         self.positional = inspect.getfullargspec(kind.__init__).args[2:]

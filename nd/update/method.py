@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple
 
-from nd.optim.capturing import Counted, Skips, has_array_rate
+from nd.update.capturing import Counted, Skips, has_array_rate
 from opreg.core.dtypes import as_dtype
 from opreg.core.errors import OpregTypeError, OpregValueError, did_you_mean
 from opreg.core.params import REQUIRED, Param

@@ -12,13 +12,12 @@ from typing import Any
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from nd.optim.pytorch.layouts import TableTensor
 from opreg.core.dtypes import FLOAT_NAMES, DType, as_dtype
 from opreg.core.errors import OpregTypeError, OpregValueError
 from opreg.core.inference import Shape
 from opreg.device.context import CPU, Context, gpu
 from opreg.device.memory import prefer_huge_pages
-from opreg.storage import Dense, spec_of
+from opreg.storage import Dense, Storage, spec_of
 from opreg.storage.borrowed import borrowed
 
 # Integers are the codes of 8-bit states. A complex number is two floats, along a last axis.
@@ -26,6 +25,25 @@ _DTYPES = {getattr(torch, name): as_dtype(name) for name in (*FLOAT_NAMES, "int8
 COMPLEX = {real.to_complex(): real for real in (torch.float16, torch.float32, torch.float64)}
 _DTYPES |= {pair: _DTYPES[real] for pair, real in COMPLEX.items()}
 _LARGE = 1 << 22
+
+
+class TableTensor(torch.Tensor):
+    """A weight, state or gradient of one of opreg.torch_nn's tables, as a step needs to know it."""
+
+    def _plain(self) -> torch.Tensor:
+        """An ordinary tensor on the same memory, with every row there and up to date."""
+        raise NotImplementedError
+
+    def _table_to_step(self) -> Any:
+        return None
+
+    def _column(self) -> Dense | None:
+        """Its memory as it is, if the table itself made that."""
+        return None
+
+    def _slices(self) -> Storage | None:
+        """A gradient as its lookups left it, if it still is."""
+        return None
 
 
 def dtype_of(tensor: Any) -> DType:

@@ -1,25 +1,21 @@
-"""The two ways in which PyTorch shares a model's update among processes.
+"""Parameters that FSDP2 and tensor parallelism split among processes, as DTensors.
 
-FSDP2 and tensor parallelism split each parameter, as a DTensor. ZeroRedundancyOptimizer deals
-whole parameters to one optimizer in each process. Neither is imported until a program has done so.
+Nothing of torch.distributed.tensor is imported until a program has done so.
 """
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import inspect
 import math
 import sys
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import distributed
 
-from nd.optim.pytorch.memory import shape_of, shared, tensor_over
-from nd.optim.roster import Groups
-from nd.optim.states import State
+from nd.torch_bridge.memory import shape_of, shared, tensor_over
 from opreg.core.errors import OpregValueError
 from opreg.core.inference import Shape
 from opreg.runtime.compute import Step
@@ -66,33 +62,15 @@ class Ranks:
         return combine
 
 
-class Zero:
-    """The other ranks of a ZeroRedundancyOptimizer, whose parameters the global sums must span."""
-
-    def __init__(self, ranks: Ranks) -> None:
-        self.ranks = ranks
-        self._empty, self._state = torch.empty(0, 1, device=ranks.device), State()
-        self._empty.grad = torch.empty_like(self._empty)
-
-    @classmethod
-    def calling(cls) -> Self | None:
-        """It tells its optimizer nothing, so only the stack shows that one is making ours."""
-        frame = inspect.currentframe() if _ZERO in sys.modules else None
-        while frame:
-            zero: Any = frame.f_globals.get("__name__") == _ZERO and frame.f_locals.get("self")
-            if hasattr(zero, "process_group"):
-                return cls(Ranks((zero.process_group,), zero._default_device))
-            frame = frame.f_back
-        return None
-
-    @contextlib.contextmanager
-    def joined(self, groups: Groups, states: MutableMapping[Any, Any]) -> Iterator[Groups]:
-        """Adds an empty parameter, so that a rank with no gradient still takes part in the sums."""
-        states[self._empty] = self._state
-        try:
-            yield [*groups, {**groups[0], "params": [self._empty], "param_names": ()}]
-        finally:
-            del states[self._empty]
+def calling_zero() -> Ranks | None:
+    """The ranks of a ZeroRedundancyOptimizer that is making ours. Only the stack shows it."""
+    frame = inspect.currentframe() if _ZERO in sys.modules else None
+    while frame:
+        zero: Any = frame.f_globals.get("__name__") == _ZERO and frame.f_locals.get("self")
+        if hasattr(zero, "process_group"):
+            return Ranks((zero.process_group,), zero._default_device)
+        frame = frame.f_back
+    return None
 
 
 @dataclasses.dataclass(frozen=True)

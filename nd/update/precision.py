@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from nd.optim.method import Setup
+from nd.update.method import Setup
 from opreg.core.dtypes import FLOAT32, FLOAT64, DType, named, widened
 from opreg.core.errors import OpregTypeError, OpregValueError
 from opreg.core.inference import Shape
