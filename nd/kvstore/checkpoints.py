@@ -9,11 +9,12 @@ import json
 import re
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from nd.kvstore.parallel import DataParallel
+from nd.distributed.world import World
+from nd.kvstore.parallel import DataParallel, progress_of
 from nd.kvstore.shards import (
     ROWS,
     Part,
@@ -24,9 +25,8 @@ from nd.kvstore.shards import (
     write_shard,
 )
 from nd.kvstore.tables import ShardedTable
-from nd.kvstore.world import World
 from nd.tables.keyed.core import KeyedTable
-from nd.tables.keyed.saves import files_of, remove_other_rows
+from nd.tables.keyed.saves import files_of, remove_other_rows, taking_turns
 from nd.tables.keyed.stored import check_metadata, note_saved
 from opreg.core.errors import OpregOSError, OpregTypeError, OpregValueError, placed
 from opreg.core.files import PathLike, naming, reading, replacing, sync
@@ -34,14 +34,15 @@ from opreg.core.text import parse_json
 from opreg.storage.changes import Save
 
 FORMAT, MANIFEST = "opreg.sharded", "checkpoint.json"
-VERSIONS = 1, 2  # The second is written only for keyed tables, so older readers open all else.
+VERSION = 2  # The first lacks "keyed", and is still read.
 _SHARDS = re.compile(r"shards-[0-9a-f]{12}")
 
 
 def save_checkpoint(folder: PathLike, parts: Mapping[str, Part], metadata: Any = None) -> None:
     """Saves sharded tables and data-parallel optimizers, with their weights and states.
 
-    Every rank calls it. If any rank fails or dies, the folder keeps its last checkpoint.
+    Every rank calls it. If any rank fails or dies, the folder keeps its last checkpoint. It waits
+    for other jobs that are saving to the folder or loading from it.
 
     Args:
         folder: A folder that all ranks see.
@@ -53,20 +54,39 @@ def save_checkpoint(folder: PathLike, parts: Mapping[str, Part], metadata: Any =
         >>> mx.kv.save_checkpoint("run", {"dense": optimizer}, {"step": 40})
     """
     world = _world_of(parts)
-    with world.agreed("save_checkpoint") as facts, naming(folder):
-        facts += [f"the part {name!r}" for name in parts]
-        check_metadata(metadata)
-    shards = Path(folder, world.share(f"shards-{secrets.token_hex(6)}")[0])
-    names, saves = _write(world, shards, parts)
-    keyed = [name for name, part in parts.items() if keyed_table(part)]
-    fields = {"ranks": world.size, "shards": shards.name, "parts": list(parts)}
-    fields |= {"keyed": keyed} if keyed else {}
-    with world.agreed("save_checkpoint"):
-        if world.rank == 0:
-            heading = {"format": FORMAT, "version": VERSIONS[bool(keyed)]}
-            _commit(shards, names, {**heading, **fields, "metadata": metadata})
-    for table, own in saves:
-        note_saved(table, own)
+    with _guarded(parts) as stack:
+        with world.agreed("save_checkpoint") as facts, naming(folder):
+            for name, part in parts.items():
+                facts += [f"the part {name!r}", progress_of(part.optimizer)]
+            check_metadata(metadata)
+            if world.rank == 0:
+                Path(folder).mkdir(parents=True, exist_ok=True)
+                stack.enter_context(taking_turns(Path(folder), writes=True))
+        shards = Path(folder, world.share(f"shards-{secrets.token_hex(6)}")[0])
+        names, saves = _write(world, shards, parts)
+        manifest = {
+            "format": FORMAT,
+            "version": VERSION,
+            "ranks": world.size,
+            "shards": shards.name,
+            "parts": list(parts),
+            "keyed": [name for name, part in parts.items() if keyed_table(part)],
+            "metadata": metadata,
+        }
+        with world.agreed("save_checkpoint"):
+            if world.rank == 0:
+                _commit(shards, names, manifest)
+        for table, own in saves:
+            note_saved(table, own)
+
+
+@contextlib.contextmanager
+def _guarded(parts: Mapping[str, Part]) -> Iterator[contextlib.ExitStack]:
+    """No part steps inside the block. Guards are taken in one order, so two saves cannot lock."""
+    with contextlib.ExitStack() as stack:
+        for guard in sorted({part._world.guard for part in parts.values()}, key=id):
+            stack.enter_context(guard)
+        yield stack
 
 
 def _write(
@@ -129,6 +149,14 @@ def load_checkpoint(folder: PathLike, parts: Mapping[str, Part]) -> Any:
         {'step': 40}
     """
     world = _world_of(parts)
+    with _guarded(parts) as stack:
+        with world.agreed("load_checkpoint"), naming(folder):
+            if world.rank == 0:
+                stack.enter_context(taking_turns(Path(folder), writes=False))
+        return _load(world, folder, parts)
+
+
+def _load(world: World, folder: PathLike, parts: Mapping[str, Part]) -> Any:
     with world.agreed("load_checkpoint") as facts:
         manifest = _manifest(folder)
         shards, saved, loads = Path(folder, manifest["shards"]), manifest["parts"], []
@@ -157,7 +185,7 @@ def _manifest(folder: PathLike) -> dict[str, Any]:
         manifest = parse_json(file.read())
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise OpregValueError("this file was not written by save_checkpoint")
-        if (version := manifest.get("version")) not in VERSIONS:
+        if (version := manifest.get("version")) not in (1, VERSION):
             raise OpregValueError(f"it has version {version!r:.20}, and this opreg reads 1 and 2")
         manifest.setdefault("keyed", [])
         match manifest:

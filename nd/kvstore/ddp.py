@@ -1,16 +1,11 @@
 """The store's majority vote, as a communication hook of PyTorch's DistributedDataParallel."""
 
 import contextlib
-import math
-from typing import Any
 
-import numpy as np
-
-from nd.kvstore.vote import check_voter, vote
-from nd.kvstore.world import World
+from nd.distributed.vote import check_voter, vote
+from nd.distributed.world import World
 from opreg.core.errors import OpregTypeError
 from opreg.core.packages import import_extra
-from opreg.device.context import CPU, array_module, context_of
 from opreg.storage import RowSparse, converted
 
 # Before the modules that need PyTorch, so that its absence is explained.
@@ -19,8 +14,8 @@ import_extra("torch", "torch")
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 from torch.distributed import GradBucket  # type: ignore[attr-defined]  # noqa: E402
-from torch.utils.dlpack import from_dlpack  # noqa: E402
 
+from nd.distributed.process_group import GroupWorld, flat_tensor  # noqa: E402
 from nd.optim.pytorch.tensors import Tensors  # noqa: E402
 from nd.torch_bridge.running import on_current_stream  # noqa: E402
 
@@ -74,7 +69,7 @@ def majority_vote_hook(
     if not isinstance(state, MajorityVoteState):
         raise OpregTypeError(f"the state must be a MajorityVoteState, not {type(state).__name__}")
     gradient = bucket.buffer()
-    world = _Group(state.process_group, gradient.device)
+    world = GroupWorld(state.process_group, gradient.device)
     on_gpu = gradient.is_cuda
     with on_current_stream(gradient.get_device()) if on_gpu else contextlib.nullcontext():
         signs = _voted(world, gradient, state.step)
@@ -93,38 +88,8 @@ def _voted(world: World, gradient: torch.Tensor, step: int) -> torch.Tensor:
     vote(world, [storage], [step])
     if not isinstance(storage, RowSparse):
         return gradient
-    rows = _tensor(storage.rows.array, torch.int64)[None]
-    values = _tensor(storage.values.array, gradient.dtype).reshape(storage.values.spec.shape)
+    rows = flat_tensor(storage.rows.array, torch.int64)[None]
+    values = flat_tensor(storage.values.array, gradient.dtype).reshape(storage.values.spec.shape)
     return torch.sparse_coo_tensor(
         rows, values, gradient.shape, is_coalesced=True, check_invariants=False
     )
-
-
-def _tensor(array: Any, dtype: torch.dtype) -> torch.Tensor:
-    """The bytes of a NumPy or CuPy array, as a flat tensor."""
-    raw = from_dlpack(array.reshape(-1).view(np.uint8))
-    return raw.view(dtype) if array.size else raw.new_empty(0, dtype=dtype)
-
-
-class _Group(World):
-    """A process group, with the two exchanges that a vote needs."""
-
-    def __init__(self, group: "dist.ProcessGroup | None", device: torch.device) -> None:
-        self.group, self.device = group, device
-        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-
-    def exchange(self, rows: Any, sent: Any, received: Any) -> Any:
-        width = math.prod(rows.shape[1:]) * rows.itemsize
-        source = _tensor(rows, torch.uint8).to(self.device)
-        target = source.new_empty(int(received.sum()) * width)
-        splits = (received * width).tolist(), (sent * width).tolist()
-        dist.all_to_all_single(target, source, *splits, group=self.group)
-        self.bytes_sent += int(sent.sum() - sent[self.rank]) * width
-        ctx = context_of(rows)
-        arrived = target.cpu().numpy() if ctx is CPU else array_module(ctx).from_dlpack(target)
-        return arrived.view(rows.dtype).reshape(int(received.sum()), *rows.shape[1:])
-
-    def gather(self, rows: Any, counts: Any) -> Any:
-        """Gloo's own gather needs equal counts."""
-        copies = array_module(context_of(rows)).concatenate([rows] * self.size)
-        return self.exchange(copies, np.full(self.size, len(rows)), counts)

@@ -1,14 +1,14 @@
-"""Which rows of a sharded table a rank owns, and the array or table that it keeps them in."""
+"""Makes the array or table in which a rank keeps its rows of a sharded table."""
 
 import functools
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from nd.arrays.creation import array
+from nd.distributed.routing import Share
 from nd.ndarray import NDArray, storage_of, wrap
 from nd.tables.keyed.files import Options
 from nd.tables.table import Table
@@ -22,30 +22,6 @@ from opreg.storage.id_map import Ids, spans
 from opreg.storage.initial import normal_rows
 
 BLOCK = 1 << 20  # elements that init is asked for, or that are read, at a time
-
-
-class Share(NamedTuple):
-    """The ids that leave the remainder `rank`. A keyed table has no total, and renumbers none."""
-
-    rank: int
-    size: int
-    total: int | None
-
-    @property
-    def length(self) -> int | None:
-        return None if self.total is None else len(range(self.rank, self.total, self.size))
-
-    def own_ids(self, ids: Array) -> Array:
-        """From the table's ids to the shard's."""
-        return ids if self.total is None else ids // self.size
-
-    def table_ids(self, ids: Ids) -> Ids:
-        return ids if self.total is None else ids * self.size + self.rank
-
-    def claim(self, writer: "Share", ids: Ids) -> tuple[Array, Ids]:
-        """Which ids of another share are in this one, and what it calls them."""
-        ids = writer.table_ids(ids)
-        return ids % self.size == self.rank, self.own_ids(ids)
 
 
 def new_shard(share: Share, whole: Spec, options: Options, sparse: bool) -> NDArray:

@@ -1,23 +1,21 @@
 """Makes an optimizer data-parallel."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
+from nd.distributed.sums import add_up, check_alike, described
+from nd.distributed.vote import vote
+from nd.distributed.world import progress
+from nd.kvstore.ballots import Ballots, steps_taken
 from nd.kvstore.store import KVStore, create, take_from_rank_0, world_of
-from nd.kvstore.sums import add_up, check_alike, described
-from nd.kvstore.vote import vote
-from nd.ndarray import NDArray, storage_of, wrap
+from nd.ndarray import NDArray, storage_of
 from nd.optim import Optimizer
 from nd.optim.optimizer import scheduled
-from nd.runtime.invoke import function_of
-from nd.sparse import RowSparseNDArray
-from nd.update.members import STEP
 from nd.update.parameters import label_of
-from opreg.core.dtypes import widened
-from opreg.core.errors import OpregTypeError, OpregValueError
+from opreg.core.errors import OpregRuntimeError, OpregTypeError, OpregValueError
 from opreg.core.parsers import Choice, parsed
-from opreg.rules.variants import handling_gradients, with_wide_states
-from opreg.storage import zeros
+
+_OPTIMIZERS_FIELDS = ("param_groups", "state", "defaults", "skipped_steps")
 
 
 class DataParallel:
@@ -47,25 +45,32 @@ class DataParallel:
         kvstore = create("auto") if kvstore is None else kvstore
         self.optimizer, self._store, self._world = optimizer, kvstore, world_of(kvstore)
         self.rank, self.num_workers = kvstore.rank, kvstore.num_workers
-        self._momenta: dict[NDArray, NDArray] = {}
         with self._world.agreed("DataParallel") as facts:
             self._votes = parsed("by", Choice("mean", "vote"), by) == "vote"
             facts += [f"the {by}", check_optimizer(optimizer), *options_of(optimizer)]
-        self._has_own_momenta = self._votes and bool(
-            optimizer._method.read(optimizer.param_groups[0]).recipe.vote
-        )
+        split = optimizer._method.read(optimizer.param_groups[0]).recipe.vote
+        self._ballots = Ballots(optimizer) if self._votes and split else None
         self._take_from_rank_0(0)
 
     def __getattr__(self, name: str) -> Any:
         if name == "optimizer" or name.startswith("_"):
             raise AttributeError(name)
+        if self._ballots and name in ("state_dict", "save"):
+            return _refuse_saving
         return getattr(self.optimizer, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _OPTIMIZERS_FIELDS:
+            setattr(self.optimizer, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Adds a group to the optimizer, with the values that its parameters have on rank 0."""
-        with self._world.agreed("add_param_group"):
-            self.optimizer.add_param_group(param_group)
-        self._take_from_rank_0(len(self.optimizer.param_groups) - 1)
+        with self._world.guard:
+            with self._world.agreed("add_param_group"):
+                self.optimizer.add_param_group(param_group)
+            self._take_from_rank_0(len(self.optimizer.param_groups) - 1)
 
     def _take_from_rank_0(self, first_group: int) -> None:
         params = {label: param for label, param, _ in self._members(first_group)}
@@ -79,13 +84,14 @@ class DataParallel:
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step on all ranks. Returns what closure does on this one, called first."""
         loss = None if closure is None else closure()
-        if self._votes:
-            self._step_by_vote()
-            return loss
-        if self.num_workers > 1:
-            gradients = [storage_of(grad) for _, grad, _ in self._agreed_gradients()]
-            add_up(self._world, gradients, mean=True)
-        self.optimizer.step()
+        with self._world.guard:
+            if self._votes:
+                self._step_by_vote()
+                return loss
+            if self.num_workers > 1:
+                gradients = [storage_of(grad) for _, grad, _ in self._agreed_gradients()]
+                add_up(self._world, gradients, mean=True)
+            self.optimizer.step()
         return loss
 
     def _agreed_gradients(self) -> list[tuple[NDArray, NDArray, dict[str, Any]]]:
@@ -94,45 +100,40 @@ class DataParallel:
         with self._world.agreed("DataParallel.step") as facts:
             if self._votes:
                 refuse_norms(self.optimizer, "a vote keeps only signs")
-            facts += options_of(self.optimizer)
+            facts += [progress_of(self.optimizer), *options_of(self.optimizer)]
             for label, param, group in self._members():
                 if (grad := param.grad) is not None:
                     check_alike(label, storage_of(param).spec, storage_of(grad).spec)
                     facts.append(described(f"the gradient of {label}", storage_of(grad)))
+                    if self._ballots and steps_taken(self.optimizer, param):
+                        self._ballots.momentum_of(param)  # If it is missing, all ranks must know.
                     active.append((param, grad, group))
         return active
 
     def _step_by_vote(self) -> None:
         active, optimizer = self._agreed_gradients(), self.optimizer
-        for member in active if self._has_own_momenta else ():
-            self._put_ballot_in_grad(*member)
-        rounds = [int(optimizer.state.get(param, {}).get(STEP, 0)) for param, _, _ in active]
+        keepers = [self._ballots.cast(*member) for member in active] if self._ballots else []
+        rounds = [steps_taken(optimizer, param) for param, _, _ in active]
         vote(self._world, [storage_of(grad) for _, grad, _ in active], rounds)
         optimizer._voted = True
         try:
             optimizer.step()
         finally:
             optimizer._voted = False
+        for keep in keepers:
+            keep()
 
-    def _momentum_of(self, param: NDArray) -> NDArray:
-        if param not in self._momenta:
-            spec = storage_of(param).spec
-            self._momenta[param] = wrap(zeros(spec.but(dtype=widened(spec.dtype))))
-        return self._momenta[param]
 
-    def _put_ballot_in_grad(self, param: NDArray, grad: NDArray, group: Mapping[str, Any]) -> None:
-        """Advances this rank's momentum, and makes the gradient its signs."""
-        setup, momentum = self.optimizer._method.read(group), self._momentum_of(param)
-        if vote := setup.recipe.vote:
-            ballot = function_of(handling_gradients(with_wide_states(vote.ballot.op)))
-            keywords = vote.ballot.keywords(1) | {"maximize": setup.handling.maximize}
-            if not isinstance(grad, RowSparseNDArray):
-                ballot(param.detach(), grad, momentum, out=grad, **keywords)
-                return
-            rows, values = grad.indices, grad.data
-            listed = momentum[rows]
-            ballot(param.detach()[rows], values, listed, out=values, **keywords)
-            momentum[rows] = listed
+def _refuse_saving(*args: object, **keywords: object) -> NoReturn:
+    raise OpregRuntimeError(
+        "under a vote each rank has momenta of its own, which the optimizer's state lacks; "
+        "save with mx.kv.save_checkpoint"
+    )
+
+
+def progress_of(optimizer: Optimizer) -> str:
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    return progress(sum(steps_taken(optimizer, param) for param in params))
 
 
 def check_optimizer(optimizer: Any) -> str:

@@ -15,9 +15,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from nd.distributed.routing import Share
 from nd.files import safetensors
 from nd.files.binary import Block
-from nd.kvstore.owners import BLOCK, Share
+from nd.kvstore.ballots import momentum_spec
+from nd.kvstore.owners import BLOCK
 from nd.kvstore.parallel import DataParallel
 from nd.kvstore.tables import ShardedTable
 from nd.ndarray import NDArray, storage_of
@@ -26,11 +28,13 @@ from nd.tables.keyed import stored
 from nd.tables.keyed.core import KeyedTable
 from nd.tables.keyed.head import CHECKPOINT, STATE, Head, read_head
 from nd.update.members import STEP
+from opreg.core.annotations import Array
 from opreg.core.dtypes import DType
 from opreg.core.errors import OpregValueError
 from opreg.core.inference import Shape
 from opreg.device.context import CPU, activated, moved
 from opreg.device.memory import allocate, note_writes
+from opreg.storage import Spec
 from opreg.storage.id_map import spans
 
 Part: TypeAlias = ShardedTable | DataParallel
@@ -52,9 +56,9 @@ def _params(part: Part) -> dict[str, NDArray]:
 
 def _momenta(part: Part) -> dict[str, NDArray]:
     """What a rank has to itself, though the weights are the same on all."""
-    if not (isinstance(part, DataParallel) and part._has_own_momenta):
+    if not (isinstance(part, DataParallel) and part._ballots):
         return {}
-    return {name: part._momentum_of(param) for name, param in _params(part).items()}
+    return {name: part._ballots.momentum_of(param) for name, param in _params(part).items()}
 
 
 def write_shard(folder: Path, number: int, part: Part) -> list[str]:
@@ -126,7 +130,7 @@ def _writers_of(share: Share, writers: int) -> range:
 
 def prepare_load(folder: Path, number: int, writers: int, part: Part) -> Callable[[], None]:
     """Checks every file that this rank needs, and returns the step that reads them."""
-    world, optimizer = part._world, part.optimizer
+    optimizer = part.optimizer
     if isinstance(part, ShardedTable) and part._share.total is None:
         raise OpregValueError("the table is keyed, but what was saved is not")
 
@@ -135,10 +139,12 @@ def prepare_load(folder: Path, number: int, writers: int, part: Part) -> Callabl
             return _Reshared(folder, number, writers, part, kind)
         return _Whole(folder, number, 0, kind)
 
-    copies = source("weights").paired(_params(part))
-    # Among other ranks, and so other data, a rank's momentum means nothing: it starts afresh.
-    if (momenta := _momenta(part)) and writers == world.size:
-        copies += _Whole(folder, number, world.rank, "momenta").paired(momenta)
+    params, weights = _params(part), source("weights")
+    weights.check({name: storage_of(param).spec for name, param in params.items()})
+    ballots = part._ballots if isinstance(part, DataParallel) else None
+    if not ballots and _path(folder, number, "momenta", 0).exists():
+        raise OpregValueError('its momenta were saved under a vote; give DataParallel by="vote"')
+    momenta = _saved_momenta(folder, number, writers, part) if ballots else {}
     states = source("optimizer")
     with checkpoint.opened(states.first, optimizer._method) as contents:
         pass
@@ -147,16 +153,36 @@ def prepare_load(folder: Path, number: int, writers: int, part: Part) -> Callabl
     saved.match(optimizer._method, optimizer.param_groups, contents, checkpoint.shape_of)
 
     def load() -> None:
-        for momentum in momenta.values():
-            momentum[...] = 0
-        for target, block in copies:
-            storage = storage_of(target)
+        for name, param in params.items():
+            storage = storage_of(param)
             with activated(storage.spec.ctx):
-                storage.buffer()[...] = moved(block.read(), storage.spec.ctx)
+                storage.buffer()[...] = moved(weights.block(name).read(), storage.spec.ctx)
             note_writes([storage.memory])
         optimizer._restore(contents, checkpoint.shape_of, checkpoint.read_for)
+        if ballots:
+            ballots.restore({param: _mean(blocks) for param, blocks in momenta.items()})
 
     return load
+
+
+def _saved_momenta(
+    folder: Path, number: int, writers: int, part: Part
+) -> dict[NDArray, list[Block]]:
+    """For each parameter, the saved momenta from whose mean this rank goes on.
+
+    On as many ranks as saved them, that is its own. On another number the data is dealt out anew,
+    so it takes all of them: their mean is the momentum of the joined batch.
+    """
+    world, params = part._world, _params(part)
+    ranks = [world.rank] if writers == world.size else range(writers)
+    files = [_Whole(folder, number, rank, "momenta") for rank in ranks]
+    for file in files:
+        file.check({name: momentum_spec(param) for name, param in params.items()})
+    return {param: [file.block(name) for file in files] for name, param in params.items()}
+
+
+def _mean(blocks: list[Block]) -> Array:
+    return functools.reduce(np.add, (block.read() for block in blocks)) / len(blocks)
 
 
 class _Whole:
@@ -173,19 +199,18 @@ class _Whole:
 
         return Block(*self.layout[name], read)
 
-    def paired(self, targets: dict[str, NDArray]) -> list[tuple[NDArray, Block]]:
-        """Each array with the saved one of its name, which must be like it."""
-        for name in sorted(targets.keys() ^ self.layout.keys()):
+    def check(self, specs: dict[str, Spec]) -> None:
+        """The file must hold just these arrays."""
+        if odd := specs.keys() ^ self.layout.keys():
             raise OpregValueError(
-                f"parameter {name!r:.80} is not both here and in {self.first.name}"
+                f"parameter {min(odd)!r:.80} is not both here and in {self.first.name}"
             )
-        pairs = [(target, self.block(name)) for name, target in targets.items()]
-        for name, (target, block) in zip(targets, pairs, strict=True):
-            spec = storage_of(target).spec
-            if (block.shape, block.dtype) != (spec.shape, spec.dtype):
-                found = f"{block.dtype}{list(block.shape)}"
-                raise OpregValueError(f"parameter {name!r} is {spec}, but was saved as {found}")
-        return pairs
+        for name, spec in specs.items():
+            shape, dtype = self.layout[name]
+            if (shape, dtype) != (spec.shape, spec.dtype):
+                raise OpregValueError(
+                    f"parameter {name!r} is {spec}, but was saved as {dtype}{list(shape)}"
+                )
 
 
 class _Reshared(_Whole):

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from nd import op
-from nd.kvstore.mpi import mpi_world
-from nd.kvstore.sums import add_up, broadcast, check_alike, described
-from nd.kvstore.vote import check_voter, vote
-from nd.kvstore.world import World
+from nd.distributed.mpi import mpi_world
+from nd.distributed.sums import add_up, broadcast, check_alike, described
+from nd.distributed.vote import check_voter, vote
+from nd.distributed.world import LocalWorld, World, progress
 from nd.ndarray import NDArray, storage_of, wrap
 from nd.optimizer import Optimizer, Updater
 from opreg.core.errors import (
@@ -18,7 +18,6 @@ from opreg.core.errors import (
     OpregTypeError,
     OpregValueError,
     did_you_mean,
-    warn,
 )
 from opreg.core.files import PathLike, reading, replacing
 from opreg.core.parsers import Choice, parsed
@@ -65,7 +64,7 @@ class KVStore:
         if parsed("kvstore", _TYPES, name) == "auto":
             name = "dist_sync" if launched_rank() or sign_of_others() else "local"
         self.type = name
-        self._world = mpi_world() if name.startswith("dist") else World()
+        self._world = mpi_world() if name.startswith("dist") else LocalWorld()
         self.rank, self.num_workers = self._world.rank, self._world.size
         self._values: dict[Key, NDArray] = {}
         self._updater: Callable[[Key, NDArray, NDArray], None] | None = None
@@ -84,26 +83,31 @@ class KVStore:
 
     def init(self, key: Any, value: Any) -> None:
         """Stores a copy of rank 0's value under each new key."""
-        with self._world.agreed("init") as facts:
-            fresh = {}
-            for each, arrays in _grouped(key, value).items():
-                if each in self._values or len(arrays) > 1:
-                    raise OpregValueError(f"key {each!r} can be given only one first value")
-                facts.append(described(f"key {each!r}", arrays[0]))
-                fresh[each] = converted(arrays[0], arrays[0].spec)
-        for each, storage in fresh.items():
-            broadcast(self._world, storage)
-            self._values[each] = wrap(storage)
+        with self._world.guard:
+            with self._world.agreed("init") as facts:
+                fresh = {}
+                for each, arrays in _grouped(key, value).items():
+                    if each in self._values or len(arrays) > 1:
+                        raise OpregValueError(f"key {each!r} can be given only one first value")
+                    facts.append(described(f"key {each!r}", arrays[0]))
+                    fresh[each] = converted(arrays[0], arrays[0].spec)
+            for each, storage in fresh.items():
+                broadcast(self._world, storage)
+                self._values[each] = wrap(storage)
 
     def push(self, key: Any, value: Any, priority: int = 0) -> None:
         """Sums the values of all ranks, then stores the sum or, with an optimizer, steps by it."""
-        if self._stepped_directly(key, value):
-            return
+        with self._world.guard:
+            if not self._stepped_directly(key, value):
+                self._push(key, value)
+
+    def _push(self, key: Any, value: Any) -> None:
         with self._world.agreed("push") as facts:
             sums = {each: _summed(arrays) for each, arrays in _matched(self._values, key, value)}
-            facts += self._facts_about(sums)
+            steps = self._updater._steps_of(sums) if isinstance(self._updater, Updater) else {}
             facts.append("an optimizer" if self._updater else "no optimizer")
-        self._combine(sums)
+            facts += self._facts_about(sums, steps)
+        self._combine(sums, steps)
         if not self._updater:
             self._values.update((each, wrap(storage)) for each, storage in sums.items())
             return
@@ -125,42 +129,48 @@ class KVStore:
             return False
         return self._updater._updated_at_once(keys, list(map(self._values.get, keys)), grads)
 
-    def _facts_about(self, storages: Mapping[Key, Storage]) -> Iterator[str]:
+    def _facts_about(
+        self, storages: Mapping[Key, Storage], steps: Mapping[Key, int]
+    ) -> Iterator[str]:
         """What the ranks must agree on before _combine."""
         yield "a sum" if self._votes is None else "a vote"
         for each, storage in storages.items():
             if self._votes is not None:
                 check_voter(f"key {each!r}", storage)
             yield described(f"key {each!r}", storage)
+        yield progress(sum(steps.values()))
 
-    def _combine(self, storages: Mapping[Key, Storage]) -> None:
+    def _combine(self, storages: Mapping[Key, Storage], steps: Mapping[Key, int]) -> None:
+        """A vote's round is the key's count of steps where it has one, as a resume restores it."""
         if self._votes is None:
             add_up(self._world, list(storages.values()))
         else:
-            vote(self._world, list(storages.values()), [self._votes[each] for each in storages])
+            rounds = [steps.get(each, self._votes[each]) for each in storages]
+            vote(self._world, list(storages.values()), rounds)
             self._votes.update(storages.keys())
 
     def pull(
-        self, key: Any, out: Any = None, priority: int = 0, ignore_sparse: bool = True
+        self, key: Any, out: Any = None, priority: int = 0, ignore_sparse: bool = False
     ) -> None:
-        """Copies the stored values to out. As in MXNet, a sparse out needs ignore_sparse=False."""
-        values = self._pullable()
-        for each, targets in list(_matched(values, key, out)):
-            for target in targets:
-                if ignore_sparse and target.spec.stype != "default":
-                    warn(f"pull skips the sparse out of key {each!r}; use row_sparse_pull")
-                else:
-                    values[each].copyto(wrap(target))
+        """Copies the stored values to out. With ignore_sparse, a sparse out is left as it is."""
+        with self._world.guard:
+            values = self._pullable()
+            for each, targets in list(_matched(values, key, out)):
+                for target in targets:
+                    if target.spec.stype == "default" or not ignore_sparse:
+                        values[each].copyto(wrap(target))
 
     def pushpull(self, key: Any, value: Any, out: Any = None, priority: int = 0) -> None:
         """push, then pull into out or else into value."""
-        self.push(key, value)
-        self.pull(key, value if out is None else out, ignore_sparse=False)
+        with self._world.guard:
+            self.push(key, value)
+            self.pull(key, value if out is None else out)
 
     def broadcast(self, key: Any, value: Any, out: Any, priority: int = 0) -> None:
         """init, then pull into out."""
-        self.init(key, value)
-        self.pull(key, out, ignore_sparse=False)
+        with self._world.guard:
+            self.init(key, value)
+            self.pull(key, out)
 
     def row_sparse_pull(
         self, key: Any, out: Any = None, priority: int = 0, row_ids: Any = None
@@ -175,13 +185,14 @@ class KVStore:
         lists *= len(pairs) if len(lists) == 1 else 1
         if len(lists) != len(pairs) or any(t.spec.stype != "row_sparse" for _, t in pairs):
             raise OpregValueError("row_sparse_pull needs row_sparse outs, and row_ids for each")
-        for (each, target), ids in zip(pairs, lists, strict=True):
-            stored = values[each]
-            rows = wrap(ids).as_in_context(stored.context)
-            if target is storage_of(stored):
-                self._lender.keep_rows(str(each), rows)
-            else:
-                op._sparse_retain(stored, rows).copyto(wrap(target))
+        with self._world.guard:
+            for (each, target), ids in zip(pairs, lists, strict=True):
+                stored = values[each]
+                rows = wrap(ids).as_in_context(stored.context)
+                if target is storage_of(stored):
+                    self._lender.keep_rows(str(each), rows)
+                else:
+                    op._sparse_retain(stored, rows).copyto(wrap(target))
 
     def _pullable(self) -> Mapping[Key, NDArray]:
         lent: dict[Any, NDArray] = dict(self._lender.arrays())
@@ -204,16 +215,19 @@ class KVStore:
 
     def barrier(self) -> None:
         """Waits for all ranks."""
-        with self._world.agreed("barrier"):
+        with self._world.guard, self._world.agreed("barrier"):
             pass
 
     def save_optimizer_states(self, fname: PathLike, dump_optimizer: bool = False) -> None:
         """Rank 0 writes the states, which are the same on all."""
-        with self._world.agreed("save_optimizer_states"):
-            updater = self._own_updater()
-            if self.rank == 0:
-                with replacing(fname) as file:
-                    file.write(updater.get_states(dump_optimizer))
+        with self._world.guard:
+            with self._world.agreed("save_optimizer_states") as facts:
+                updater = self._own_updater()
+                facts.append(progress(sum(updater._steps_of(updater.states).values())))
+            with self._world.agreed("save_optimizer_states"):
+                if self.rank == 0:
+                    with replacing(fname) as file:
+                        file.write(updater.get_states(dump_optimizer))
 
     def load_optimizer_states(self, fname: PathLike) -> None:
         """Reads what save_optimizer_states wrote."""
@@ -255,18 +269,26 @@ def lend(kvstore: KVStore, lender: Lender) -> None:
 
 def take_from_rank_0(kvstore: KVStore, action: str, arrays: Mapping[str, NDArray]) -> None:
     """Like a broadcast into the arrays themselves, which leaves no copy in the store."""
-    with kvstore._world.agreed(action) as facts:
-        facts += [described(name, storage_of(array)) for name, array in arrays.items()]
-    for array in arrays.values():
-        broadcast(kvstore._world, storage_of(array))
+    world = kvstore._world
+    with world.guard:
+        with world.agreed(action) as facts:
+            facts += [described(name, storage_of(array)) for name, array in arrays.items()]
+        for array in arrays.values():
+            broadcast(world, storage_of(array))
 
 
-def combine(kvstore: KVStore, action: str, arrays: Mapping[str, Any]) -> None:
-    """Like a pushpull into the arrays themselves, which leaves no copy in the store."""
-    with kvstore._world.agreed(action) as facts:
-        storages: dict[Key, Storage] = {name: storage_of(array) for name, array in arrays.items()}
-        facts += kvstore._facts_about(storages)
-    kvstore._combine(storages)
+def combine(
+    kvstore: KVStore, action: str, arrays: Mapping[str, NDArray], steps: Mapping[Key, int]
+) -> None:
+    """Like a pushpull into the arrays themselves, which leaves no copy in the store.
+
+    steps counts the updates that each name's parameter has had.
+    """
+    with kvstore._world.guard:
+        with kvstore._world.agreed(action) as facts:
+            storages: dict[Key, Storage] = {name: storage_of(a) for name, a in arrays.items()}
+            facts += kvstore._facts_about(storages, steps)
+        kvstore._combine(storages, steps)
 
 
 def _grouped(key: Any, value: Any) -> dict[Key, list[Storage]]:

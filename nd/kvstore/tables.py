@@ -4,11 +4,12 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nd.kvstore.owners import Share, new_shard
-from nd.kvstore.parallel import check_optimizer, options_of, refuse_norms
-from nd.kvstore.rows import Route
+from nd.distributed.routing import Route, Share
+from nd.distributed.sums import check_alike, shares_for_owners
+from nd.distributed.world import progress
+from nd.kvstore.owners import new_shard
+from nd.kvstore.parallel import check_optimizer, options_of, progress_of, refuse_norms
 from nd.kvstore.store import KVStore, world_of
-from nd.kvstore.sums import check_alike, shares_for_owners
 from nd.ndarray import NDArray, storage_of, wrap
 from nd.optim import Optimizer
 from nd.tables.keyed.core import KeyedTable
@@ -118,8 +119,8 @@ class ShardedTable:
         """Ranks that stopped at different steps must not go on from their files."""
         if not self._keyed:
             return "rows in memory"
-        progress, _ = self._keyed.states.described()
-        return f"rows that have taken {progress.step if progress else 0} steps"
+        stored, _ = self._keyed.states.described()
+        return progress(stored.step if stored else 0)
 
     def _owners_agree(self, action: str) -> contextlib.AbstractContextManager[object]:
         """Surrounds work on an owner's rows, which can lack capacity or disk on one rank alone."""
@@ -131,7 +132,7 @@ class ShardedTable:
         With training=False, an id that a keyed table lacks reads as zeros, and gets no row.
         """
         ctx, world = self._spec.ctx, self._world
-        with activated(ctx):
+        with world.guard, activated(ctx):
             with world.agreed("ShardedTable.lookup") as facts:
                 training = parsed("training", Bool(), training)
                 facts += [self._fact, f"training={training}"]
@@ -155,10 +156,21 @@ class ShardedTable:
 
     def update(self, ids: NDArray, grad: NDArray) -> None:
         """Steps by the mean of the ranks' gradients. grad is that of lookup(ids)."""
+        with self._world.guard:
+            self.shard.grad = self._own_gradient(ids, grad)
+            try:
+                with self._owners_agree("ShardedTable.update"):
+                    self.optimizer.step()
+                self._stepped = True
+            finally:
+                self.shard.grad = None
+
+    def _own_gradient(self, ids: NDArray, grad: NDArray) -> NDArray:
+        """Sends each row's gradient to its owner, and returns the mean for this rank's shard."""
         spec, world = self._spec, self._world
         with activated(spec.ctx):
             with world.agreed("ShardedTable.update") as facts:
-                facts.append(self._fact)
+                facts += [self._fact, progress_of(self.optimizer)]
                 refuse_norms(self.optimizer, "each rank sees only its own rows")
                 if not self._stepped:
                     self._check_rule()
@@ -175,13 +187,7 @@ class ShardedTable:
                 if table := self._keyed:
                     places = table.locate(rows)
                     rows = table.gradient_rows(places)(places)
-            self.shard.grad = wrap(RowSparse.from_parts(shares, rows, self.shard.shape))
-        try:
-            with self._owners_agree("ShardedTable.update"):
-                self.optimizer.step()
-            self._stepped = True
-        finally:
-            self.shard.grad = None
+            return wrap(RowSparse.from_parts(shares, rows, self.shard.shape))
 
     def _summed(self, ids: Array, values: Array) -> tuple[Array, Array]:
         """The distinct ids, and the sum of each one's rows."""

@@ -1,7 +1,7 @@
 """The Updater, which keeps an optimizer's states by index."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from nd.ndarray import NDArray
@@ -66,6 +66,11 @@ class Updater:
         except KeyError:
             return False
         return self.optimizer._updated_at_once(indices, weights, grads, states)
+
+    def _steps_of(self, indices: Iterable[Any]) -> dict[Any, int]:
+        """How many steps each index has taken, if the optimizer has counted any."""
+        counts, first = self.optimizer._index_update_count, self.optimizer.begin_num_update
+        return {index: counts[index] - first for index in indices if index in counts}
 
     def _state_of(self, index: Any, weight: NDArray) -> Any:
         if index not in self.states:

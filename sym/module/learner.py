@@ -174,9 +174,12 @@ class Learner(Network):
     def update(self) -> None:
         """Updates each parameter that has a gradient."""
         grads, params = self._ready().grads, self._replicas.params[0]
-        if self._store:
-            combine(self._store, "update", grads)
         updater = self._optimizing()
+        if self._store:
+            steps = updater._steps_of(self._indices[name] for name in grads)
+            combine(
+                self._store, "update", grads, {n: steps.get(self._indices[n], 0) for n in grads}
+            )
         updater([self._indices[n] for n in grads], [*grads.values()], [params[n] for n in grads])
 
 

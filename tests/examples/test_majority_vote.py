@@ -5,7 +5,7 @@ import runpy
 
 import pytest
 
-from tests.nd.kvstore.launching import ROOT, launch
+from tests.nd.distributed.launching import ROOT, launch
 
 SCRIPT = ROOT / "examples" / "majority_vote.py"
 

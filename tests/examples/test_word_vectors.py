@@ -9,7 +9,7 @@ import unicodedata
 import numpy as np
 import pytest
 
-from tests.nd.kvstore.launching import ROOT, launch
+from tests.nd.distributed.launching import ROOT, launch
 
 SCRIPT = ROOT / "examples" / "word_vectors.py"
 TEXT = "The cat sat on the mat.\nA café dog lay on the rug.\n" * 20

@@ -3,6 +3,8 @@
 Every rank draws all ranks' data from the same seeds, so each knows the expected result.
 """
 
+import contextlib
+import functools
 import os
 import sys
 from pathlib import Path
@@ -11,7 +13,7 @@ import numpy as np
 import pytest
 
 import opreg as mx
-from nd.kvstore import sums
+from nd.distributed import sums
 from tests.nd.kvstore import keyed
 
 nd, optim = mx.nd, mx.nd.optim
@@ -328,6 +330,32 @@ def checkpoints_resume(kv, folder, older=None):
             np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-5)
 
 
+def a_step_that_failed_on_one_rank_is_not_saved(kv, folder):
+    def fail():
+        raise MemoryError
+
+    weight, ids = nd.zeros(2), nd.array([0, 1], dtype="int64")
+    dense = mx.kv.DataParallel(optim.SGD([weight], lr=1), kv)
+    cases = [(dense, lambda: (setattr(weight, "grad", nd.ones(2)), dense.step()))]
+    for rows in (None, 4):
+        table = mx.kv.ShardedTable(kv, (rows, 2), optim.Adam)
+        cases.append((table, functools.partial(table.update, ids, nd.ones((2, 2)))))
+    for part, step in cases:
+        step()
+        save = functools.partial(mx.kv.save_checkpoint, folder, {"part": part})
+        save(1)
+        if kv.rank == 1:
+            part.optimizer.step = fail
+        with contextlib.suppress(MemoryError, mx.OpregError):
+            step()
+        vars(part.optimizer).pop("step", None)
+        for call in (save, step):
+            with pytest.raises(mx.OpregError, match="taken 2 steps.*taken 1 steps; load a check"):
+                call()
+        assert mx.kv.load_checkpoint(folder, {"part": part}) == 1
+        step()
+
+
 def check_ranks_must_have_the_same_options(kv):
     if kv.num_workers == 1:
         return
@@ -358,6 +386,8 @@ if __name__ == "__main__":
         check(mx.kv.create("dist_sync"))
     store = mx.kv.create("auto")
     checkpoints_resume(store, *sys.argv[1:])
+    if store.num_workers > 1:
+        a_step_that_failed_on_one_rank_is_not_saved(store, f"{sys.argv[1]}-torn")
     if hasattr(os, "posix_fallocate"):
         keyed.run_all(store, *sys.argv[1:])
     store.barrier()

@@ -1,5 +1,6 @@
 """The store within one process, which needs no MPI, and what it refuses."""
 
+import concurrent.futures
 import json
 
 import numpy as np
@@ -76,11 +77,13 @@ def test_an_optimizer_that_writes_its_gradient_gets_a_copy():
     assert [each.asnumpy().tolist() for each in (out, *grads)] == [[-6, -6], [1, 1], [1, 1]]
 
 
-def test_pull_says_when_it_skips_a_sparse_out():
+def test_pull_fills_a_sparse_out_unless_told_to_ignore_it():
     kv, out = mx.kv.create(), nd.sparse.zeros("row_sparse", (2, 1))
     kv.init(0, nd.ones((2, 1)))
-    with pytest.warns(mx.OpregWarning, match="row_sparse_pull"):
-        kv.pull(0, out)
+    kv.pull(0, out, ignore_sparse=True)
+    assert not out.asnumpy().any()
+    kv.pull(0, out)
+    assert out.asnumpy().all()
     kv.row_sparse_pull(0, [out], row_ids=[nd.array([1, 1])])
     assert out.asnumpy().tolist() == [[0], [1]]
 
@@ -92,6 +95,78 @@ def test_zeros_do_not_drift_under_the_vote():
         weight.grad = nd.array([0, np.nan, 1])
         optimizer.step()
     assert weight.asnumpy().tolist() == [0, 0, -4]
+
+
+def voter(by="vote"):
+    weight = nd.zeros(1)
+    return weight, mx.kv.DataParallel(nd.optim.Signum([weight], lr=1), by=by)
+
+
+def vote_on(weight, optimizer, gradient):
+    weight.grad = nd.array([gradient])
+    optimizer.step()
+    return weight.asscalar()
+
+
+def test_a_vote_resumes_with_its_momenta_or_not_at_all(tmp_path):
+    weight, first = voter()
+    vote_on(weight, first, 10)
+    for save in (first.state_dict, lambda: first.save(tmp_path / "state")):
+        with pytest.raises(mx.OpregError, match="save_checkpoint"):
+            save()
+    other, second = voter()
+    second.load_state_dict(first.optimizer.state_dict())
+    with pytest.raises(mx.OpregError, match="load_checkpoint"):
+        vote_on(other, second, -1)
+    mx.kv.save_checkpoint(tmp_path, {"dense": first})
+    with pytest.raises(mx.OpregError, match='by="vote"'):
+        mx.kv.load_checkpoint(tmp_path, {"dense": voter("mean")[1]})
+    mx.kv.load_checkpoint(tmp_path, {"dense": second})
+    assert vote_on(other, second, -1) == vote_on(weight, first, -1) == -2
+
+
+def test_a_vote_whose_step_fails_leaves_the_momentum(monkeypatch):
+    weight, optimizer = voter()
+    vote_on(weight, optimizer, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(optimizer.optimizer, "step", lambda: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            vote_on(weight, optimizer, -100)
+    assert vote_on(weight, optimizer, 1) == -2
+
+
+def test_fewer_voters_go_on_from_the_mean_of_the_momenta():
+    parts = stored.parts(mx.kv.create())
+    mx.kv.load_checkpoint(STORED, parts)
+    (bias,) = parts["dense"].param_groups[0]["params"]
+    bias.grad = nd.array([-0.8, -1, 0])  # Each of three ranks had a gradient of 1.
+    parts["dense"].step()
+    assert bias.asnumpy().tolist() == [-2, 0, -2]
+
+
+def test_the_stores_vote_keeps_its_turn_through_a_resume(tmp_path):
+    stores, zero = [mx.kv.create(), mx.kv.create()], nd.zeros(1)
+    for kv in stores:
+        kv.init("w", zero)
+        kv.set_optimizer(mx.optimizer.SGD(learning_rate=1))
+        kv.set_gradient_compression({"type": "majority_vote"})
+    stores[0].push("w", zero)  # A zero counts as +1, and the next one as -1.
+    stores[0].save_optimizer_states(tmp_path / "states")
+    stores[1].load_optimizer_states(tmp_path / "states")
+    stores[1].pushpull("w", zero)
+    assert zero.asscalar() == 1
+
+
+def test_savers_to_one_folder_take_turns(tmp_path):
+    def save(number):
+        for _ in range(10):
+            parts = {"table": table_of(mx.kv.create())}
+            mx.kv.save_checkpoint(tmp_path, parts, number)
+            assert mx.kv.load_checkpoint(tmp_path, parts) in range(3)
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        list(pool.map(save, range(3)))
+    assert json.loads((tmp_path / "checkpoint.json").read_text())["version"] == 2
 
 
 def test_a_module_follows_the_vote_of_its_store():

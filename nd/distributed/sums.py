@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from nd.kvstore.rows import Route, from_all_owners, replace_rows
-from nd.kvstore.world import World
+from nd.distributed.routing import Route, from_all_owners, replace_rows
+from nd.distributed.world import World
 from opreg.core.dtypes import DType, widened
 from opreg.core.errors import OpregTypeError, OpregValueError
 from opreg.device.context import activated, moved

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from nd.kvstore.world import LEAVING, World
+from nd.distributed.world import LEAVING, World
+from opreg.core.annotations import Array
 from opreg.core.errors import OpregError, OpregRuntimeError
 from opreg.core.packages import import_extra
 from opreg.core.parsers import Bool, parsed
@@ -38,29 +39,29 @@ class MpiWorld(World):
                 "to work alone, create a 'local' store"
             )
         self.comm = self.mpi.COMM_WORLD.Dup()  # The script's own messages stay apart from ours.
-        self.rank, self.size = self.comm.rank, self.comm.size
+        super().__init__(self.comm.rank, self.comm.size)
         machine = self.comm.Split_type(self.mpi.COMM_TYPE_SHARED, self.rank)
         self.local_rank = machine.rank
         machine.Free()
         self.cuda_aware = self.all_equal(asked) and asked
 
-    def add_up(self, array: Any) -> None:
+    def add_up(self, array: Array) -> None:
         with self._in_place(array) as flat:
             for at in range(0, len(flat), CHUNK):
                 self._run("Allreduce", self.mpi.IN_PLACE, flat[at : at + CHUNK])
         self.bytes_sent += 2 * array.nbytes * (self.size - 1) // self.size
 
-    def broadcast(self, array: Any) -> None:
+    def broadcast(self, array: Array) -> None:
         with self._in_place(_raw(array)) as flat:
             for at in range(0, len(flat), CHUNK):
                 self._run("Bcast", flat[at : at + CHUNK])
         self.bytes_sent += array.nbytes * (self.rank < self.size - 1)
 
-    def exchange(self, rows: Any, sent: Any, received: Any) -> Any:
+    def exchange(self, rows: Array, sent: Array, received: Array) -> Array:
         self.bytes_sent += int(sent.sum() - sent[self.rank]) * _row_bytes(rows)
         return self._transfer("Alltoallv", rows, sent.tolist(), received)
 
-    def gather(self, rows: Any, counts: Any) -> Any:
+    def gather(self, rows: Array, counts: Array) -> Array:
         self.bytes_sent += rows.nbytes * (self.size - 1)
         return self._transfer("Allgatherv", rows, len(rows), counts)
 
@@ -77,7 +78,7 @@ class MpiWorld(World):
         else:
             _wait(getattr(self.comm, f"I{name.lower()}")(*buffers))
 
-    def _transfer(self, name: str, rows: Any, sent: Any, received: Any) -> Any:
+    def _transfer(self, name: str, rows: Array, sent: Array, received: Array) -> Array:
         """Counts in rows rather than bytes, so that a message may exceed 2 GiB."""
         source = self._reachable(rows)
         target = allocate((int(received.sum()), *rows.shape[1:]), rows.dtype, context_of(source))
@@ -89,7 +90,7 @@ class MpiWorld(World):
                 row.Free()
         return moved(target, context_of(rows))
 
-    def _reachable(self, array: Any) -> Any:
+    def _reachable(self, array: Array) -> Array:
         """The array, or a copy of it, where MPI can read it."""
         ctx = context_of(array)
         if ctx is CPU or not self.cuda_aware:
@@ -99,7 +100,7 @@ class MpiWorld(World):
         return array
 
     @contextlib.contextmanager
-    def _in_place(self, array: Any) -> Iterator[Any]:
+    def _in_place(self, array: Array) -> Iterator[Array]:
         reachable = self._reachable(array)
         yield reachable
         if reachable is not array:
@@ -107,11 +108,11 @@ class MpiWorld(World):
                 array[...] = moved(reachable, context_of(array))
 
 
-def _raw(array: Any) -> Any:
+def _raw(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 
 
-def _row_bytes(rows: Any) -> int:
+def _row_bytes(rows: Array) -> int:
     return int(math.prod(rows.shape[1:]) * rows.itemsize)
 
 

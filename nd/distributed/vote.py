@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from nd.kvstore.rows import Route, from_all_owners, replace_rows
-from nd.kvstore.world import World
+from nd.distributed.routing import Route, from_all_owners, replace_rows
+from nd.distributed.world import World
 from opreg.core.dtypes import FLOAT32, DType, is_float
 from opreg.core.errors import OpregTypeError
 from opreg.device.context import activated, array_module, context_of, moved

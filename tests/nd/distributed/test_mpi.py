@@ -7,10 +7,11 @@ import pytest
 
 import opreg as mx
 from opreg.device.launcher import sign_of_others
-from tests.nd.kvstore.launching import launch
+from tests.nd.distributed.launching import launch
 from tests.trust.processes import output_of
 
-CHECKS, JOBS = (Path(__file__).with_name(name) for name in ("checks.py", "jobs.py"))
+CHECKS = Path(__file__).parents[1] / "kvstore" / "checks.py"
+JOBS = Path(__file__).with_name("jobs.py")
 
 
 def test_one_to_four_ranks_pass_the_checks_and_swap_checkpoints(tmp_path, monkeypatch):

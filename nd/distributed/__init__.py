@@ -1,0 +1,1 @@
+"""What ranks do together: agree, sum, vote, and route rows to their owners. It knows no front."""
