@@ -6,7 +6,7 @@ Under mpiexec the ranks split each batch, and sum their gradients between two ha
 """
 
 import argparse
-import codecs
+import json
 import re
 import sys
 import time
@@ -33,8 +33,7 @@ OPTIMIZERS = {  # the update op, its states, its options and its highest rate
 def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         sys.exit(f"{path}: {error.strerror}")
     except UnicodeDecodeError as error:
@@ -146,7 +145,7 @@ def save_vectors(path: Path, words, vectors) -> None:
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("files", nargs="*", type=Path, help="text, in UTF-8 or marked UTF-16")
+    parser.add_argument("files", nargs="*", type=Path, help="text, in UTF-8 or UTF-16")
     parser.add_argument("--optimizer", choices=OPTIMIZERS, default="signum")
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--size", type=int, default=64, help="the length of a vector")

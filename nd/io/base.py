@@ -9,7 +9,7 @@ import numpy as np
 from nd.arrays.creation import checked_shape
 from nd.ndarray import NDArray
 from opreg.core.dtypes import FLOAT32, as_dtype
-from opreg.core.errors import OpregAssertionError, OpregRuntimeError
+from opreg.core.errors import OpregAssertionError, OpregRuntimeError, printable
 from opreg.core.inference import Shape
 
 
@@ -40,7 +40,8 @@ class DataDesc(_NameAndShape):
         return self
 
     def __repr__(self) -> str:
-        return f"DataDesc[{self.name},{self.shape},{np.dtype(self.dtype)},{self.layout}]"
+        name = printable(str(self.name))
+        return f"DataDesc[{name},{self.shape},{np.dtype(self.dtype)},{self.layout}]"
 
     @staticmethod
     def get_batch_axis(layout: str | None) -> int:

@@ -1,6 +1,6 @@
 """Batches from text files. Only one batch is in memory at a time."""
 
-import functools
+import inspect
 import itertools
 import math
 import os
@@ -11,43 +11,48 @@ import numpy as np
 
 from nd.arrays.creation import zeros
 from nd.io.base import BatchIter, DataBatch, DataDesc
-from nd.io.formats import Line, Parser, lines_of, parse_csv, parse_libsvm, parsed_lines
+from nd.io.csv import Csv
+from nd.io.libsvm import LibSvm
+from nd.io.lines import Format, Line, Source, check_pairing, place_of
 from nd.ndarray import NDArray, wrap
 from opreg.core.dtypes import FLOAT32, as_dtype
-from opreg.core.errors import OpregValueError, warn
+from opreg.core.errors import OpregTypeError, OpregValueError, did_you_mean
 from opreg.core.files import PathLike
 from opreg.core.parsers import Bool, Int, Tuple, parsed
 from opreg.device.context import CPU
 
 _NO_FILE = "NULL"  # MXNet's spelling
 _SHAPE = Tuple(Int(1))
-_HINTS = {"ctx", "prefetch_buffer"}
+_HINTS = {"ctx", "prefetch_buffer"}  # They only tune MXNet's threads.
 
-_Item = tuple[int, tuple[Line, ...]]
-"""Its number, and its line in each file."""
+_Item = tuple[Line, ...]
+"""Its line in each file."""
 
 
 class _TextIter(BatchIter):
     """Reads the file of the data, and any file of labels, side by side."""
 
-    _comments = False  # In CSV, a # is more likely a spreadsheet's #N/A.
-
     def __init__(
         self,
-        files: Sequence[tuple[PathLike | None, Parser]],
+        files: Sequence[tuple[PathLike | None, Format]],
         batch_size: int,
         round_batch: bool,
         names: tuple[str, str],
+        part: tuple[int, int],
         others: Mapping[str, object],
-        part: slice = slice(None),
     ) -> None:
         super().__init__(parsed("batch_size", Int(1), batch_size))
         if files[0][0] in (None, "", _NO_FILE):
             raise OpregValueError(f"{type(self).__name__} needs the path of its data")
-        if ignored := sorted(others.keys() - _HINTS):
-            warn(f"{type(self).__name__} ignores {', '.join(ignored)}, as MXNet's does")
-        self._files = [(path, parser) for path, parser in files if path and path != _NO_FILE]
-        self._rounds, self._part = parsed("round_batch", Bool(), round_batch), part
+        if unknown := sorted(others.keys() - _HINTS):
+            hint = did_you_mean(unknown[0], inspect.signature(type(self)).parameters)
+            raise OpregTypeError(f"{type(self).__name__} has no option {unknown[0]!r}{hint}")
+        self._rounds = parsed("round_batch", Bool(), round_batch)
+        self._parts = parsed("num_parts", Int(1), part[1])
+        self._part = parsed("part_index", Int(0, self._parts - 1), part[0])
+        self._sources = [Source(path, kind) for path, kind in files if path and path != _NO_FILE]
+        if len(self._sources) > 1:
+            check_pairing(*self._sources)
         self.hard_reset()
         first = self.next()
         self.provide_data, self.provide_label = (
@@ -56,39 +61,46 @@ class _TextIter(BatchIter):
         )
         self.hard_reset()
 
-    def _items(self) -> Iterator[_Item]:
-        rows = itertools.zip_longest(*(lines_of(path, self._comments) for path, _ in self._files))
-        return enumerate(itertools.islice(rows, self._part.start, None, self._part.step))
+    def _items_from(self, start: int) -> Iterator[_Item]:
+        items = itertools.zip_longest(*(source.items() for source in self._sources))
+        return itertools.islice(items, self._part + start * self._parts, None, self._parts)
+
+    def _seek(self, position: int) -> None:
+        self._position, self._process = position, os.getpid()
+        self._rest = self._items_from(position)
 
     def reset(self) -> None:
-        self._rest: Iterator[_Item] = itertools.islice(self._items(), self._borrowed, None)
+        self._seek(self._borrowed)
 
     def hard_reset(self) -> None:
         self._borrowed = 0  # so many items have filled the last batch, and are not read again
-        self._empty = True
         self.reset()
 
     def next(self) -> DataBatch:
+        if self._process != os.getpid():  # Reading here would move the parent's place in the file.
+            self._seek(self._position)
         items = list(itertools.islice(self._rest, self.batch_size))
-        if not items and self._empty:
-            raise OpregValueError(f"{os.fspath(self._files[0][0])}: there are no items")
+        if not items and not self._position:
+            raise OpregValueError(f"{os.fspath(self._sources[0].path)}: there are no items")
         if not items:
             raise StopIteration
-        pad, self._empty, self._borrowed = self.batch_size - len(items), False, 0
-        if pad:
-            filling = list(itertools.islice(self._items(), pad + 1))
+        numbers = np.arange(self._position, self._position + self.batch_size, dtype=np.uint64)
+        self._position += len(items)
+        pad, self._borrowed = self.batch_size - len(items), 0
+        if pad:  # The position is now the number of items.
+            numbers %= self._position
+            filling = itertools.islice(self._items_from(0), pad)
             items += itertools.islice(itertools.cycle(filling), pad)
-            self._borrowed = pad % len(filling) if self._rounds else 0
-        numbers, rows = zip(*items, strict=True)
-        if uneven := next((row for row in rows if None in row), None):
-            path, number, _ = next(filter(None, uneven))
-            raise OpregValueError(f"{os.fspath(path)}: line {number}: the other file has ended")
+            self._borrowed = pad % self._position if self._rounds else 0
+        if None in items[self.batch_size - pad - 1]:  # A file has changed since it was checked.
+            line = next(filter(None, next(item for item in items if None in item)))
+            raise OpregValueError(f"{place_of(line)}: the other file has ended")
         arrays = [
-            [*map(wrap, parsed_lines(parser, lines))]
-            for (_, parser), lines in zip(self._files, zip(*rows, strict=True), strict=True)
+            [*map(wrap, source.parse(lines))]
+            for source, lines in zip(self._sources, zip(*items, strict=True), strict=True)
         ]
         data, label = arrays[0][0], arrays[1][0] if len(arrays) > 1 else self._label(arrays[0])
-        self.current_batch = DataBatch([data], [label], pad, np.array(numbers, np.uint64))
+        self.current_batch = DataBatch([data], [label], pad, numbers)
         return self.current_batch
 
     def _label(self, read: Sequence[NDArray]) -> NDArray:
@@ -104,20 +116,24 @@ class _TextIter(BatchIter):
 
 
 class CSVIter(_TextIter):
-    """Dense batches from a CSV file without a header. Only one batch is in memory at a time.
+    """Dense batches from a CSV file. Only one batch is in memory at a time.
 
-    A short last batch is filled from the start. A bad line is an error that gives its number.
+    Commas, semicolons, tabs or spaces may separate the numbers, and lines of words above them are
+    skipped. A short last batch is filled from the start. A bad line is an error that gives its
+    number.
 
     Args:
         data_csv: The path of a file with one item on each line, or of a folder of such files.
         data_shape: The shape of one item.
         label_csv: A file with each item's label on the matching line. Without it, labels are 0.
         label_shape: The shape of one label.
+        num_parts, part_index: Of `num_parts` readers, each takes one item in so many, from item
+            `part_index` on.
         batch_size: The number of items in a batch.
         round_batch: Whether the next epoch begins after the items that have filled the last batch.
         dtype: The type of the values, by default float32.
         data_name, label_name: The names of the network's inputs.
-        **others: MXNet's other options, which have no effect.
+        **others: MXNet's `ctx` and `prefetch_buffer`, which change no batch.
 
     Example:
         >>> np.savetxt("x.csv", [[1, 2], [3, 4]], delimiter=",")
@@ -139,6 +155,8 @@ class CSVIter(_TextIter):
         dtype: Any = None,
         data_name: str = "data",
         label_name: str = "softmax_label",
+        num_parts: int = 1,
+        part_index: int = 0,
         **others: object,
     ) -> None:
         dtype = FLOAT32 if dtype is None else as_dtype(dtype)
@@ -146,10 +164,12 @@ class CSVIter(_TextIter):
             parsed("data_shape", _SHAPE, data_shape),
             parsed("label_shape", _SHAPE, label_shape),
         )
-        shapes = shapes[0], () if shapes[1] == (1,) else shapes[1]
-        parsers = [functools.partial(parse_csv, shape, dtype) for shape in shapes]
-        files = list(zip((data_csv, label_csv), parsers, strict=True))
-        super().__init__(files, batch_size, round_batch, (data_name, label_name), others)
+        if label_csv in (None, _NO_FILE) and math.prod(shapes[1]) > 1:
+            raise OpregValueError(f"CSVIter: labels of shape {shapes[1]} need label_csv")
+        label_format = Csv(() if shapes[1] == (1,) else shapes[1], dtype)
+        files = [(data_csv, Csv(shapes[0], dtype)), (label_csv, label_format)]
+        names, part = (data_name, label_name), (part_index, num_parts)
+        super().__init__(files, batch_size, round_batch, names, part, others)
 
 
 class LibSVMIter(_TextIter):
@@ -168,7 +188,7 @@ class LibSVMIter(_TextIter):
         round_batch: Whether the next epoch begins after the items that have filled the last batch.
         dtype: The type of the values, by default float32.
         data_name, label_name: The names of the network's inputs.
-        **others: MXNet's other options, which have no effect.
+        **others: MXNet's `ctx` and `prefetch_buffer`, which change no batch.
 
     Example:
         >>> with open("clicks.libsvm", "w") as file:
@@ -176,8 +196,6 @@ class LibSVMIter(_TextIter):
         >>> next(mx.io.LibSVMIter("clicks.libsvm", (4,), batch_size=1)).data[0].asnumpy()
         array([[0.5, 0. , 0. , 2. ]], dtype=float32)
     """
-
-    _comments = True
 
     def __init__(
         self,
@@ -204,8 +222,7 @@ class LibSVMIter(_TextIter):
             raise OpregValueError("LibSVMIter: data_shape and label_shape must have one size each")
         if label_libsvm in (None, _NO_FILE) and math.prod(shapes[1]) > 1:
             raise OpregValueError(f"LibSVMIter: labels of shape {shapes[1]} need label_libsvm")
-        parts = parsed("num_parts", Int(1), num_parts)
-        part = slice(parsed("part_index", Int(0, parts - 1), part_index), None, parts)
-        parsers = [functools.partial(parse_libsvm, width, dtype) for (width,) in shapes]
-        files = list(zip((data_libsvm, label_libsvm), parsers, strict=True))
-        super().__init__(files, batch_size, round_batch, (data_name, label_name), others, part)
+        data_format, label_format = (LibSvm(width, dtype) for (width,) in shapes)
+        files = [(data_libsvm, data_format), (label_libsvm, label_format)]
+        names, part = (data_name, label_name), (part_index, num_parts)
+        super().__init__(files, batch_size, round_batch, names, part, others)

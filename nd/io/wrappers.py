@@ -1,10 +1,11 @@
 """Iterators over other iterators."""
 
+import os
 from collections.abc import Mapping, Sequence
 from concurrent import futures
 
 from nd.io.base import BatchIter, DataBatch, DataDesc, DataIter, restart
-from opreg.core.errors import OpregValueError
+from opreg.core.errors import OpregRuntimeError, OpregValueError
 from opreg.core.parsers import Int, parsed
 
 Renaming = Sequence[Mapping[str, str]] | None
@@ -82,25 +83,40 @@ class PrefetchingIter(BatchIter):
         self.provide_data = _renamed([each.provide_data for each in self.iters], rename_data)
         self.provide_label = _renamed([each.provide_label for each in self.iters], rename_label)
         super().__init__(self.provide_data[0].shape[0])
-        self._threads = futures.ThreadPoolExecutor(len(self.iters), "prefetch")
+        self._start()
         self._fetch()
+
+    def _start(self) -> None:
+        self._threads = futures.ThreadPoolExecutor(len(self.iters), "prefetch")
+        self._process = os.getpid()
 
     def _fetch(self) -> None:
         self._coming = [self._threads.submit(_next_of, each) for each in self.iters]
 
+    def _stop_fetching(self) -> None:
+        if self._process == os.getpid():
+            futures.wait(self._coming)
+        else:  # A forked child has none of the threads.
+            self._start()
+
     def reset(self) -> None:
-        futures.wait(self._coming)
+        self._stop_fetching()
         for each in self.iters:
             each.reset()
         self._fetch()
 
     def hard_reset(self) -> None:
-        futures.wait(self._coming)
+        self._stop_fetching()
         for each in self.iters:
             restart(each)
         self._fetch()
 
     def next(self) -> DataBatch:
+        if self._process != os.getpid():
+            raise OpregRuntimeError(
+                "PrefetchingIter: the batch that was being read stayed in the parent process; "
+                "call reset() after the fork"
+            )
         parts = [part for coming in self._coming if (part := coming.result())]
         if not parts:
             raise StopIteration
@@ -130,7 +146,9 @@ def _renamed(groups: Sequence[Sequence[DataDesc] | None], renaming: Renaming) ->
         raise OpregValueError(f"{len(groups)} iterators need as many dicts of new names")
     found = []
     for group, names in zip(groups, renaming or [{}] * len(groups), strict=True):
-        for each in group or ():
-            old = each if isinstance(each, DataDesc) else DataDesc(*each)
+        own = [each if isinstance(each, DataDesc) else DataDesc(*each) for each in group or ()]
+        if unknown := names.keys() - {each.name for each in own}:
+            raise OpregValueError(f"PrefetchingIter: there is no {min(unknown)!r} to rename")
+        for old in own:
             found.append(DataDesc(names.get(old.name, old.name), old.shape, old.dtype, old.layout))
     return found

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import io
+import json
 import os
 import secrets
 import stat
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO, TextIO, TypeAlias
 
 from opreg.core.errors import OpregError, OpregOSError, OpregTypeError
 
@@ -36,6 +38,13 @@ def naming(path: PathLike) -> Iterator[None]:
 def reading(path: PathLike) -> Iterator[BinaryIO]:
     with naming(path), open(path, "rb") as file:
         yield file
+
+
+@contextlib.contextmanager
+def reading_text(path: PathLike) -> Iterator[TextIO]:
+    """Reads UTF-8, UTF-16 or UTF-32. A byte that is none of these becomes U+FFFD."""
+    with naming(path), open(path, "rb") as file:
+        yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "replace")
 
 
 @contextlib.contextmanager

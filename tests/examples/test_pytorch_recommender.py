@@ -53,6 +53,9 @@ def test_on_a_file_with_a_plot(example, tmp_path):
     "data",
     [
         b"7\t30\t5\t881\n9\t30\t3\t882\n7\t2\t1\t883\n",
+        b"7 30 5\n9  30 3.5 \n7.0 2 1\n",
+        b"Ratings of May, by user\nuser item stars\n7 30 5\n9 30 3.5\n7 2 1\n",
+        "user\titem\n7\t30\n9\t30\n7\t2\n".encode("utf-16"),
         b"7::30::5::881\n9::30::3.5::882\n7::2::1::883",
         b"userId,movieId,rating,timestamp\r\n7,30,5.0,881\r\n9,30,3.5,882\r\n\r\n7,2,1.0,883\r\n",
         b"\xef\xbb\xbfMy ratings;;\nRating;Item ID;User\n"
@@ -76,7 +79,7 @@ def test_columns_by_name(tmp_path):
         (b"film,who\na,x\n", "--user"),
         (b"user,item\n1,2\n3\n", "line 3 has nothing in column 2"),
         (b'user,item\n1,"2\n3,4\n', "unexpected end"),
-        ("user,item\n1,2\n".encode("utf-16"), "save it as UTF-8"),
+        (b"PK\3\4\0\0user,item\n", "save it as UTF-8"),
     ],
 )
 def test_bad_files(data, message, tmp_path):

@@ -80,10 +80,10 @@ def test_a_bom_or_crlf_changes_nothing(demo, tmp_path):
         (None, "text: No such file or directory"),
         (b"", "text: it holds no words"),
         (TEXT.encode("latin-1"), "text: byte 29 is not utf-8 text; save it as UTF-8"),
-        (TEXT.replace("é", "e").encode("utf-16-le"), "text: it is not UTF-8 text"),
+        (b"PK\3\4\0\0 a zip file", "text: it is not UTF-8 text"),
         (b"one word each", "too little text: at least two words must occur three times each"),
     ],
-    ids=["missing", "empty", "undecodable", "unmarked UTF-16", "short"],
+    ids=["missing", "empty", "undecodable", "binary", "short"],
 )
 def test_a_bad_file_gives_one_line(data, message, demo, tmp_path, capsys):
     if data is not None:

@@ -1,5 +1,7 @@
 """Iterators over files and over other iterators. The recorded cases compare them with MXNet's."""
 
+import os
+import signal
 import tracemalloc
 
 import numpy as np
@@ -23,7 +25,18 @@ def rows(batches):
 
 @pytest.mark.parametrize(
     "text",
-    ["1,2\n3,4", "\ufeff1,2\r\n3,4\r\n", "1,2\r3,4\r", '"1", 2 ,\n,,\n\n+3.0,4e0\n'],
+    [
+        "1,2\n3,4",
+        "\ufeff1,2\r\n3,4\r\n",
+        "1,2\r3,4\r",
+        '"1", 2 ,\n,,\n\n+3.0,4e0\n',
+        "1\t2\n3\t4\n",
+        "  1   2\n  3   4\n",
+        "sep=;\n1,0;2\n;\n3;4,00\n",
+        '"1,0",2\n3,"4,0"\n',
+        "Sales 2024\n\nx,y\n(kg),%\n1,2\nx,y\n3,4\n",
+        "# 2 columns\n1 2\n\N{FULLWIDTH DIGIT THREE} 4\n",
+    ],
 )
 def test_csv_as_people_save_it(saved, text):
     assert rows(mx.io.CSVIter(saved(text), (2,), batch_size=1)) == [[1, 2], [3, 4]]
@@ -73,8 +86,75 @@ def test_files_that_cannot_serve(saved, tmp_path):
     ]:
         with pytest.raises(mx.OpregError, match=message):
             rows(mx.io.CSVIter(data, (1,), labels, batch_size=1))
-    with pytest.warns(mx.OpregWarning, match="ignores shuffle"):
-        mx.io.CSVIter(saved("1"), (1,), batch_size=1, shuffle=True)
+    with pytest.raises(mx.OpregError, match="no option 'label_cvs'; did you mean 'label_csv'"):
+        mx.io.CSVIter(saved("1"), (1,), batch_size=1, label_cvs="labels")
+
+
+@pytest.mark.parametrize("first", ["#N/A,2", "x,2", "NA,NA", "$1,$2", "1,234;5", "1.234,5;6"])
+def test_a_damaged_first_item_is_not_taken_for_a_header(saved, first):
+    rest = "3;4\n" if ";" in first else "3,4\n"
+    with pytest.raises(mx.OpregError, match="line 1: expected 2 numbers"):
+        mx.io.CSVIter(saved(f"{first}\n{rest}"), (2,), batch_size=1)
+
+
+def test_each_file_of_a_folder_has_its_own_layout_but_one_order_of_columns(saved):
+    folder = saved("x,y\n1,2\n", "a").parent
+    (folder / "b").write_text("x\ty\n3\t4\n", "utf-16")
+    assert rows(mx.io.CSVIter(folder, (2,), batch_size=2)) == [[1, 2], [3, 4]]
+    assert rows(mx.io.CSVIter(folder, (2,), batch_size=1, num_parts=2, part_index=1)) == [[3, 4]]
+    saved("y,x\n6,5\n", "c")
+    with pytest.raises(mx.OpregError, match="c: its columns are not in the order"):
+        rows(mx.io.CSVIter(folder, (2,), batch_size=2))
+
+
+def test_empty_rows_never_shift_the_labels(saved):
+    def pairs(data, labels):
+        batches = mx.io.CSVIter(saved(data), (1,), saved(labels, "labels"), batch_size=1)
+        return [(float(batch.data[0]), float(batch.label[0])) for batch in batches]
+
+    assert pairs("x\n1\n\n3\n", "1\n\n3\n\n") == pairs("1\n\n3\n", "1\n3") == [(1, 1), (3, 3)]
+    with pytest.raises(mx.OpregError, match="empty row before .*items: line 3, .*labels: line 4"):
+        pairs("1\n\n3\n4\n", "1\n2\n\n4\n")
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and named pipes")
+class TestProcesses:
+    @staticmethod
+    def in_child(check):
+        if not (child := os.fork()):
+            signal.alarm(20)
+            try:
+                check()
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+
+    def test_a_pipe_is_refused(self, tmp_path):
+        os.mkfifo(tmp_path / "pipe")
+        with pytest.raises(mx.OpregError, match="save it as a file"):
+            mx.io.LibSVMIter(tmp_path / "pipe", (1,), batch_size=1)
+
+    def test_parent_and_child_each_read_the_rest(self, saved):
+        batches = mx.io.CSVIter(saved("\n".join(map(str, range(9000)))), (1,), batch_size=1000)
+        next(batches)
+
+        def check():
+            assert rows(batches) == [[number] for number in range(1000, 9000)]
+
+        self.in_child(check)
+        check()
+
+    def test_prefetching_starts_again_in_a_child(self):
+        batches = mx.io.PrefetchingIter(mx.io.NDArrayIter(np.arange(4), batch_size=2))
+
+        def check():
+            with pytest.raises(mx.OpregError, match=r"call reset\(\)"):
+                next(batches)
+            batches.reset()
+            assert rows(batches) == [0, 1, 2, 3]
+
+        self.in_child(check)
 
 
 def test_memory_does_not_grow_with_the_file(saved):
