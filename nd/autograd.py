@@ -289,9 +289,6 @@ class _Arrays:
         array._entry = entry
         return array
 
-    def total(self, parts: Sequence[Any]) -> Any:
-        return op.add_n(*parts)
-
     def zeros(self, entry: Entry[Taped]) -> NDArray:
         return wrap(zeros(entry.node.values[entry.position].spec))
 

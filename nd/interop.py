@@ -14,7 +14,7 @@ from opreg.core.errors import OpregAttributeError, OpregError, OpregTypeError, O
 from opreg.core.inference import Shape
 from opreg.device.context import CPU, Context, activated, array_module, as_context, gpu, moved
 from opreg.device.gpus import num_gpus
-from opreg.device.memory import note_writes
+from opreg.device.memory import note_writes, shared_memory
 from opreg.storage import Csr, Dense, RowSparse, Storage
 
 if TYPE_CHECKING:
@@ -62,6 +62,7 @@ def device_of(storage: Storage) -> tuple[int, int]:
 def capsule_of(storage: Storage, options: dict[str, Any]) -> Any:
     """NumPy's DLPack lacks bfloat16, so that travels as int16 with its type code rewritten."""
     array = _dense(storage).array
+    shared_memory(array, storage.memory)
     with activated(storage.spec.ctx):
         if not is_bfloat16(storage.spec.dtype):
             return array.__dlpack__(**options)
@@ -75,6 +76,7 @@ def cuda_interface_of(storage: Storage) -> dict[str, Any]:
     spec = storage.spec
     if spec.ctx is CPU or not isinstance(storage, Dense) or is_bfloat16(spec.dtype):
         raise OpregAttributeError(f"__cuda_array_interface__ cannot describe {spec}")
+    shared_memory(storage.array, storage.memory)
     with activated(spec.ctx):  # It names the device's current stream.
         return dict(storage.array.__cuda_array_interface__)
 
@@ -116,7 +118,7 @@ def from_dlpack(source: Any) -> NDArray:
     if isinstance(source, Handle):
         return wrap(_dense(source._storage))
     if isinstance(source, np.ndarray):
-        return wrap(Dense(source))
+        return wrap(Dense.sharing(source))
     if not (_is_capsule(source) or hasattr(source, "__dlpack__")):
         raise OpregTypeError(f"from_dlpack: {type(source).__name__} does not support DLPack")
     producer = _Producer(source)
@@ -131,7 +133,7 @@ def from_dlpack(source: Any) -> NDArray:
         if isinstance(error, OpregError):
             raise
         raise OpregValueError(f"from_dlpack: {error}") from None
-    return wrap(Dense(array.view(named("bfloat16")) if producer.is_bfloat else array))
+    return wrap(Dense.sharing(array.view(named("bfloat16")) if producer.is_bfloat else array))
 
 
 def to_dlpack_for_read(data: NDArray) -> Any:
@@ -180,7 +182,7 @@ def from_numpy(ndarray: Any, zero_copy: bool = True) -> NDArray:
     """
     if not isinstance(ndarray, np.ndarray):
         raise OpregTypeError(f"from_numpy takes a NumPy array, not {type(ndarray).__name__}")
-    return wrap(Dense(ndarray) if zero_copy else Dense.copy_of(ndarray))
+    return wrap(Dense.sharing(ndarray) if zero_copy else Dense.copy_of(ndarray))
 
 
 def synchronize(ctx: Context) -> None:

@@ -20,9 +20,10 @@ from opreg.core.errors import OpregTypeError, OpregValueError
 from opreg.core.inference import Shape
 from opreg.core.registry import get_op
 from opreg.device.context import CPU, Context, activated, as_context, moved
+from opreg.device.memory import shared_memory
 from opreg.runtime.dispatch import plan_for
 from opreg.storage import Dense, converted
-from opreg.storage.exactness import WIDEN, warn_of_changes, warn_of_rounding
+from opreg.storage.exactness import WIDEN, report_changes, warn_of_rounding
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -167,6 +168,7 @@ class NDArray(Handle, Arithmetic, holds=Dense):
         if copy is False and not shareable:
             raise OpregValueError(f"NumPy can only have a copy of {self._summary()}")
         if shareable:
+            shared_memory(self._storage.array, self._storage.memory)
             return np.array(self._storage.array.view(), dtype, copy=copy)
         return np.asarray(self.asnumpy(), dtype)
 
@@ -226,8 +228,8 @@ class NDArray(Handle, Arithmetic, holds=Dense):
         if target.spec.shape != spec.shape:
             raise OpregValueError(f"copyto: cannot copy shape {spec.shape} into {other.shape}")
         tape.require_untracked("copyto", other)
-        if not is_float(spec.dtype):
-            warn_of_changes(self._storage.buffer(), target.spec.dtype, WIDEN)
+        if not (is_float(spec.dtype) and is_float(target.spec.dtype)):
+            report_changes(self._storage.buffer(), target.spec.dtype, WIDEN)
         overwrite(target, self._storage)
         return tape.linked(
             self, other, lambda grad: grad._converted(dtype=spec.dtype, ctx=spec.ctx)

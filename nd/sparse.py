@@ -187,7 +187,7 @@ def zeros(stype: str, shape: Any, ctx: Context | None = None, dtype: Any = None)
 
 
 def empty(stype: str, shape: Any, ctx: Context | None = None, dtype: Any = None) -> NDArray:
-    """An array with a storage type, whose values are not set.
+    """An array with a storage type, to write into. It starts as zeros.
 
     Args:
         stype: The storage type: "default", "row_sparse" or "csr".

@@ -14,6 +14,7 @@ from opreg.core.errors import (
     OpregValueError,
     did_you_mean,
     listed,
+    printable,
     warn,
 )
 from opreg.core.files import PathLike, replacing
@@ -68,7 +69,7 @@ class Symbol(Arithmetic):
 
     def __repr__(self) -> str:
         if self.name is not None:
-            return f"<Symbol {self.name}>"
+            return f"<Symbol {printable(self.name)}>"
         return f"<Symbol group [{listed([node.name for node, _ in self._heads])}]>"
 
     def __hash__(self) -> int:
@@ -304,9 +305,6 @@ class _Symbols:
 
     def value(self, entry: Output) -> Symbol:
         return Symbol([entry])
-
-    def total(self, parts: Sequence[Symbol]) -> Symbol:
-        return self.ops.add_n(*parts)
 
     def zeros(self, entry: Output) -> Symbol:
         return self.ops.zeros_like(self.value(entry))

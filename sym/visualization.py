@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opreg.core.dtypes import as_dtype
-from opreg.core.errors import OpregValueError
+from opreg.core.errors import OpregValueError, printable
 from opreg.core.inference import TYPE
 from opreg.core.packages import import_extra
 from opreg.core.parsers import Float, Int, Tuple
-from opreg.core.text import printable
 from sym.graph.attributes import is_users
 from sym.graph.inference import Knowledge
 from sym.graph.node import SymbolNode

@@ -14,7 +14,7 @@ from opreg.core.errors import OpregTypeError, OpregValueError, warn
 from opreg.device.context import CPU, Context, activated, context_of, moved
 from opreg.device.memory import note_writes, overlap
 from opreg.storage import Csr, Dense, Storage, assign, converted, shares_memory
-from opreg.storage.exactness import WIDEN, changed_integer, warn_of_changes
+from opreg.storage.exactness import WIDEN, refuse_changes, report_changes
 
 
 def is_matrix(value: object) -> bool:
@@ -45,17 +45,22 @@ def values_of(source: Any, text_as: DType | None = None) -> Any:
     if values.dtype.kind not in "biuf" and not is_bfloat16(values.dtype):
         raise OpregTypeError(f"an array holds real numbers of up to 64 bits, not {source!r:.80}")
     if isinstance(source, list | tuple) and values.dtype == FLOAT64:
-        _check_mixed(source, values)
+        return _unrounded(source, values)
     return values
 
 
-def _check_mixed(source: Any, values: Any) -> None:
+def _unrounded(source: Any, values: Any) -> Any:
     """One float in a list makes NumPy take all of its integers as floats."""
-    if (large := abs(values) >= 2**53).any():
-        for number in np.array(source, object)[large]:
-            if isinstance(number, int | np.integer) and float(number) != int(number):
-                warn(f"the integer {number} is rounded, since its list is read as float64")
-                return
+    if not (large := abs(values) >= 2**53).any():
+        return values
+    given = np.array(source, object)
+    for number in given[large]:
+        if isinstance(number, int | np.integer) and float(number) != int(number):
+            if (abs(values) < 2**63).all() and not (values % 1).any():
+                return given.astype(INT64)
+            warn(f"the integer {number} is rounded, since its list is read as float64")
+            break
+    return values
 
 
 def chosen_dtype(values: Any, dtype: Any, default: DType = FLOAT32) -> DType:
@@ -68,16 +73,16 @@ def chosen_dtype(values: Any, dtype: Any, default: DType = FLOAT32) -> DType:
     if not is_float(chosen):
         require_exact(values, chosen)
     elif dtype is None:
-        warn_of_changes(values, chosen, "it is only the default, so pass dtype='int64'")
+        report_changes(values, chosen, "it is only the default, so pass dtype='int64'")
     return chosen
 
 
 def require_exact(values: Any, dtype: DType) -> None:
-    """Raises if storing an array as dtype would change an integer. For whole floats, it warns."""
+    """Raises if storing an array as dtype would change an integer. Floats may still be rounded."""
     if is_float(values.dtype):
-        warn_of_changes(values, dtype, WIDEN)
-    elif (changed := changed_integer(values, dtype)) is not None:
-        raise OpregValueError(f"{dtype} cannot hold the integer {changed} exactly; {WIDEN}")
+        report_changes(values, dtype, WIDEN)
+    else:
+        refuse_changes(values, dtype, WIDEN)
 
 
 def copied(values: Any, ctx: Context, dtype: DType) -> Dense:

@@ -59,7 +59,7 @@ def array(source_array: Any, ctx: Context | None = None, dtype: Any = None) -> N
 def empty(
     shape: Any, ctx: Context | None = None, dtype: Any = None, stype: str | None = None
 ) -> NDArray:
-    """An array whose values are not set.
+    """An array to write into. It starts as zeros, so it never shows what its memory held before.
 
     Args:
         shape: A size, or a tuple of sizes.
@@ -72,7 +72,7 @@ def empty(
         [2. 2.]
         <NDArray 2 float32 @cpu(0)>
     """
-    return wrap(storage.empty(checked_spec(shape, ctx, dtype, stype)))
+    return zeros(shape, ctx, dtype, stype)
 
 
 def zeros(
@@ -144,7 +144,7 @@ def full(
     """
     value = values_of(val)
     if out is None:
-        out = empty(shape, ctx, chosen_dtype(value, dtype))
+        out = wrap(storage.empty(checked_spec(shape, ctx, chosen_dtype(value, dtype))))
         value = copied(value, out.context, as_dtype(out.dtype)).array
     else:
         own = storage_of(out).spec

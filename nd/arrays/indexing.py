@@ -18,7 +18,7 @@ from opreg.core.dtypes import INT64, is_float
 from opreg.core.errors import OpregIndexError, OpregValueError
 from opreg.core.inference import Shape
 from opreg.device.context import CPU, activated, array_module, moved
-from opreg.storage import Dense, RowSparse, Spec, zeros
+from opreg.storage import Dense, RowSparse, Spec, refuse_rounded, zeros
 
 
 class Selection(NamedTuple):
@@ -75,6 +75,7 @@ def _part(part: Any) -> Any:
         whole = values.astype(INT64)
         if (is_float(values.dtype) or values.dtype.kind == "u") and (whole != values).any():
             raise OpregIndexError(f"{values[whole != values][0]} is not a whole number in range")
+    refuse_rounded(values)
     return whole if whole.ndim else int(whole)
 
 

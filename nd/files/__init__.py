@@ -62,17 +62,18 @@ def save(
     fname: PathLike,
     data: NDArray | Sequence[NDArray] | Mapping[str, NDArray],
     *,
-    format: str = "params",
+    format: str | None = None,
 ) -> None:
     """Saves arrays to a file. If that fails, the old file stays as it was.
 
     Args:
-        fname: The path. Its suffix has no effect on the format.
+        fname: The path.
         data: An array, a list of arrays, or a dict of them by name.
-        format: "params", which is MXNet's, "safetensors" or "npz".
+        format: "params", which is MXNet's, "safetensors" or "npz". By default it is the one that
+            the path's suffix names, or else "params".
 
     Example:
-        >>> nd.save("net.safetensors", {"bias": nd.ones(2)}, format="safetensors")
+        >>> nd.save("net.safetensors", {"bias": nd.ones(2)})
         >>> list(nd.load("net.safetensors"))
         ['bias']
     """
@@ -90,7 +91,15 @@ def save(
                 f"save: item {key!r} is of type {type(array).__name__}, not NDArray"
             )
     parts = [stored(storage_of(array)) for array in arrays.values()]
+    if format is None:
+        format = _format_named_by(fname) or "params"
     formats.write(fname, Contents(parts, list(arrays) if named else None), format)
+
+
+def _format_named_by(path: PathLike) -> str | None:
+    with naming(path):
+        suffix = Path(path).suffix.lower().removeprefix(".")
+    return suffix if suffix in formats.FORMATS else None
 
 
 def convert(
@@ -115,13 +124,11 @@ def convert(
         >>> np.load("new.npz")["bias"]
         array([1., 1.], dtype=float32)
     """
+    if format is None:
+        format = _format_named_by(target)
     with naming(target):
         if format is None:
-            format = Path(target).suffix.lower().removeprefix(".")
-            if format not in formats.FORMATS:
-                raise OpregValueError(
-                    "end the name in .params, .safetensors or .npz, or give a format"
-                )
+            raise OpregValueError("end the name in .params, .safetensors or .npz, or give a format")
         if not overwrite and os.path.lexists(target):
             raise OpregValueError("the file exists; to replace it, use --force (overwrite=True)")
     with formats.opened(source) as contents:

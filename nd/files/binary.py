@@ -25,7 +25,7 @@ class Block(NamedTuple):
     shape: Shape
     dtype: DType
     read: Callable[..., Any]
-    """Gives the values. A Cursor's blocks also take a range of consecutive rows."""
+    """Gives the values. Those of safetensors also take a range of consecutive rows."""
 
     @property
     def nbytes(self) -> int:
@@ -75,10 +75,9 @@ class Cursor:
         self.require(count, what)
         self.offset = self.file.seek(start + count)
 
-        def read(rows: range | None = None) -> Any:
-            self.file.seek(start + (rows.start * count // shape[0] if rows else 0))
-            part = shape if rows is None else (len(rows), *shape[1:])
-            return read_values(self.file, part, dtype)
+        def read() -> Any:
+            self.file.seek(start)
+            return read_values(self.file, shape, dtype)
 
         return Block(shape, dtype, read)
 
@@ -100,9 +99,14 @@ def read_values(file: IO[bytes], shape: Shape, dtype: DType, *, big_endian: bool
     for start in range(0, len(raw), _CHUNK):
         piece = raw[start : start + _CHUNK]
         piece[:] = np.frombuffer(_exactly(file, len(piece)), np.uint8)
-    if dtype.kind == "b":
-        np.minimum(raw, 1, out=raw)  # Kernels count on a true value being 1.
-    return array.byteswap(inplace=True) if big_endian == np.little_endian else array
+    return normalized(array.byteswap(inplace=True) if big_endian == np.little_endian else array)
+
+
+def normalized(array: Any) -> Any:
+    """A new array from a file, with 1 for each true value, as kernels expect."""
+    if array.dtype.kind == "b":
+        np.minimum(array.view(np.uint8), 1, out=array.view(np.uint8))
+    return array
 
 
 def write_values(file: IO[bytes], array: Any) -> None:

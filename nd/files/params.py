@@ -44,11 +44,17 @@ def scan(file: IO[bytes]) -> Contents:
         with at(f"array {position} of {count}"):
             arrays.append(_scan_array(cursor))
     names = _scan_names(cursor, count)
-    if cursor.left:
-        warn(
-            f"{cursor.left} bytes after the end of the arrays, at byte {cursor.offset}, are ignored"
-        )
+    _check_rest(cursor)
     return Contents(arrays, names)
+
+
+def _check_rest(cursor: Cursor) -> None:
+    """MXNet ignores what follows the names. So do we, unless that would drop arrays."""
+    end, count = cursor.offset, cursor.left
+    if MAGIC in cursor.take(min(count, 4096), "what follows the arrays"):
+        raise OpregValueError(f"a second .params file follows byte {end}; split the two there")
+    if count:
+        warn(f"{count} bytes after the end of the arrays, at byte {end}, are ignored")
 
 
 def _check_count(count: int) -> None:

@@ -31,7 +31,7 @@ def is_foreign(value: object) -> bool:
 def borrowed(op: Op, foreign: Any) -> Handle:
     """An array over the memory of a NumPy or CuPy array."""
     try:
-        return wrap(Dense(foreign))
+        return wrap(Dense.sharing(foreign))
     except OpregError as error:
         raise error.within(op.name) from None
 

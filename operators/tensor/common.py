@@ -12,7 +12,7 @@ from opreg.core.inference import InferShape, InferType, Shapes, Types, common_sh
 from opreg.core.params import Params
 from opreg.core.parsers import Number
 from opreg.storage import Dense, RowSlices, Spec
-from opreg.storage.exactness import exact_range, warn_of_changes
+from opreg.storage.exactness import exact_range, refuse_changes, report_changes
 
 Data = Annotated[Array, "The input."]
 Element = Annotated[Tensor, "The input."]
@@ -101,19 +101,18 @@ def written(out: Array, values: Array) -> Array:
     return out
 
 
-def checked_integers(values: Array, dtype: DType, *extremes: int) -> Array:
-    """Returns values, with a warning if dtype will change one. All lie between the extremes."""
-    low, high = exact_range(dtype)
-    if min(extremes) < low or max(extremes) > high:
-        warn_of_changes(values, dtype)
-    return values
+def exact_indices(indices: Array, dtype: DType, size: int) -> Array:
+    """Returns indices into an axis of some size, unless dtype would change one of them."""
+    if size > exact_range(dtype)[1]:
+        refuse_changes(indices, dtype)
+    return indices
 
 
 def element(value: float, dtype: DType) -> Any:
     """A parameter as it is to be stored in an array. No integer changes in silence."""
     if is_float(dtype) or dtype.kind == "b":
         if isinstance(value, int) and abs(value) < 2**63:
-            warn_of_changes(np.array(value), dtype)
+            report_changes(np.array(value), dtype)
         return float(value)
     try:
         return dtype.type(int(value))

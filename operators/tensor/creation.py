@@ -7,7 +7,6 @@ from operators.tensor.common import (
     Exact,
     Like,
     ResultType,
-    checked_integers,
     element,
     fixed_type,
     one_value,
@@ -22,6 +21,7 @@ from opreg.core.inference import Shape
 from opreg.core.params import Params
 from opreg.core.parsers import Number
 from opreg.storage import Spec, Storage, empty
+from opreg.storage.exactness import exact_range, report_changes
 
 Size = Annotated[int, parsers.Int(0)]
 Sizes = Annotated[tuple[Size, ...], "The shape of the result."]
@@ -103,7 +103,9 @@ def _arange(
     count, first = out.size // repeat, 0 if stop is None else start
     if _are_whole(first, step) and _are_whole(last := int(first) + (count - 1) * int(step)):
         values = xp.arange(count, dtype=INT64) * int(step) + int(first)
-        checked_integers(values, dtype, int(first), last)
+        low, high = exact_range(dtype)
+        if min(int(first), last) < low or max(int(first), last) > high:
+            report_changes(values, dtype)
     else:
         values = xp.arange(count, dtype="float64") * float(step) + float(first)
     out.reshape(len(values), repeat)[...] = values[:, None]

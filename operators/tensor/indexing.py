@@ -34,7 +34,7 @@ from opreg.core.inference import (
     same_type_except,
 )
 from opreg.core.params import Params
-from opreg.storage import Csr, Dense, checked_indices
+from opreg.storage import Csr, Dense, checked_indices, refuse_rounded
 
 Indices = Annotated[Array, "The indices, in any dtype."]
 Mode = Annotated[
@@ -50,6 +50,7 @@ def _positions(xp: Any, indices: Array, size: int, mode: str) -> Array:
     """Flat int64 indices, all of them in range."""
     if mode == "raise" or not size:
         return checked_indices(indices, size)
+    refuse_rounded(indices, None if mode == "wrap" else size)
     flat = wide(indices).reshape(-1)
     if mode == "wrap":
         return flat.astype(INT64) % size
@@ -217,6 +218,7 @@ def one_hot(
     out: Array,
 ) -> Array:
     """A row for each index, which is on at that index. One out of range leaves its row off."""
+    refuse_rounded(indices, depth)
     ids = wide(indices).reshape(-1).astype(INT64)
     rows = xp.flatnonzero((ids >= 0) & (ids < depth))
     on, off = element(on_value, dtype), element(off_value, dtype)
@@ -237,6 +239,7 @@ def _gathered_shape(params: Params, data: Shape, indices: Shape) -> Shape:
 def _cells(xp: Any, indices: Array, shape: Shape) -> tuple[Array, Shape]:
     """The addressed rows of the array seen as a matrix, and that matrix's shape."""
     depth, cells = len(indices), 0
+    refuse_rounded(indices, max(shape[:depth]))
     coordinates = wide(indices).reshape(depth, indices.size // depth).astype(INT64)
     for along_axis, size in zip(coordinates, shape, strict=False):
         outside = (along_axis < -size) | (along_axis >= size)

@@ -8,7 +8,7 @@ import numpy as np
 from operators.tensor.common import wide, written
 from opreg import Array
 from opreg.core.dtypes import INT64, is_float, widened
-from opreg.core.errors import warn
+from opreg.core.errors import OpregValueError
 from opreg.storage import Csr, Dense, RowSparse, Storage, assign, group_rows
 
 
@@ -96,5 +96,5 @@ def _times(sparse: Any, dense: Array) -> Array:
     product = sparse @ wide(dense)
     rounded = is_float(product.dtype) and not is_float(dense.dtype)
     if rounded and product.size and abs(product).max() >= 2**53:
-        warn("on a GPU, products with a csr matrix pass through float64, and so round beyond 2**53")
+        raise OpregValueError("on a GPU, csr products of integers round beyond 2**53; use the CPU")
     return product

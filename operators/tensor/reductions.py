@@ -10,8 +10,8 @@ from operators.tensor.common import (
     IndexType,
     Like,
     axes_in,
-    checked_integers,
     dense_result,
+    exact_indices,
     fixed_type,
     shape_of_input,
     wide,
@@ -197,7 +197,7 @@ FORMULAS = {get_op("_unreduce"): _unreduce_formula, get_op("sum"): _sum_formula}
 
 
 def _indices(out: Array, found: Array, data: Array) -> Array:
-    return written(out, checked_integers(found, out.dtype, data.size // max(out.size, 1)))
+    return written(out, exact_indices(found, out.dtype, data.size // max(out.size, 1)))
 
 
 def _extreme(name: str, adjective: str) -> None:

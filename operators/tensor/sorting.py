@@ -11,7 +11,7 @@ from operators.tensor.common import (
     Head,
     IndexType,
     axis_in,
-    checked_integers,
+    exact_indices,
     fixed_type,
     resized,
     wide,
@@ -89,7 +89,7 @@ def argsort(
 ) -> Array:
     """The indices that put the elements in order."""
     order = _order(xp, _lines(data, axis), is_ascend)
-    written(_lines(out, axis), checked_integers(order, dtype, order.shape[-1]))
+    written(_lines(out, axis), exact_indices(order, dtype, order.shape[-1]))
     return out
 
 
@@ -136,7 +136,7 @@ def topk(
         _lines(mask, axis)[along(xp, order, -1)] = 1
         return mask
     if ret_typ != "value":
-        checked_integers(order, dtype, lines.shape[-1])
+        exact_indices(order, dtype, lines.shape[-1])
     values, indices = _lines(lines[along(xp, order, -1)], axis), _lines(order, axis)
     return {"value": values, "indices": indices, "both": (values, indices)}[ret_typ]
 

@@ -24,10 +24,9 @@ _NUMPYS_FLOATS = (FLOAT32, FLOAT64, FLOAT16)
 
 def named(name: str) -> DType:
     """The dtype of that name. ml_dtypes can take a second to import, so it waits for its use."""
-    dtype: DType = np.dtype(
-        importlib.import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name
-    )
-    return dtype
+    if name == "bfloat16" or name.startswith("float8"):
+        importlib.import_module("ml_dtypes")  # It tells NumPy of these names.
+    return np.dtype(name)
 
 
 def as_dtype(value: Any) -> DType:

@@ -20,6 +20,10 @@ class OpregError(RuntimeError):
         True
     """
 
+    def __str__(self) -> str:
+        # Messages quote names from users' files. KeyError's own method would add quotes.
+        return _printable_lines(Exception.__str__(self))
+
     def within(self, place: str) -> "OpregError":
         """The same kind of error, with its place put first."""
         return type(self)(f"{place}: {self}") if place else self
@@ -43,8 +47,6 @@ class OpregIndexError(OpregError, IndexError, ValueError):
 
 class OpregKeyError(OpregError, KeyError):
     """A name that a collection does not hold."""
-
-    __str__ = Exception.__str__  # KeyError would put the message in quotes.
 
 
 class OpregAttributeError(OpregError, AttributeError):
@@ -100,6 +102,17 @@ class placed:  # noqa: N801 - As a generator, it would show in the time of small
             raise error.within(self._place) from None
 
 
+def printable(text: str) -> str:
+    """The text on one line, with whatever could steer a terminal written as an escape."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name; empty if nothing known is near it."""
     spellings = {option.lower(): option for option in known}
@@ -110,7 +123,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 def listed(names: Sequence[str], most: int = 20) -> str:
     """Names for a message, which stays short however many there are."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    return printable(", ".join(names[:most])) + rest
 
 
 def warn(message: str, category: type[Warning] = OpregWarning) -> None:
@@ -119,4 +132,4 @@ def warn(message: str, category: type[Warning] = OpregWarning) -> None:
     level = 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in OWN_PACKAGES:
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(_printable_lines(message), category, stacklevel=level)

@@ -25,9 +25,6 @@ class Front(Protocol):
     def value(self, entry: Entry[Any]) -> Any:
         """The array or symbol for a forward value."""
 
-    def total(self, parts: Sequence[Any]) -> Any:
-        """The sum of two or more gradients."""
-
     def zeros(self, entry: Entry[Any]) -> Any:
         """A gradient of zeros for a forward value."""
 
@@ -91,6 +88,35 @@ zero_gradient = per_input()
 """For ops whose output does not vary smoothly with any input, such as comparisons."""
 
 
+class RunningSum:
+    """Adds gradients as they come, in pairs of equal rank, as a binary counter carries.
+
+    Of n terms it holds log n at most. Adding each to one total would hold fewer, but would stall
+    in 16 bits, and would copy a growing row_sparse total n times.
+    """
+
+    __slots__ = ("_count", "_front", "_partial")
+
+    def __init__(self, front: Front) -> None:
+        self._front, self._count = front, 0
+        self._partial: list[Any] = []
+
+    def add(self, term: Any) -> None:
+        carries = self._count
+        while carries % 2:
+            term = self._front.ops.add_n(self._partial.pop(), term)
+            carries //= 2
+        self._partial.append(term)
+        self._count += 1
+
+    def total(self) -> Any:
+        """The sum of the one or more terms so far."""
+        total = self._partial[-1]
+        for earlier in self._partial[-2::-1]:
+            total = self._front.ops.add_n(earlier, total)
+        return total
+
+
 def backpropagate(
     front: Front, seeds: Sequence[tuple[Entry[Any], Any]], wanted: Collection[Entry[Any]]
 ) -> dict[Entry[Any], Any]:
@@ -106,21 +132,25 @@ def backpropagate(
         if any(map(leads, node.inputs)):
             leading.add(node)
 
-    parts: defaultdict[Node, dict[int, list[Any]]] = defaultdict(dict)
-    for (node, position), seed in seeds:
-        parts[node].setdefault(position, []).append(seed)
+    sums: defaultdict[Node, dict[int, RunningSum]] = defaultdict(dict)
+
+    def add(entry: Entry[Any], gradient: Any) -> None:
+        own = sums[entry.node]
+        if entry.position not in own:
+            own[entry.position] = RunningSum(front)
+        own[entry.position].add(gradient)
+
+    for entry, seed in seeds:
+        add(entry, seed)
     found: dict[Entry[Any], Any] = {}
     for node in reversed(order):
-        totals = {
-            position: values[0] if len(values) == 1 else front.total(values)
-            for position, values in parts.pop(node, {}).items()
-        }
+        totals = {position: each.total() for position, each in sums.pop(node, {}).items()}
         found.update((Entry(node, at), g) for at, g in totals.items() if Entry(node, at) in wanted)
         if totals and node in leading:
             gradients = _differentiate(front, node, totals, list(map(leads, node.inputs)))
             for entry, gradient in zip(node.inputs, gradients, strict=True):
                 if gradient is not None and leads(entry):
-                    parts[entry.node].setdefault(entry.position, []).append(gradient)
+                    add(entry, gradient)
     return found
 
 

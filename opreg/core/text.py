@@ -2,15 +2,15 @@
 
 import json
 import re
-import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from opreg.core.errors import OpregValueError
+from opreg.core.errors import OpregValueError, printable
 
 MAX_NESTING = 64
+_TABLE_WIDTH = 240
 
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
 _DEPTH_CHANGE = np.zeros(256, np.int8)
@@ -53,31 +53,20 @@ def encoded(text: str) -> bytes:
         raise OpregValueError(f"{text!r:.80} is not valid Unicode") from None
 
 
-def printable(text: str) -> str:
-    """The text on one line, with whatever could steer a terminal written as an escape."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def table(titles: Sequence[str], rows: Sequence[Sequence[str | int]]) -> str:
-    """Aligned columns under their titles. Numbers go to the right."""
-    numeric = {i for row in rows for i, cell in enumerate(row) if isinstance(cell, int)}
-    cells = [[f"{c:,}" if isinstance(c, int) else printable(c) for c in row] for row in rows]
-    # One very long cell overflows its column, and so does not pad every other row.
-    widths = [min(max(map(_width, column)), 60) for column in zip(titles, *cells, strict=True)]
+    """Aligned columns under their titles. Numbers go to the right, and long cells are wrapped."""
+    # Only the command line draws tables, so nobody else waits for these imports.
+    from rich.console import Console
+    from rich.rule import Rule
+    from rich.table import Table
+    from rich.text import Text
 
-    def line(row: Sequence[str]) -> str:
-        gaps = [" " * (width - _width(cell)) for width, cell in zip(widths, row, strict=True)]
-        padded = [gaps[i] + c if i in numeric else c + gaps[i] for i, c in enumerate(row)]
-        return "  ".join(padded).rstrip()
-
-    return "\n".join(map(line, [titles, ["-" * width for width in widths], *cells]))
-
-
-def _width(text: str) -> int:
-    """In terminal cells, of which an East Asian character takes two."""
-    if text.isascii():
-        return len(text)
-    spacing = [c for c in text if not unicodedata.combining(c)]
-    return len(spacing) + sum(unicodedata.east_asian_width(c) in "WF" for c in spacing)
+    layout = Table(box=None, padding=(0, 2, 0, 0))
+    for at, title in enumerate(titles):
+        numeric = any(isinstance(row[at], int) for row in rows)
+        layout.add_column(title, justify="right" if numeric else "left", overflow="fold")
+    layout.add_row(*[Rule(characters="-") for _ in titles])
+    for row in rows:
+        layout.add_row(*[Text(f"{c:,}" if isinstance(c, int) else printable(c)) for c in row])
+    lines = Console(width=_TABLE_WIDTH).render_lines(layout)
+    return "\n".join("".join(part.text for part in line).rstrip() for line in lines)

@@ -6,6 +6,7 @@ import itertools
 import math
 import mmap
 import sys
+import weakref
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -26,10 +27,30 @@ _versions = itertools.count(1)
 class Memory:
     """One allocation, shared by its views. Its version tells autograd of a write."""
 
-    __slots__ = ("version",)
+    __slots__ = ("__weakref__", "version")
 
     def __init__(self) -> None:
         self.version = 0
+
+
+_shared: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()
+
+
+def shared_memory(array: Any, own: Memory | None = None) -> Memory:
+    """The Memory of an array that comes from another library or, given our own, goes to one.
+
+    It is the same each time, so a write through one borrower reaches the tape of another.
+    """
+    if not array.size:
+        return own or Memory()
+    root = array
+    while isinstance(getattr(root, "base", None), np.ndarray | type(array)):
+        root = root.base
+    # DLPack hands over an address and no base, so an allocation is known by both.
+    first, start = address_of(array), address_of(root)
+    memory = own or _shared.get(start) or _shared.get(first) or Memory()
+    _shared[first] = _shared[start] = memory
+    return memory
 
 
 def note_writes(memories: Iterable[Memory]) -> None:

@@ -14,13 +14,16 @@ _seeds: dict[Context | None, int] = {}  # Under None is the seed of every other 
 _lock = forkable_lock()
 
 
-def _unlock_generator() -> None:
-    """NumPy holds a lock of its own while it draws, which another thread may have been doing."""
-    if CPU in _generators:
+def _continue_in_child() -> None:
+    """Only a stream that was seeded goes on. Otherwise all workers would draw the same numbers."""
+    for ctx in list(_generators):
+        if ctx not in _seeds and None not in _seeds:
+            del _generators[ctx]
+    if CPU in _generators:  # Another thread may have been drawing, under NumPy's own lock.
         _generators[CPU].bit_generator.lock._at_fork_reinit()
 
 
-after_fork(_unlock_generator)
+after_fork(_continue_in_child)
 
 
 def generator(ctx: Context) -> Any:

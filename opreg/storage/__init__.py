@@ -3,7 +3,7 @@
 from opreg.storage.base import Dense, Outline, Spec, Storage, spec_of
 from opreg.storage.convert import accumulate, assign, converted, empty, zeros
 from opreg.storage.csr import Csr
-from opreg.storage.indices import RowGroups, checked_indices, group_rows
+from opreg.storage.indices import RowGroups, checked_indices, group_rows, refuse_rounded
 from opreg.storage.keyed import KeyedRows
 from opreg.storage.overlap import overlapping, shares_memory
 from opreg.storage.row_sparse import ORDERED_SLICES, SUMMED_SLICES, RowSlices, RowSparse
@@ -33,6 +33,7 @@ __all__ = [
     "empty",
     "group_rows",
     "overlapping",
+    "refuse_rounded",
     "shares_memory",
     "spec_of",
     "zeros",

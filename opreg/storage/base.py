@@ -13,7 +13,7 @@ from opreg.core.errors import OpregValueError
 from opreg.core.forking import forkable_lock
 from opreg.core.inference import MAX_RANK, Shape
 from opreg.device.context import CPU, Context, activated, context_of
-from opreg.device.memory import Memory, address_of, allocate
+from opreg.device.memory import Memory, address_of, allocate, shared_memory
 
 
 class Spec:
@@ -134,6 +134,11 @@ class Dense(Storage):
         """Plain storage from a freshly made array that nobody else holds."""
         dense = cls(np.asarray(array) if isinstance(array, np.generic) else array, owned=True)
         return dense if dense.owner else cls.copy_of(array)
+
+    @classmethod
+    def sharing(cls, array: Any) -> "Dense":
+        """Storage over a user's NumPy or CuPy array, which may be borrowed many times."""
+        return cls(array, shared_memory(array))
 
     def view(self, array: Any) -> "Dense":
         """Storage for a view of this one's array."""

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from opreg.core.dtypes import FLOAT64, DType, is_float, spacing
-from opreg.core.errors import warn
+from opreg.core.errors import OpregValueError, warn
 from opreg.device.context import activated, context_of
 
 WIDEN = "give the array a wider integer type, such as int64"
@@ -44,9 +44,17 @@ def changed_integer(values: Any, dtype: DType) -> int | None:
 def warn_of_rounding(operand: int, dtype: DType) -> None:
     """For a plain number in arithmetic with floats. One beyond int64 can be no id."""
     if is_float(dtype) and exact_range(dtype)[1] < abs(operand) < 2**63:
-        warn_of_changes(np.array(operand), dtype, f"{WIDEN}, or write it as a float")
+        report_changes(np.array(operand), dtype, f"{WIDEN}, or write it as a float")
 
 
-def warn_of_changes(values: Any, dtype: DType, advice: str = "pass dtype='int64'") -> None:
+def refuse_changes(values: Any, dtype: DType, advice: str = "pass dtype='int64'") -> None:
     if (changed := changed_integer(values, dtype)) is not None:
+        raise OpregValueError(f"{dtype} cannot hold the integer {changed} exactly; {advice}")
+
+
+def report_changes(values: Any, dtype: DType, advice: str = "pass dtype='int64'") -> None:
+    """An integer type would wrap around, which is refused. Rounding may suit a large feature."""
+    if not is_float(dtype):
+        refuse_changes(values, dtype, advice)
+    elif (changed := changed_integer(values, dtype)) is not None:
         warn(f"{dtype} cannot hold the integer {changed}; {advice}")

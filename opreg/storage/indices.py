@@ -1,39 +1,66 @@
 """Checks row indices, and groups the repeated ones."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opreg.core.dtypes import INT64, as_dtype, is_float, widened
+from opreg.core.dtypes import INT64, DType, as_dtype, is_float, widened
 from opreg.core.errors import OpregIndexError, OpregTypeError, OpregValueError
 from opreg.device.context import CPU, activated, array_module, context_of
 from opreg.kernel.backends import native_indices
 from opreg.storage.base import Dense
 from opreg.storage.checks import passes
+from opreg.storage.exactness import exact_range
 
 
 def checked_indices(indices: Any, limit: int, what: str = "index") -> Any:
     """A flat int64 copy of an array of whole numbers, all of them in [0, limit)."""
     flat, dtype = indices.reshape(-1), indices.dtype
-    native = native_indices(context_of(flat))
-    if native and (whole := native.checked_indices(flat, limit)) is not None:
-        return whole
     fractional = dtype.kind not in "iub" and is_float(as_dtype(dtype))
+    bound = min(limit, _first_unsure(dtype)) if fractional else limit
+    native = native_indices(context_of(flat))
+    if native and (whole := native.checked_indices(flat, bound)) is not None:
+        return whole
     if fractional:
         flat = flat.astype(widened(as_dtype(dtype)), copy=False)
     if flat.size and limit and context_of(flat) is not CPU:
         # One comparison finds every kind of fault, and the result is in range in any case.
-        whole = flat.astype(INT64).clip(0, min(limit, 2**63) - 1)
+        whole = flat.astype(INT64).clip(0, min(bound, 2**63) - 1)
         if passes((whole == flat).all()):
             return whole
     if flat.size:
         for extreme in (flat.min().item(), flat.max().item()):
             if not 0 <= extreme < limit:
                 raise OpregIndexError(f"{what} {extreme} is outside [0, {limit})")
+    refuse_rounded(indices, limit, what)
     whole = flat.astype(INT64)
     if fractional and (whole != flat).any():
         raise OpregIndexError(f"{what} {flat[whole != flat][0].item()} is not a whole number")
     return whole
+
+
+def refuse_rounded(indices: Any, size: int | None = None, what: str = "index") -> None:
+    """Raises if a float is so large that it may be the rounding of another index.
+
+    Given the size of an axis, it passes over floats that are beyond the axis either way.
+    """
+    if not (is_float(indices.dtype) and indices.size):
+        return
+    unsure = _first_unsure(indices.dtype)
+    if size is not None and size < unsure:
+        return
+    large = abs(indices.astype(widened(indices.dtype), copy=False)) >= unsure
+    if not passes(~large.any()):
+        raise OpregIndexError(
+            f"{what} {float(indices[large][0]):.0f} may have been rounded, since {indices.dtype} "
+            f"tells integers apart only below {unsure}; make the ids with dtype='int64'"
+        )
+
+
+@functools.cache
+def _first_unsure(dtype: DType) -> int:
+    return exact_range(as_dtype(dtype))[1]
 
 
 def are_ascending(ids: Any, limit: int) -> bool:
@@ -46,6 +73,7 @@ def checked_bounds(offsets: Any, count: int) -> Any:
     """Where each bag starts among so many ids, and then where the last one ends, as int64."""
     ctx = context_of(offsets)
     native, flat = native_indices(ctx), offsets.reshape(-1)
+    refuse_rounded(flat, count + 1, "offset")
     if native and (bounds := native.checked_indices(flat, count + 1, bounds=True)) is not None:
         return bounds
     xp, starts = array_module(ctx), checked_indices(flat, count + 1, "offset")

@@ -36,7 +36,10 @@ def bound_executor(
     nodes, ctx = runnable(heads._heads), as_context(ctx)
     arguments, states = split_variables(nodes)
     # A dict may hold more than this graph needs, so that one can serve several graphs.
-    given = {**_by_name("args", args, arguments), **_by_name("aux_states", aux_states, states)}
+    given = dict(_by_name("args", args, arguments))
+    for name, array in _by_name("aux_states", aux_states, states).items():
+        if given.setdefault(name, array) is not array and name in arguments + states:
+            raise OpregValueError(f"bind: args and aux_states give different arrays for {name}")
     if missing := [name for name in arguments + states if given.get(name) is None]:
         raise OpregValueError(f"bind: no array is given for {listed(missing)}")
     arrays = {name: _checked(name, given[name]) for name in arguments + states}

@@ -3,7 +3,7 @@
 import collections
 from typing import Any
 
-from opreg.storage import Dense, RowSlices, Storage, empty
+from opreg.storage import Dense, RowSlices, Storage, zeros
 from sym.execution.instructions import Instruction, Listing, Value
 
 
@@ -27,7 +27,7 @@ def assign_buffers(listing: Listing, *, reuse: bool) -> dict[Value, Storage]:
                 same = buffer.spec is spec
                 storages[value] = buffer if same else buffer.view(buffer.array.reshape(spec.shape))
             else:
-                storages[value] = empty(spec)
+                storages[value] = zeros(spec)  # Users can look at an output before the first run.
         for value in dying:
             free[_size_class(value)].append(storages[value])
     return storages

@@ -10,12 +10,13 @@ from nd.arrays.aliasing import clashes, read_first
 from nd.arrays.conversion import assign_exactly, overwrite
 from nd.ndarray import NDArray, storage_of, wrap
 from nd.runtime import tape
-from opreg.core.errors import OpregError, OpregRuntimeError, OpregValueError, listed, placed, warn
+from opreg.core.errors import OpregError, OpregRuntimeError, OpregValueError, listed, placed
 from opreg.core.graph import Entry
 from opreg.core.inference import SHAPE
 from opreg.core.params import MODE
 from opreg.device.context import Context
-from opreg.storage import Dense, Storage, empty, overlapping, zeros
+from opreg.storage import Dense, Storage, converted, empty, overlapping, zeros
+from sym.execution.bound import BoundDict, BoundList
 from sym.execution.instructions import BACKWARD, FORWARD, Listing, Value
 from sym.execution.lowering import Lowering
 from sym.execution.program import Program
@@ -30,13 +31,7 @@ if TYPE_CHECKING:
 class Executor:
     """Runs one graph in fixed arrays. `Symbol.bind` and `Symbol.simple_bind` make it.
 
-    Write into its arrays, as in `arg_dict["x"][:] = value`. It does not notice when an entry of a
-    dict is replaced.
-
-    Attributes:
-        arg_dict, aux_dict: The array of each argument and of each auxiliary state, by name.
-        grad_dict: The gradient of each argument, or None where none is wanted.
-        outputs: The list of results. Each `forward` writes into the same arrays.
+    Write into its arrays, as in `arg_dict["x"][:] = value`. They cannot be replaced by others.
 
     Example:
         >>> executor = sym.square(sym.var("x")).simple_bind(x=(2,))
@@ -63,10 +58,10 @@ class Executor:
         self._heads = heads._heads
         self._nodes = runnable(self._heads)
         arguments, states = split_variables(self._nodes)
-        self.arg_dict = {name: arrays[name] for name in arguments}
-        self.aux_dict = {name: arrays[name] for name in states}
-        self.grad_dict = {name: grads.get(name) for name in arguments}
-        self._arrays = {**self.arg_dict, **self.aux_dict}
+        self._arguments = BoundDict({name: arrays[name] for name in arguments})
+        self._states = BoundDict({name: arrays[name] for name in states})
+        self._grads = {name: grads.get(name) for name in arguments}
+        self._arrays = {**self._arguments, **self._states}
         self._has_modes = any(MODE in node.params for node in self._nodes)
         self._programs: dict[bool, Program] = {}
         self._last: Program | None = None
@@ -83,7 +78,8 @@ class Executor:
                 self._gradients = heads._gradients(self._seeds, [variables[n] for n in requests])
             except OpregError as error:  # simple_bind asks by default, even of an update.
                 self._no_backward = str(error)
-        self.outputs = [wrap(storage) for storage in self._program(bool(requests)).outputs]
+        self._outputs = [wrap(storage) for storage in self._program(bool(requests)).outputs]
+        self._grads = BoundDict(self._grads)
         self._needs_seed = [
             self._program(bool(requests)).reads(storage_of(s)) for s in self._seed_arrays
         ]
@@ -111,27 +107,47 @@ class Executor:
         bound = set(map(storage_of, self._arrays.values()))
         others = overlapping([*bound, *(g._storage for g in self.grad_arrays if g is not None)])
         for (name, request), value in zip(self._requests.items(), values, strict=True):
-            array = self.grad_dict[name]
+            array = self._grads[name]
             if array is None:
-                array = self.grad_dict[name] = wrap(zeros(value.spec))
+                array = self._grads[name] = wrap(zeros(value.spec))
             storage = storage_of(array)
             in_place = not bound.isdisjoint([storage, *others.get(storage, ())])
             lowering.deliver(name, value, storage, request, in_place)
 
     @property
+    def arg_dict(self) -> dict[str, NDArray]:
+        """The array of each argument, by name."""
+        return self._arguments
+
+    @property
+    def aux_dict(self) -> dict[str, NDArray]:
+        """The array of each auxiliary state, by name."""
+        return self._states
+
+    @property
+    def grad_dict(self) -> dict[str, NDArray | None]:
+        """The gradient of each argument, by name, or None where none is wanted."""
+        return self._grads
+
+    @property
+    def outputs(self) -> list[NDArray]:
+        """The results, which start as zeros. Each `forward` writes into the same arrays."""
+        return list(self._outputs)
+
+    @property
     def arg_arrays(self) -> list[NDArray]:
         """The values of `arg_dict`, as a list."""
-        return list(self.arg_dict.values())
+        return BoundList(self.arg_dict.values())
 
     @property
     def grad_arrays(self) -> list[NDArray | None]:
         """The values of `grad_dict`, as a list."""
-        return list(self.grad_dict.values())
+        return BoundList(self.grad_dict.values())
 
     @property
     def aux_arrays(self) -> list[NDArray]:
         """The values of `aux_dict`, as a list."""
-        return list(self.aux_dict.values())
+        return BoundList(self.aux_dict.values())
 
     @property
     def output_dict(self) -> dict[str, NDArray]:
@@ -163,14 +179,18 @@ class Executor:
         Args:
             out_grads: The gradient of the output, or a list or a dict with one for each. Losses
                 such as `SoftmaxOutput` need none.
-            is_train: Has no effect.
+            is_train: False is refused if `forward` ran ops such as Dropout as in training.
         """
         if self._no_backward or not self._last:
             raise OpregRuntimeError(f"backward: {self._no_backward or 'forward() must run first'}")
+        if not is_train and self._last is self._programs.get(True):
+            raise OpregValueError("backward: for is_train=False, give that to forward() too")
         if not self._requests:
             return
         names = [node.output_name(position) for node, position in self._heads]
         if isinstance(out_grads, Mapping):
+            if unknown := [str(name) for name in out_grads if name not in names]:
+                raise OpregValueError(f"backward: there is no output named {listed(unknown)}")
             out_grads = [out_grads.get(name) for name in names]
         elif not isinstance(out_grads, list | tuple):
             out_grads = [None] * len(names) if out_grads is None else [out_grads]
@@ -269,13 +289,19 @@ def _copy_in(copies: Sequence[tuple[str, NDArray, Any]]) -> None:
         tape.require_untracked("assignment", target, source)
         sources.append(storage_of(source))
     values = dict(zip(targets, read_first(sources, list(targets.values())), strict=True))
+    shared = clashes(targets)  # Tied weights are given alike, and that is no fault.
+    before = {name: converted(each, each.spec) for name, each in targets.items() if shared}
     for name, storage in targets.items():
         overwrite(storage, values[name])
-    for pair in clashes(targets):  # Tied weights are given alike, and that is no fault.
-        held = [[wrap(each[name]).asnumpy() for name in pair] for each in (targets, values)]
-        if any(got.tobytes() != wanted.tobytes() for got, wanted in zip(*held, strict=True)):
-            warn(f"{' and '.join(pair)} share memory, but were given different values")
-            break
+    for pair in shared:
+        if any(_bytes_of(targets[name]) != _bytes_of(values[name]) for name in pair):
+            for name, old in before.items():
+                overwrite(targets[name], old)
+            raise OpregValueError(f"{' and '.join(pair)} share memory, but got different values")
+
+
+def _bytes_of(storage: Storage) -> bytes:
+    return bytes(wrap(storage).asnumpy().tobytes())
 
 
 def _resized(name: str, array: NDArray, shape: tuple[int, ...], may_grow: bool) -> Storage:

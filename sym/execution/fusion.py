@@ -42,11 +42,18 @@ class _Group:
             and instruction.phase == self.root.phase
             and formula.domain == self.domain
             and not formula.summed
+            and not self._has_sum_like(instruction)
             and any(splits_at(at, self.domain, shapes) for at in self.cuts)
         )
         if fits:
             self.members[instruction], self.shapes = formula, shapes
         return fits
+
+    def _has_sum_like(self, instruction: Instruction) -> bool:
+        """One kernel for a tree of gradients' sums would need all of its terms in memory."""
+        return instruction.op.name == "add_n" and any(
+            member.op is instruction.op for member in self.members
+        )
 
 
 def fuse(listing: Listing) -> None:

@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Sequence
 
+from opreg.core.errors import printable
 from opreg.device.context import CPU, wait_for
 from opreg.kernel.program import run_each
 from opreg.runtime.compute import Step
@@ -98,7 +99,7 @@ class Program:
         results = "; ".join(f"{value.spec}, {self._place(value)}" for value in each.outputs)
         fallback = f"  FALLBACK: {each.plan.warning}" if each.plan.warning else ""
         how = each.plan.runner.description
-        return f"  {each.name}: {each.op.name} [{how}] ({stypes}) -> {results}{fallback}"
+        return printable(f"  {each.name}: {each.op.name} [{how}] ({stypes}) -> {results}{fallback}")
 
     def _place(self, value: Value) -> str:
         return "in place" if value.home else f"{_bytes(self._storages[value]):,} bytes"

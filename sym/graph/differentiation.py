@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from opreg.core.gradient import Front, backpropagate
+from opreg.core.gradient import Front, RunningSum, backpropagate
 from opreg.core.graph import Entry
 from sym.graph.inference import key_of
 from sym.graph.node import Output, runnable
@@ -26,8 +26,8 @@ def gradients(
         totals = []
         for entry in wanted:
             parts = [found[twin] for twin in twins[key_of(entry)] if twin in found]
-            total = (
-                front.total(parts) if len(parts) > 1 else parts[0] if parts else front.zeros(entry)
-            )
-            totals.append(total._heads[0])
+            summed = RunningSum(front)
+            for part in reversed(parts or [front.zeros(entry)]):
+                summed.add(part)
+            totals.append(summed.total()._heads[0])
     return totals

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from opreg.core.errors import OpregTypeError
+from opreg.core.errors import OpregTypeError, printable
 from opreg.core.graph import Entry, walk
 from opreg.core.inference import SHAPE, PartialShape, is_known
-from opreg.core.text import printable, table
+from opreg.core.text import table
 from sym.graph.attributes import partial_shape
 from sym.graph.inference import Knowledge
 from sym.graph.node import SymbolNode, split_variables

@@ -176,7 +176,7 @@ def test_an_integer_op_is_not_cut_into_the_cpus_blocks(gpu, monkeypatch):
     assert (total.asnumpy() == 2).all()
 
 
-def test_a_csr_product_says_when_float64_rounds_its_integers(gpu):
+def test_a_csr_product_is_refused_if_float64_rounds_its_integers(gpu):
     eye = nd.eye(1, ctx=gpu, dtype="int64").tostype("csr")
-    with pytest.warns(opreg.OpregWarning, match="through float64"):
+    with pytest.raises(opreg.OpregError, match="round beyond"):
         nd.dot(eye, nd.full((1, 1), 2**53 + 1, gpu, "int64"))

@@ -99,21 +99,13 @@ def test_sparse_products_keep_integers():
     "call",
     [
         lambda: nd.array(np.array([HIGH], "float64")),
-        lambda: nd.array([3e9], dtype="int32"),
         lambda: int64([HIGH]).copyto(nd.zeros(1)),
         lambda: nd.zeros(2).__setitem__(..., [1.0, float(HIGH)]),
         lambda: sym.var("x").simple_bind(x=(1,)).forward(x=nd.array([HIGH], dtype="float64")),
         lambda: nd.zeros(1) + HIGH,
         lambda: nd.array([HIGH - 1]) == HIGH,
         lambda: nd.arange(HIGH - 1, HIGH + 1),
-        lambda: nd.arange(200, dtype="int8"),
         lambda: sym.full(1, HIGH).eval(),
-        lambda: nd.arange(2050).argmax(dtype="float16"),
-        lambda: (-nd.arange(2050)).argmin(dtype="float16"),
-        lambda: nd.arange(2050).argsort(dtype="float16"),
-        lambda: nd.arange(2050).topk(dtype="float16"),
-        lambda: nd.arange(2050).topk(ret_typ="both", dtype="float16"),
-        lambda: (nd.arange(200) == 199).astype("int8")[None].argmax_channel(),
     ],
 )
 def test_an_integer_that_changes_gets_a_warning(call):
@@ -121,11 +113,54 @@ def test_an_integer_that_changes_gets_a_warning(call):
         call()
 
 
-def test_argmax_warns_only_of_an_index_that_changes():
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: nd.array([3e9], dtype="int32"),
+        lambda: nd.arange(200, dtype="int8"),
+        lambda: nd.arange(2050).argmax(dtype="float16"),
+        lambda: (-nd.arange(2050)).argmin(dtype="float16"),
+        lambda: nd.arange(2050).argsort(dtype="float16"),
+        lambda: nd.arange(2050).topk(dtype="float16"),
+        lambda: nd.arange(2050).topk(ret_typ="both", dtype="float16"),
+        lambda: (nd.arange(200) == 199).astype("int8")[None].argmax_channel(),
+        lambda: int64([300]).copyto(nd.zeros(1, dtype="int8")),
+    ],
+)
+def test_an_index_that_would_change_or_an_integer_that_would_wrap_is_refused(call):
+    with pytest.raises(opreg.OpregError, match="cannot hold the integer"):
+        call()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda table, ids: nd.Embedding(ids, table, *table.shape),
+        lambda table, ids: table.take(ids),
+        lambda table, ids: table[:5].take(ids, mode="wrap"),
+        lambda table, ids: table[ids],
+        lambda table, ids: table.reshape(1, -1).pick(ids),
+        lambda table, ids: nd.gather_nd(table, ids.reshape(1, 1)),
+        lambda table, ids: nd.one_hot(ids, len(table)),
+        lambda table, ids: nd.sparse.retain(table, ids),
+        lambda table, ids: nd.sparse.row_sparse_array(([[1]], ids), shape=table.shape),
+    ],
+)
+@pytest.mark.parametrize(("dtype", "first"), [("float32", 2**24), ("float16", 2048)])
+def test_a_float_that_may_have_been_rounded_is_no_index(use, dtype, first):
+    table = nd.zeros((first + 2, 1))
+    with pytest.raises(opreg.OpregError, match=f"{first} may have been rounded.*dtype='int64'"):
+        use(table, nd.array([first], dtype=dtype))
+    if dtype == "float16":
+        below = use(table, nd.array([first - 1], dtype=dtype))
+        assert listed(below) == listed(use(table, int64([first - 1])))
+
+
+def test_argmax_refuses_only_an_index_that_changes():
     data = nd.zeros(HIGH + 1, dtype="int8")
     assert listed(data.argmax()) == [0]
     data[HIGH] = 1
-    with told(f"float32 cannot hold the integer {HIGH}"):
+    with pytest.raises(opreg.OpregError, match=f"float32 cannot hold the integer {HIGH}"):
         data.argmax()
     assert listed(data.argmax(dtype="int64")) == [HIGH]
 
@@ -134,7 +169,8 @@ def test_what_must_pass_through_float64_says_so():
     with told("taken as the nearest float"):
         int64(IDS).clip(0, WIDE)
     with told("read as float64"):
-        int64([WIDE, 1.0])
+        nd.array([WIDE, 0.5], dtype="float64")
+    assert listed(int64([WIDE, 1.0])) == [WIDE, 1]
 
 
 def test_ordinary_floats_get_no_warning():

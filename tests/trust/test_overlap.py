@@ -57,8 +57,31 @@ def test_tied_variables_must_be_fed_alike(alias):
     a = nd.zeros(2)
     bound = (sym.var("a") + sym.var("b")).bind(None, {"a": a, "b": alias(a)})
     assert listed(*bound.forward(a=[1, 2], b=nd.array([1, 2]))) == [[2, 4]]
-    with pytest.warns(mx.OpregWarning, match="share memory, but were given different values"):
-        bound.forward(a=[1, 2], b=[3, 4])
+    with pytest.raises(mx.OpregError, match="share memory, but got different values"):
+        bound.forward(a=[5, 6], b=[3, 4])
+    assert listed(a) == [[1, 2]]
+
+
+@pytest.mark.parametrize("borrow", [lambda values: values, nd.from_numpy, nd.from_dlpack])
+@pytest.mark.parametrize("source", [np.ones, lambda *args: np.asarray(nd.ones(args[0]))])
+def test_the_tape_sees_a_write_through_another_borrower(borrow, source):
+    weight, batch = nd.ones(2), source(4, "float32")
+    weight.attach_grad()
+    with mx.autograd.record():
+        loss = nd.elemwise_mul(weight, borrow(batch[2:]))
+    nd.negative(batch, out=borrow(batch))
+    with pytest.raises(mx.OpregError, match="overwritten in place"):
+        loss.backward()
+
+
+def test_the_tape_sees_a_write_through_an_exported_array(alias):
+    weight, batch = nd.ones(2), nd.ones(2)
+    weight.attach_grad()
+    with mx.autograd.record():
+        loss = weight * batch
+    alias(batch)[:] = 3
+    with pytest.raises(mx.OpregError, match="overwritten in place"):
+        loss.backward()
 
 
 @pytest.mark.parametrize("request_", ["write", "add"])

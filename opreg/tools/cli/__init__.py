@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import opreg
-from opreg.core.errors import OpregError, OpregWarning
-from opreg.core.text import printable
+from opreg.core.errors import OpregError, OpregWarning, printable
 from opreg.tools.cli import files, ops
 
 __all__ = ["main"]

@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from opreg.core.errors import OpregValueError
+from opreg.core.errors import OpregValueError, printable
 from opreg.core.files import naming
 from opreg.core.packages import import_own
 from opreg.core.parsers import Int, Tuple
-from opreg.core.text import printable, table
+from opreg.core.text import table
 
 
 def inspect(path: str, shapes: Sequence[tuple[str, str]]) -> str:

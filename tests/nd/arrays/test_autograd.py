@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -239,3 +240,26 @@ def recorded(function):
 def test_misuse(misuse, message):
     with pytest.raises(opreg.OpregError, match=message):
         misuse()
+
+
+def test_the_gradients_of_a_shared_weight_are_summed_as_they_come():
+    weight, state = variable(np.eye(128)), nd.ones((1, 128))
+    with autograd.record():
+        for _ in range(100):
+            state = nd.dot(state, weight)
+    nd.add_n(weight, weight)  # Compiling takes memory too.
+    tracemalloc.start()
+    state.backward()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert_array_equal(weight.grad.asnumpy(), np.full((128, 128), 100))
+    assert peak < 15 * 4 * weight.size
+
+
+def test_a_sum_of_many_gradients_does_not_stall_in_16_bits():
+    weight = nd.ones(1, dtype="bfloat16")
+    weight.attach_grad()
+    with autograd.record():
+        uses = [weight.copy() for _ in range(512)]
+    autograd.backward(uses)
+    assert float(weight.grad) == 512

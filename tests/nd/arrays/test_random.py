@@ -1,5 +1,9 @@
 """The random ops follow their distributions, and a seed repeats them."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import scipy.stats
@@ -7,6 +11,7 @@ import scipy.stats
 import nd
 import opreg as mx
 import sym
+from tests.paths import ROOT
 
 
 def test_distributions():
@@ -107,3 +112,22 @@ def test_multinomial_follows_the_probabilities_and_differentiates_their_logarith
     for bad in ([0, 0], [2, -1], [1, np.nan]):
         with pytest.raises(ValueError, match="probabilities must be"):
             nd.random.multinomial(nd.array(bad))
+
+
+WORKERS = """
+import os, opreg as mx
+for seed in (None, 1):
+    mx.random.uniform() if seed is None else mx.random.seed(seed)
+    for _ in range(2):
+        if not os.fork():
+            print(mx.random.uniform(shape=4).asnumpy().tobytes().hex(), flush=True)
+            os._exit(0)
+        os.wait()
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_forked_workers_draw_alike_only_after_a_seed():
+    drawn = subprocess.check_output([sys.executable, "-c", WORKERS], cwd=ROOT).split()
+    assert drawn[0] != drawn[1]
+    assert drawn[2] == drawn[3]

@@ -242,3 +242,20 @@ def test_stored_files_keep_opening(format):
 def test_stored_scalars_keep_opening():
     values = [np.float64(2.5), np.zeros((2, 0, 3), "f2"), [True, False]]
     assert described(nd.load(STORED / "scalar.params")) == described(list(map(array, values)))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("a.safetensors", "safetensors"), ("a.NPZ", "npz"), ("a.bin", "params")]
+)
+def test_the_suffix_names_the_format(tmp_path, name, kind):
+    nd.save(tmp_path / name, {"w": array(TABLE)})
+    assert nd.files.kind_of(tmp_path / name) == kind
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
+def test_float8_loads_as_float32(tmp_path, dtype):
+    values = np.array([[0.5, -384], [2**-9, 0]], "float32")
+    safetensors.numpy.save_file({"small": values.astype(dtype), "w": TABLE}, tmp_path / "a")
+    loaded = nd.load(tmp_path / "a")
+    np.testing.assert_array_equal(loaded["small"].asnumpy(), values, strict=True)
+    np.testing.assert_array_equal(loaded["w"].asnumpy(), TABLE, strict=True)

@@ -76,11 +76,13 @@ BAD = {
     "'w.npy': .*complex64.* is not a supported dtype": zipped("w.npy", npy("<c8", (0,))),
     "this is a pickle": zipped("model/data.pkl", b""),
     "not an npz file": zipped("readme.txt", b"hello"),
-    f"'w': truncated .* {2**50} bytes": tensors(shape=[2**50]),
-    "'w': dtype 'F8_E4M3' is not supported": tensors(b"\0", dtype="F8_E4M3"),
-    "'w' lacks a dtype, a shape or offsets": tensors(shape=[1.5]),
-    "its offsets are": tensors(b"\0\0", data_offsets=[1, 2]),
-    "1 bytes follow the last array": tensors(b"\0\0"),
+    "not safetensors .*invalid shape": tensors(shape=[2**50]),
+    "'w': dtype 'C64' is not supported": tensors(bytes(8), dtype="C64", data_offsets=[0, 8]),
+    "not safetensors .*invalid JSON": tensors(shape=[1.5]),
+    "not safetensors .*invalid offset": tensors(b"\0\0", data_offsets=[1, 2]),
+    "not safetensors .*not fully covered": tensors(b"\0\0"),
+    "'w': a shape has up to 32 sizes": tensors(b"\0", shape=[1] * 33),
+    "a second .params file follows": params_file(ONE) + b"\n" + params_file(ONE),
 }
 
 

@@ -227,3 +227,63 @@ def test_a_long_chain_composes_saves_loads_binds_and_runs(length, tmp_path):
     assert_array_equal(executor.forward(is_train=True)[0].asnumpy(), length)
     executor.backward(nd.ones(2))
     assert_array_equal(executor.grad_dict["x"].asnumpy(), 1)
+
+
+@pytest.mark.parametrize("one_node", [True, False])
+def test_the_gradients_of_a_shared_weight_are_summed_as_they_come(one_node):
+    state, weight = sym.var("state"), sym.var("weight")
+    for _ in range(100):
+        state = sym.dot(state, weight if one_node else sym.var("weight"))
+    executor = state.simple_bind(state=(1, 128), weight=(128, 128))
+    executor.forward(is_train=True, state=np.ones((1, 128)), weight=np.eye(128))
+    executor.backward(nd.ones((1, 128)))
+    assert_array_equal(executor.grad_dict["weight"].asnumpy(), np.full((128, 128), 100))
+    held = re.search(r"([\d,]+) bytes in", executor.debug_str())[1]
+    assert int(held.replace(",", "")) < 15 * 4 * 128 * 128
+
+
+def test_bound_arrays_can_be_written_but_not_replaced():
+    executor, other = (2 * sym.var("x")).simple_bind(x=(1,)), nd.ones(1)
+    executor.arg_dict["x"] += 3
+    executor.arg_arrays[0] += 1
+    for replace in (
+        lambda: executor.arg_dict.__setitem__("x", other),
+        lambda: executor.grad_dict.update(x=other),
+        lambda: executor.aux_dict.setdefault("y", other),
+        lambda: executor.grad_arrays.__setitem__(0, other),
+    ):
+        with pytest.raises(mx.OpregError, match="write into them"):
+            replace()
+    with pytest.raises(AttributeError):
+        executor.arg_dict = {"x": other}
+    assert float(executor.forward()[0]) == 8
+
+
+def test_no_array_shows_what_its_memory_held():
+    for _ in range(5):
+        nd.full(100, 7)  # Its memory is free for the next array.
+        assert not (sym.var("x") + 1).simple_bind(x=(100,)).outputs[0].asnumpy().any()
+        nd.full(100, 7)
+        assert not nd.empty(100).asnumpy().any()
+
+
+def test_backward_refuses_what_it_cannot_use():
+    executor = sym.Dropout(sym.var("x"), name="drop").simple_bind(x=(2,))
+    executor.forward(is_train=True)
+    with pytest.raises(mx.OpregError, match="no output named other"):
+        executor.backward({"drop_output": nd.ones(2), "other": nd.ones(2)})
+    with pytest.raises(mx.OpregError, match="is_train=False"):
+        executor.backward(nd.ones(2), is_train=False)
+
+
+def test_names_cannot_steer_the_terminal():
+    name = "\x1b[2Jx"
+    net = sym.relu(sym.var(name), name=name + "y")
+    with pytest.raises(mx.OpregError) as refusal:
+        net.simple_bind()
+    with pytest.warns(mx.OpregWarning) as warned:
+        net.infer_shape()
+    texts = [repr(net), repr(net.get_internals()), net.simple_bind(**{name: (1,)}).debug_str()]
+    for text in (*texts, str(refusal.value), str(warned[0].message)):
+        assert r"\x1b[2Jx" in text
+        assert "\x1b" not in text
