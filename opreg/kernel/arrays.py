@@ -13,6 +13,7 @@ from opreg.device.context import activated, array_module
 from opreg.kernel.expression import ROW_REDUCTIONS, Expression, Kind, Level
 from opreg.kernel.primitives import PRIMITIVES
 from opreg.kernel.program import TILE, Executable, Kernel, Launch, Reach, tiles_in
+from opreg.kernel.replaying import Replayed, Replayer
 
 if TYPE_CHECKING:
     from opreg.storage import RowGroups
@@ -202,3 +203,7 @@ class _Block:
 
 def compile_kernel(kernel: Kernel) -> Executable:
     return _Interpreted(kernel)
+
+
+def compile_replay(kernel: Replayed) -> Executable:
+    return Replayer(kernel, compile_kernel)

@@ -11,8 +11,9 @@ from opreg.core.errors import OpregRuntimeError, OpregValueError, warn
 from opreg.core.scopes import setting
 from opreg.device.context import CPU, Context
 from opreg.kernel.program import Executable, Kernel
+from opreg.kernel.replaying import Replayed
 
-# Each module offers compile_kernel(kernel). Some offer source_of(kernel) and indices.
+# Each module offers compile_kernel and compile_replay. Some offer source_of(kernel) and indices.
 _MODULES = {
     "numpy": "opreg.kernel.arrays",
     "llvm": "opreg.kernel.llvm",
@@ -67,5 +68,7 @@ def _backend_name(ctx: Context) -> str:
 
 @functools.cache
 def _compiled(kernel: Kernel, name: str) -> Executable:
-    executable: Executable = backend(name).compile_kernel(kernel)
+    module = backend(name)
+    compiler = module.compile_replay if isinstance(kernel, Replayed) else module.compile_kernel
+    executable: Executable = compiler(kernel)
     return executable

@@ -4,7 +4,7 @@ import enum
 import functools
 import operator
 import weakref
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from opreg.core.errors import OpregValueError
@@ -141,3 +141,24 @@ def ordered(
         else:
             done[stack.pop()] = None
     return list(done)
+
+
+def replaced(
+    roots: Iterable[Expression], changes: Mapping[Expression, Expression]
+) -> list[Expression]:
+    """The roots, with other nodes in the place of some."""
+    new = dict(changes)
+    for node in ordered(roots := list(roots), known=changes):
+        if node not in changes:
+            arguments = (new[each] for each in node.arguments)
+            # A leaf or a reduction keeps its axes. Other nodes vary as their arguments do.
+            joined = functools.reduce(operator.or_, (each.axes for each in node.arguments), 0)
+            axes = (
+                None
+                if node.arguments and joined == node.axes and node.name not in ALONG_ROWS
+                else node.axes
+            )
+            new[node] = expression(
+                node.name, *arguments, kind=node.kind, axes=axes, value=node.value
+            )
+    return [new[root] for root in roots]

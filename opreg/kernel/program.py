@@ -7,7 +7,7 @@ import enum
 import functools
 import itertools
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from opreg.kernel.expression import ALONG_ROWS, Expression, Kind, Level, express
 from opreg.kernel.tracer import Tensor
 
 if TYPE_CHECKING:
-    from opreg.storage import Dense, RowGroups
+    from opreg.storage import Dense, RowGroups, RowSlices, RowSparse
 
 TILE = 32
 """The elements of a row that share a scale, and that tile_max covers. The last may be short."""
@@ -200,3 +200,9 @@ class Executable:
 
     def run(self, launch: Launch) -> None:
         raise NotImplementedError
+
+    def run_on_sparse(self, launch: Launch, number: int, sparse: RowSparse | RowSlices) -> None:
+        """Runs as if the operand of that number, which holds the sparse values, were dense."""
+        operands = list(launch.operands)
+        operands[number] = operands[number].adopt(sparse.to_dense())
+        self.run(replace(launch, operands=operands))

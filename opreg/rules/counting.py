@@ -6,14 +6,14 @@ rate that may be an array, so a launch that is replayed takes the next step and 
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from opreg.core.errors import OpregTypeError
 from opreg.core.params import Param
 from opreg.core.parsers import Float
 from opreg.core.record import Input, Op
-from opreg.kernel.expression import Axes, Expression, Kind, expression, ordered
+from opreg.kernel.expression import Axes, Expression, Kind, expression, ordered, replaced
 from opreg.kernel.tracer import Tensor, Value, as_expression
 from opreg.rules.layouts import COUNT, Layout, Width
 from opreg.rules.recipes import Keywords
@@ -51,18 +51,10 @@ def traced(
     nodes = {name: as_expression(x) for name, x in keywords.items() if isinstance(x, Tensor)}
     found = (n for n in ordered(nodes.values()) if n.name == "constant" and n.kind is Kind.REAL)
     constants = {f"constant{at}": node for at, node in enumerate(found)}
-    lifted = _replaced(nodes.values(), {node: _leaf(name) for name, node in constants.items()})
+    lifted = replaced(nodes.values(), {node: _leaf(name) for name, node in constants.items()})
     plain = {name: value for name, value in keywords.items() if name not in nodes}
     formulas = Formulas(tuple(zip(nodes, lifted, strict=True)), tuple(constants), takes_rate)
     return formulas, plain | {name: node.value for name, node in constants.items()}
-
-
-def _replaced(roots: Iterable[Expression], new: dict[Expression, Expression]) -> list[Expression]:
-    for node in ordered(roots := list(roots)):
-        if node.arguments:
-            arguments = (new.get(each, each) for each in node.arguments)
-            new[node] = expression(node.name, *arguments, kind=node.kind)
-    return [new.get(root, root) for root in roots]
 
 
 @functools.cache
@@ -75,7 +67,7 @@ def counting(op: Op, formulas: Formulas) -> Op:
         own = dict(zip((each.name for each in added), given[-len(added) :], strict=True))
         own[COUNT.name] += 1
         own |= {name: params.pop(name) for name in formulas.constants}
-        nodes = _replaced(computed.values(), {_leaf(name): x.expression for name, x in own.items()})
+        nodes = replaced(computed.values(), {_leaf(name): x.expression for name, x in own.items()})
         params.update(zip(computed, map(Tensor, nodes), strict=True))
         return rule.function(*given[: -len(added)], **params)
 

@@ -19,7 +19,9 @@ from opreg.runtime.compute import on_every_device
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_LAZY = Param(LAZY, Bool(), True, "With a row_sparse gradient, update only the rows that it lists.")
+LAZY_PARAM = Param(
+    LAZY, Bool(), True, "With a row_sparse gradient, update only the rows that it lists."
+)
 _DOCS = {
     WEIGHT: "The weight. Pass it as out, too, to update it in place.",
     GRADIENT: "Its gradient.",
@@ -134,7 +136,7 @@ def record_of(
         if isinstance(when := each.input.when, WhenGiven)
     )
     result = next((extra for extra in returned if isinstance(extra, Layout)), Layout())
-    params, keywords = own + (_LAZY,) * lazy_rows + flags, tuple(param.name for param in own)
+    params, keywords = own + (LAZY_PARAM,) * lazy_rows + flags, tuple(param.name for param in own)
     rule = UpdateRule(
         function, inputs, tuple(map(result.named, outputs)), params, keywords, stacked
     )

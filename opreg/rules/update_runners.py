@@ -1,27 +1,23 @@
 """Runs an update rule on a dense gradient, on a sparse one's rows, or on every row."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from opreg.core.annotations import Array
 from opreg.core.params import Params
 from opreg.device.context import CPU, activated, array_module
 from opreg.kernel.backends import executable_for
-from opreg.kernel.expression import Axes, Level
-from opreg.kernel.program import TILE, Launch, Reach, tiles_in
+from opreg.kernel.expression import Axes
+from opreg.kernel.program import TILE, Launch, Reach
 from opreg.rules.launches import Matrix, Operands
 from opreg.rules.products import Multiplying
 from opreg.rules.stages import Stage, stages_of
 from opreg.rules.update_rule import GRADIENT, LAZY, REACHES, WEIGHT, UpdateRule
 from opreg.runtime.compute import Call, Runner, Step
 from opreg.runtime.totals import Part
-from opreg.storage import Dense, RowSlices, RowSparse, Storage, assign
+from opreg.storage import Dense, RowSlices, RowSparse, assign
 
-BLOCK = 1 << 20  # elements of a sparse gradient that are made dense at a time
 # What stages can hold without knowing the number of rows: those that are not there add zeros.
 _SUMS = {"load", "parts", "row_sum", "column_sum", "tensor_sum", "global_sum"}
 
@@ -146,7 +142,7 @@ class ListedRowsUpdate(_SparseUpdate):
 
 
 class EveryRowUpdate(_SparseUpdate):
-    """Acts as on the dense gradient, of which it holds one block at a time."""
+    """Acts as on the dense gradient, which the CPU's kernels make a small piece at a time."""
 
     def __init__(self, call: Call, warning: str) -> None:
         super().__init__(call)
@@ -163,12 +159,12 @@ class EveryRowUpdate(_SparseUpdate):
         self._begin(inputs, None)
         arrays = [each.filled() if isinstance(each, RowSparse) else each for each in arrays]
         operands = Operands(arrays, gradient.spec.shape)
-        launches = _InBlocks(params, operands, self.call.ctx, self.stacked, part)
+        launches = _OnSparse(params, operands, self.call.ctx, self.stacked, part)
         launches.gradient = gradient
         return launches.of(self.stages, self.executables)
 
 
-class _InBlocks(Multiplying):
+class _OnSparse(Multiplying):
     gradient: RowSparse | RowSlices
 
     def wrapped(self, stage: Stage, launch: Launch) -> Step:
@@ -176,37 +172,7 @@ class _InBlocks(Multiplying):
         if ("load", GRADIENT) not in keys:
             return launch
         at = keys.index(("load", GRADIENT))
-        if isinstance(self.gradient, RowSparse) and self.ctx is CPU:
-            return functools.partial(_run_in_blocks, launch, at, self.gradient, self.matrix)
-        # Finding a block's rows would make a GPU wait, so there the table is one block.
-        return functools.partial(_run_whole, launch, at, self.gradient)
-
-
-def _run_whole(launch: Launch, number: int, gradient: Storage) -> None:
-    operands = list(launch.operands)
-    operands[number] = Dense(gradient.to_dense())
-    dataclasses.replace(launch, operands=operands)()
-
-
-def _run_in_blocks(launch: Launch, number: int, gradient: RowSparse, matrix: Matrix) -> None:
-    """Runs a launch whose operand of that number is to be the dense gradient."""
-    spec, kernel, depth = gradient.spec, launch.executable.kernel, launch.depth
-    (total, *rest), rows, values = spec.shape, gradient.rows.array, gradient.values.array
-    size = max(1, BLOCK // max(1, spec.width * depth)) * depth
-    for start in range(0, total, size):
-        count = min(size, total - start)
-        listed = slice(*rows.searchsorted([start, start + count])) if size < total else slice(None)
-        dense = np.zeros((count, *rest), values.dtype)
-        dense[rows[listed] - start] = values[listed]
-        first, block = start * matrix.rows // total, list(launch.operands)
-        for at, (storage, operand) in enumerate(zip(block, kernel.operands, strict=True)):
-            if at != number and operand.level and operand.reach is not Reach.FIRST:
-                row = first // depth if operand.reach is Reach.BLOCK else first
-                width = tiles_in(matrix.columns) if operand.per_tile else matrix.columns
-                skipped = row * width if operand.level is Level.ELEMENT else row
-                block[at] = storage.view(storage.array.reshape(-1)[skipped:])
-        block[number] = Dense(dense)
-        dataclasses.replace(launch, operands=block, count=launch.count * count // total)()
+        return functools.partial(launch.executable.run_on_sparse, launch, at, self.gradient)
 
 
 def sparse_update(call: Call) -> Runner:

@@ -21,8 +21,8 @@ from opreg.kernel.reductions import global_sum, only_if
 from opreg.kernel.rounding import rounds_to
 from opreg.kernel.tracer import State, Tensor, Value
 from opreg.rules.layouts import Encoding, Layout, Width
-from opreg.rules.update import op_with
-from opreg.rules.update_rule import SEED, Function, UpdateRule, check_written
+from opreg.rules.update import LAZY_PARAM, op_with
+from opreg.rules.update_rule import LAZY, SEED, Function, UpdateRule, check_written
 
 MASTER = Layout(
     Input("weight32", "A float32 copy of the weight, which the rule reads.", mutated=True),
@@ -189,3 +189,9 @@ def handling_gradients(op: Op) -> Op:
 
     keywords = (*rule.keywords, *(param.name for param in _HANDLING))
     return _changed(op, function=handled, params=rule.params + _HANDLING, keywords=keywords)
+
+
+@functools.cache
+def with_lazy_rows(op: Op) -> Op:
+    """Has the parameter lazy_update, so that a step can visit only the rows that it lists."""
+    return op if LAZY in op.params_by_name else _changed(op, params=(*op.rule.params, LAZY_PARAM))

@@ -2,5 +2,6 @@
 
 from opreg.kernel.cuda.drivers import source_of
 from opreg.kernel.cuda.launching import compile_kernel
+from opreg.kernel.cuda.replaying import compile_replay
 
-__all__ = ["compile_kernel", "source_of"]
+__all__ = ["compile_kernel", "compile_replay", "source_of"]

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator
 
 from opreg.kernel.cuda.body import COMPUTED, STORED, Body, converted, literal
-from opreg.kernel.cuda.tasks import THREADS, SpanSums, TaskLayout
+from opreg.kernel.cuda.tasks import THREADS, Looping, SpanSums, TaskLayout
 from opreg.kernel.expression import Expression, Kind, Level, ordered
 from opreg.kernel.program import TILE, Kernel, Reach
 
@@ -35,6 +35,9 @@ class _Driver:
         self.kernel, self.layout, self.body = kernel, TaskLayout(kernel), Body(kernel)
         self.real = COMPUTED[kernel.real]
         self.first_column = "0"
+        self.loops = isinstance(kernel, Looping)
+        self.placed = len(kernel.operands) - 2 if self.loops else 0
+        """The operand whose row gives the positions. The others of a replay may be copies."""
 
     def render(self, tasks: int) -> list[str]:
         kernel, body = self.kernel, self.body
@@ -48,10 +51,8 @@ class _Driver:
             body.do(
                 f"const Index thread = (blockIdx.x - task.first_block) * {THREADS} + threadIdx.x;"
             )
-            body.compute(kernel.nodes, Level.UNIFORM, self._uniform_leaf)
-            if kernel.when:
-                body.do(f"if (!{body.get(kernel.when)}) return;")
-            body.narrow_uniforms()
+            if not self.loops:
+                self._uniforms()
             bases = ", ".join(f"task.operand{number}" for number in self._at_level(Level.ELEMENT))
             even = f" && task.width % {self.layout.lanes} == 0" if kernel.by_rows else ""
             body.do(f"const bool wide = aligned({bases}){even};")
@@ -62,6 +63,13 @@ class _Driver:
                 self._measure("task.count")
                 self._elements()
         return body.lines
+
+    def _uniforms(self) -> None:
+        body, when = self.body, self.kernel.when
+        body.compute(self.kernel.nodes, Level.UNIFORM, self._uniform_leaf)
+        if when:
+            body.do(f"if (!{body.get(when)}) return;")
+        body.narrow_uniforms()
 
     def _measure(self, length: str) -> None:
         self.body.do(f"const Index length = {length};")
@@ -101,7 +109,7 @@ class _Driver:
 
     def _uniform_leaf(self, node: Expression) -> str:
         if node.name == "scalar":
-            return f"task.scalar{node.value}"
+            return f"numbers[{node.value}]" if self.loops else f"task.scalar{node.value}"
         if node.name == "row_width":
             return "(double)task.width"
         return self._read(node.value, f"*task.operand{node.value}")
@@ -222,7 +230,8 @@ class _Driver:
 
     def _element_leaf(self, node: Expression) -> str:
         if node.name == "position":
-            return f"(unsigned)({'row0 * task.width + ' * self.kernel.by_rows}column + lane)"
+            row = f"row{self.placed} * task.width + " * self.kernel.by_rows
+            return f"(unsigned)({row}column + lane)"
         if node.name == "tile_max":
             return f"{self.body.get(node)}_most"
         if self.kernel.operands[node.value].per_tile:
@@ -252,8 +261,21 @@ class _Driver:
             for at in self.kernel.indexed:
                 body.do(f"if (row{at} < 0 || row{at} >= task.rows{at}) continue;")
             in_turn = [at for at, operand in enumerate(operands) if operand.reach is Reach.IN_TURN]
+            if self.loops:
+                self._missed_steps()
+                return
             with self._each_member(in_turn) if in_turn else contextlib.nullcontext():
                 self._one_row()
+
+    def _missed_steps(self) -> None:
+        body, marks, ring = self.body, self.placed, self.placed + 1
+        body.do("const Index now = task.scalar0, capacity = task.scalar1, stride = task.scalar2;")
+        with body.block(f"for (Index mark = task.operand{marks}[row{marks}]; mark < now; ++mark)"):
+            body.do(f"const double* numbers = task.operand{ring} + mark % capacity * stride;")
+            self._uniforms()
+            self._one_row()
+            if self.layout.cooperates:
+                body.do("team.meet();")
 
     @contextlib.contextmanager
     def _each_step(self) -> Iterator[None]:

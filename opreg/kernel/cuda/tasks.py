@@ -25,6 +25,14 @@ class SpanSums(Kernel):
     """Step i sums the members from i * span up to (i + 1) * span, if one group has them all."""
 
 
+class Looping(Kernel):
+    """Each row runs it once for every step from its mark on. See kernel/replaying.py.
+
+    The last two operands are the marks and the ring. The launch's scalars are the number of steps
+    so far and the ring's two sizes, and the kernel's own come from the ring.
+    """
+
+
 def span_of(groups: "RowGroups") -> int:
     """A power of two near the root of the members' number, so that neither sum is long."""
     members = groups.order.spec.size
@@ -57,6 +65,8 @@ class TaskLayout:
         self.spanned = [] if isinstance(kernel, SpanSums) else summed
         """The operands that come with the sums of their spans."""
         self.scalars = 1 + max((n.value for n in kernel.nodes if n.name == "scalar"), default=-1)
+        if isinstance(kernel, Looping):
+            self.scalars = 3
 
         self.fields = list(_FIRST_FIELDS)
         self.fields += [

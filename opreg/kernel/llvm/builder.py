@@ -54,6 +54,14 @@ class Builder:
         self.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
         self.do(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 {3 * keep}, i32 1)")
 
+    def copy(self, target: str, source: str, size: str | int) -> None:
+        self.declare("void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)")
+        self.do(f"call void @llvm.memcpy.p0.p0.i64(ptr {target}, ptr {source}, i64 {size}, i1 0)")
+
+    def clear(self, target: str, size: str | int) -> None:
+        self.declare("void @llvm.memset.p0.i64(ptr, i8, i64, i1)")
+        self.do(f"call void @llvm.memset.p0.i64(ptr {target}, i8 0, i64 {size}, i1 0)")
+
     def smaller(self, first: str, second: str) -> str:
         less = self.let(f"icmp slt i64 {first}, {second}")
         return self.let(f"select i1 {less}, i64 {first}, i64 {second}")

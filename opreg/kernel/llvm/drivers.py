@@ -15,6 +15,7 @@ from opreg.kernel.expression import Expression, Kind, Level, ordered
 from opreg.kernel.llvm.body import Scope, element_type
 from opreg.kernel.llvm.builder import Builder, Carried
 from opreg.kernel.llvm.groups import GroupSums
+from opreg.kernel.llvm.machine import VECTOR_BYTES
 from opreg.kernel.llvm.tiles import STRIP, Stores, passes_of
 from opreg.kernel.program import TILE, Kernel, Reach
 
@@ -25,12 +26,18 @@ Word = enum.IntEnum(
 LINE = 64  # bytes that one turn of the widest loop covers: a cache line
 HUGE = 1 << 23  # elements of arrays that no cache holds
 BYTES_AHEAD = 1024  # The processor's own prefetcher stops at each page's end.
+IN_FLIGHT = 4  # vectors that go through a chain of arithmetic side by side; more would spill
 ROWS_AHEAD = 4  # Listed rows wait on memory, so later ones are asked for early.
 
 
-def render(kernel: Kernel, symbol: str, converts_halves: bool, width: int = 0) -> str:
-    """The kernel's complete LLVM source. Given a width, it serves only rows of that width."""
-    driver = _Driver(kernel, converts_halves, width)
+def render(
+    kernel: Kernel, symbol: str, converts_halves: bool, width: int = 0, *, cached: bool = False
+) -> str:
+    """The kernel's complete LLVM source. Given a width, it serves only rows of that width.
+
+    cached says that its operands are in the first-level cache, so that arithmetic sets its pace.
+    """
+    driver = _Driver(kernel, converts_halves, width, cached)
     if kernel.by_rows:
         driver.listed_rows()
     else:
@@ -39,8 +46,8 @@ def render(kernel: Kernel, symbol: str, converts_halves: bool, width: int = 0) -
 
 
 class _Driver:
-    def __init__(self, kernel: Kernel, converts_halves: bool, width: int) -> None:
-        self.kernel, self.converts_halves = kernel, converts_halves
+    def __init__(self, kernel: Kernel, converts_halves: bool, width: int, cached: bool) -> None:
+        self.kernel, self.converts_halves, self.cached = kernel, converts_halves, cached
         self.builder = Builder()
         self.width = str(width) if width else self.builder.read("%task", "i64", Word.WIDTH.value)
         self.length, self.rows_ahead = self.width, ROWS_AHEAD * (2 if 0 < width <= 64 else 1)
@@ -74,7 +81,10 @@ class _Driver:
             go = self.builder.let(f"bitcast <1 x i1> {self.uniform.get(kernel.when)} to i1")
             self.stop = self.builder.let(f"select i1 {go}, i64 %stop, i64 %start")
         widest = LINE // kernel.real.itemsize
-        self.lanes = (widest, 4, 1) if kernel.by_rows else (widest, 1)
+        self.lanes: tuple[int, ...] = (widest, 4, 1) if kernel.by_rows else (widest, 1)
+        if cached and not kernel.by_rows:
+            many = IN_FLIGHT * VECTOR_BYTES // kernel.real.itemsize
+            self.lanes = tuple(dict.fromkeys((many, widest, 4, 1)))
         if kernel.tile_maxima:
             self.lanes = (TILE, 8, 1)
         self.hoisted = {lanes: self._hoist(lanes) for lanes in self.lanes}
@@ -130,11 +140,14 @@ class _Driver:
 
     def consecutive_elements(self) -> None:
         """Huge arrays take a loop of their own, which streams them past the outer caches."""
-        builder = self.builder
+        builder, start = self.builder, "%start"
+        if self.cached:
+            self._elements(start, self.stop, self.lanes)
+            return
         huge = builder.let(f"icmp sge i64 {builder.read('%task', 'i64', Word.COUNT.value)}, {HUGE}")
         streamed = builder.let(f"select i1 {huge}, i64 {self.stop}, i64 %start")
         self.caches_elements = False
-        start = self._elements("%start", streamed, self.lanes[:1])
+        start = self._elements(start, streamed, self.lanes[:1])
         self.caches_elements = True
         self._elements(start, self.stop, self.lanes)
 
@@ -250,7 +263,7 @@ class _Driver:
             if number in self.ahead:
                 coming = builder.offset(self._at(self.ahead[number], number, column), "i8", line)
                 builder.prefetch(coming, keep=self.caches_rows)
-            elif scope.lanes == self.lanes[0]:
+            elif scope.lanes == self.lanes[0] and not self.cached:
                 ahead = BYTES_AHEAD * (STRIP // TILE if self.tile_stores else 1)
                 coming = builder.offset(here, "i8", ahead + line)
                 builder.prefetch(coming, keep=self.caches_elements)

@@ -17,11 +17,12 @@ from opreg.device.memory import address_of
 from opreg.device.threads import get_num_threads
 from opreg.kernel.llvm.drivers import Word, render
 from opreg.kernel.llvm.machine import CONVERTS_HALVES, compile_functions, fresh_symbol
+from opreg.kernel.llvm.scattering import MAX_STEP_BYTES, scattering_task
 from opreg.kernel.llvm.sharing import PER_THREAD, run_tasks
 from opreg.kernel.program import Batch, Executable, Kernel, Launch, Reach
 
 if typing.TYPE_CHECKING:
-    from opreg.storage import Dense
+    from opreg.storage import Dense, RowSlices, RowSparse
 
 CHUNK = 1 << 14  # the fewest elements that a thread claims at a time
 NARROW = 256  # Up to this width, the loops along a listed row cost as much as its arithmetic.
@@ -39,6 +40,15 @@ def _symbol(kernel: Kernel) -> str:
     return "opreg_" + re.sub(r"[^A-Za-z0-9_]", "_", kernel.name[:60])
 
 
+def symbol_for(kernel: Kernel) -> str:
+    return fresh_symbol(_symbol(kernel))
+
+
+def scalars_address(launch: Launch) -> int:
+    scalars = launch.scalars
+    return scalars.buffer_info()[0] if isinstance(scalars, array.array) else address_of(scalars)
+
+
 def _chunk_for(launch: Launch) -> int:
     """Long runs suit the processor's prefetchers, but each thread needs many, to end together."""
     chunks = launch.count * launch.width // (32 * CHUNK)
@@ -50,7 +60,7 @@ class Tasks(Batch):
 
     def __init__(self, launches: Sequence[Launch], moving: Container[Dense] = ()) -> None:
         super().__init__(launches)
-        compiled = [typing.cast(Compiled, launch.executable) for launch in launches]
+        compiled = [typing.cast(Native, launch.executable) for launch in launches]
         tasks = [each.task(launch) for each, launch in zip(compiled, launches, strict=True)]
         packed, first = bytearray().join(tasks), len(Word)
         words = memoryview(packed).cast("q")
@@ -59,7 +69,7 @@ class Tasks(Batch):
             first += len(task) // 8
         self._words, self._tasks = words, tasks
         buffer = (ctypes.c_char * len(packed)).from_buffer(packed)
-        elements = sum(launch.count * launch.width for launch in launches)
+        elements = sum(each.work(launch) for each, launch in zip(compiled, launches, strict=True))
         self.run = functools.partial(run_tasks, buffer, elements)
         if len(launches) == 1 and elements < 2 * PER_THREAD:
             # Arguments that have their C types already need no prototype, which saves time.
@@ -79,9 +89,31 @@ class Tasks(Batch):
         return places, np.asarray(self._words)[places]
 
 
-class Compiled(Executable):
+class Native(Executable):
+    """Code that threads can share, in chunks of a task."""
+
     backend, batch = "llvm", Tasks
 
+    def address_for(self, launch: Launch) -> int:
+        """Of its code, which is compiled at first use."""
+        raise NotImplementedError
+
+    def task(self, launch: Launch) -> bytes:
+        """The launch as native code reads it. It holds addresses: keep the launch alive."""
+        raise NotImplementedError
+
+    def work(self, launch: Launch) -> int:
+        """In elements, to decide how many threads it is worth."""
+        return launch.count * launch.width
+
+    def run(self, launch: Launch) -> None:
+        if (work := self.work(launch)) < 2 * PER_THREAD:
+            _function_at(self.address_for(launch))(self.task(launch), 0, launch.count)
+        else:
+            run_tasks(self.task(launch), work)
+
+
+class Compiled(Native):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self._listed = bool(kernel.indexed) or any(o.reach is Reach.SUMMED for o in kernel.operands)
@@ -90,19 +122,17 @@ class Compiled(Executable):
         self._pack = struct.Struct(f"{self._length}q").pack
 
     def address_for(self, launch: Launch) -> int:
-        """Of its code, compiled at first use. Many narrow listed rows get code for their width."""
+        """Many narrow listed rows get code for their width."""
         own = self._listed and launch.width <= NARROW and launch.count * launch.width >= CHUNK
         if (width := launch.width * own) not in self._addresses:
-            symbol = fresh_symbol(_symbol(self.kernel))
+            symbol = symbol_for(self.kernel)
             source = render(self.kernel, symbol, CONVERTS_HALVES, width)
             (self._addresses[width],) = compile_functions(source, symbol, unrolled=own)
         return self._addresses[width]
 
     def task(self, launch: Launch) -> bytes:
-        """The launch as native code reads it. It holds addresses: keep the launch alive."""
         groups, depth = launch.groups, launch.depth
         grain = (_chunk_for(launch) // (launch.width * depth or 1) or 1) * depth
-        scalars = launch.scalars
         return self._pack(
             self._length,
             self.address_for(launch),
@@ -112,18 +142,18 @@ class Compiled(Executable):
             launch.width,
             depth,
             launch.count * launch.width - launch.lacking,
-            scalars.buffer_info()[0] if isinstance(scalars, array.array) else address_of(scalars),
+            scalars_address(launch),
             groups.order.address if groups else 0,
             groups.starts.address if groups else 0,
             *[storage.address for storage in (*launch.operands, *launch.indexes)],
         )
 
-    def run(self, launch: Launch) -> None:
-        elements = launch.count * launch.width
-        if elements < 2 * PER_THREAD:
-            _function_at(self.address_for(launch))(self.task(launch), 0, launch.count)
-        else:
-            run_tasks(self.task(launch), elements)
-
-
-compile_kernel = Compiled
+    def run_on_sparse(self, launch: Launch, number: int, sparse: RowSparse | RowSlices) -> None:
+        """Slices have been summed, unless they are a GPU's."""
+        itemsize, rows = sparse.spec.dtype.itemsize, sparse.rows
+        if not (sparse.spec.size and launch.width * itemsize <= MAX_STEP_BYTES):
+            super().run_on_sparse(launch, number, sparse)
+            return
+        sizes = sparse.spec.width * itemsize, launch.width * itemsize
+        task = scattering_task(self.task(launch), number, rows.address, rows.spec.size, *sizes)
+        run_tasks(task, self.work(launch))

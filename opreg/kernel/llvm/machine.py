@@ -31,6 +31,7 @@ _CPU, _FEATURES = _processor()
 _TRIPLE: str = binding.get_process_triple()
 CONVERTS_HALVES = "+f16c" in _FEATURES or _TRIPLE.startswith(("aarch64", "arm64"))
 """Without this, LLVM's float16 conversions call a helper that may be missing, and crash."""
+VECTOR_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
 
 _machine = binding.Target.from_triple(_TRIPLE).create_target_machine(_CPU, _FEATURES, jit=True)
 _engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine)

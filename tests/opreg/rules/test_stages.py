@@ -13,7 +13,7 @@ from nd.runtime.invoke import function_of
 from opreg import ColumnState, GlobalState, Initial, Rate, RowState, State, Tensor, TensorState
 from opreg import kernel as k
 from opreg.kernel.backends import cpu_backend
-from opreg.rules import update_runners
+from opreg.kernel.llvm import scattering
 from opreg.rules.update import update_rule
 from tests.nd.optim.fronts import ARRAYS, DROP_IN, normal
 from tests.opreg.rules.whole import SHAPES, STATES, everything, everything_in_numpy, stack
@@ -33,7 +33,7 @@ def call(op, *arrays, **keywords):
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_reduction_and_state(shape, sparse, backend, monkeypatch):
-    monkeypatch.setattr(update_runners, "BLOCK", 64)
+    monkeypatch.setattr(scattering, "PIECE_BYTES", 256)
     values = [normal(0, *shape), normal(1, *shape), *(normal(2, *s) for s in STATES(shape))]
     values[1][1::3] = 0
     arrays = [nd.array(each) for each in values]
@@ -65,7 +65,7 @@ def test_a_lazy_rule_takes_the_listed_rows_for_the_whole_parameter(backend):
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("shape", [(4, 5), (3, 4, 5), (2, 3, 2, 21)])
 def test_a_stack_has_rows_and_columns_for_each_matrix(shape, sparse, backend, monkeypatch):
-    monkeypatch.setattr(update_runners, "BLOCK", 8)
+    monkeypatch.setattr(scattering, "PIECE_BYTES", 32)
     weight, grad = normal(0, *shape), normal(1, *shape)
     rows, columns = grad.mean(-1, keepdims=True), grad.mean(-2, keepdims=True)
     states = nd.zeros(rows.shape), nd.zeros(columns.shape)
