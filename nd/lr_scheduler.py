@@ -24,7 +24,8 @@ class LRScheduler:
     """The base of MXNet's schedules. `scheduler(num_update)` is the rate after so many updates.
 
     Args:
-        base_lr: The rate at the start, or after the warm-up.
+        base_lr: The rate at the start, or after the warm-up. By default it is the optimizer's
+            `learning_rate`, or else 0.01.
         warmup_steps: The number of updates that the warm-up lasts.
         warmup_begin_lr: The rate at which the warm-up starts.
         warmup_mode: "linear", to rise from there to the base rate, or "constant", to stay there.
@@ -37,20 +38,41 @@ class LRScheduler:
         0.025
     """
 
+    _takes_default_rate = True
+    """Whether, as in MXNet, an optimizer class's default rate replaces the 0.01."""
+
     def __init__(
         self,
-        base_lr: float = 0.01,
+        base_lr: float | None = None,
         warmup_steps: int = 0,
         warmup_begin_lr: float = 0,
         warmup_mode: str = "linear",
     ) -> None:
-        self.base_lr: float = parsed("base_lr", _RATE, base_lr)
-        self.warmup_final_lr: float = self.base_lr
+        self._base_lr: float = parsed("base_lr", _RATE, 0.01 if base_lr is None else base_lr)
+        self._has_own_rate = base_lr is not None
+        self.warmup_final_lr = self.base_lr_orig = self._base_lr
         self.warmup_steps: int = parsed("warmup_steps", Int(0), warmup_steps)
         self.warmup_begin_lr: float = parsed(
-            "warmup_begin_lr", Float(0, self.base_lr), warmup_begin_lr
+            "warmup_begin_lr",
+            Float(0, self.base_lr) if self._has_own_rate else _RATE,
+            warmup_begin_lr,
         )
         self.warmup_mode: str = parsed("warmup_mode", Choice("linear", "constant"), warmup_mode)
+
+    @property
+    def base_lr(self) -> float:
+        """The rate at the start, or after the warm-up. Setting it moves the whole schedule."""
+        return self._base_lr
+
+    @base_lr.setter
+    def base_lr(self, rate: float) -> None:
+        self._base_lr, self._has_own_rate = rate, True
+        # A __call__ that was written for MXNet keeps the present rate in base_lr.
+        if type(self).__call__ is LRScheduler.__call__:
+            self.warmup_final_lr = self.base_lr_orig = rate
+
+    def _start_at(self, rate: float) -> None:
+        self.base_lr = self.warmup_final_lr = self.base_lr_orig = rate
 
     def get_warmup_lr(self, num_update: int) -> float:
         """warmup_begin_lr or, in linear mode, the way from there to the base rate."""
@@ -75,7 +97,8 @@ class FactorScheduler(LRScheduler):
         step: The number of updates between two drops.
         factor: The factor, from 0 to 1.
         stop_factor_lr: The rate below which it does not drop.
-        base_lr: The rate at the start, or after the warm-up.
+        base_lr: The rate at the start, or after the warm-up. By default it is the optimizer's
+            `learning_rate`, or else 0.01.
         *rest, **warmup: `warmup_steps`, `warmup_begin_lr` and `warmup_mode`, as for `LRScheduler`.
 
     Example:
@@ -89,7 +112,7 @@ class FactorScheduler(LRScheduler):
         step: int,
         factor: float = 1,
         stop_factor_lr: float = 1e-8,
-        base_lr: float = 0.01,
+        base_lr: float | None = None,
         *rest: Any,
         **warmup: Any,
     ) -> None:
@@ -111,7 +134,8 @@ class MultiFactorScheduler(LRScheduler):
     Args:
         step: The numbers of those updates, in increasing order.
         factor: The factor, from 0 to 1.
-        base_lr: The rate at the start, or after the warm-up.
+        base_lr: The rate at the start, or after the warm-up. By default it is the optimizer's
+            `learning_rate`, or else 0.01.
         *rest, **warmup: `warmup_steps`, `warmup_begin_lr` and `warmup_mode`, as for `LRScheduler`.
 
     Example:
@@ -124,7 +148,7 @@ class MultiFactorScheduler(LRScheduler):
         self,
         step: Sequence[int],
         factor: float = 1,
-        base_lr: float = 0.01,
+        base_lr: float | None = None,
         *rest: Any,
         **warmup: Any,
     ) -> None:
@@ -141,13 +165,14 @@ class MultiFactorScheduler(LRScheduler):
 class _Descent(LRScheduler):
     """Falls from the base rate, after the warm-up, to final_lr at max_update, and stays there."""
 
+    _takes_default_rate = False
+
     def __init__(
-        self, max_update: int, base_lr: float, final_lr: float, *rest: Any, **warmup: Any
+        self, max_update: int, base_lr: float | None, final_lr: float, *rest: Any, **warmup: Any
     ) -> None:
         super().__init__(base_lr, *rest, **warmup)
         self.max_update: int = parsed("max_update", Int(max(1, self.warmup_steps)), max_update)
         self.final_lr: float = parsed("final_lr", _RATE, final_lr)
-        self.base_lr_orig = self.base_lr
 
     def _after_warmup(self, num_update: int) -> float:
         if num_update >= self.max_update:
@@ -164,7 +189,8 @@ class PolyScheduler(_Descent):
 
     Args:
         max_update: The update at which the rate reaches `final_lr`, and from which it stays there.
-        base_lr: The rate at the start, or after the warm-up.
+        base_lr: The rate at the start, or after the warm-up. By default it is the optimizer's
+            `learning_rate`, or else 0.01.
         pwr: The power. With 1, the rate falls in a straight line.
         final_lr: The last rate.
         *rest, **warmup: `warmup_steps`, `warmup_begin_lr` and `warmup_mode`, as for `LRScheduler`.
@@ -178,7 +204,7 @@ class PolyScheduler(_Descent):
     def __init__(
         self,
         max_update: int,
-        base_lr: float = 0.01,
+        base_lr: float | None = None,
         pwr: float = 2,
         final_lr: float = 0,
         *rest: Any,
@@ -196,7 +222,8 @@ class CosineScheduler(_Descent):
 
     Args:
         max_update: The update at which the rate reaches `final_lr`, and from which it stays there.
-        base_lr: The rate at the start, or after the warm-up.
+        base_lr: The rate at the start, or after the warm-up. By default it is the optimizer's
+            `learning_rate`, or else 0.01.
         final_lr: The last rate.
         *rest, **warmup: `warmup_steps`, `warmup_begin_lr` and `warmup_mode`, as for `LRScheduler`.
 
@@ -207,9 +234,32 @@ class CosineScheduler(_Descent):
     """
 
     def __init__(
-        self, max_update: int, base_lr: float = 0.01, final_lr: float = 0, *rest: Any, **warmup: Any
+        self,
+        max_update: int,
+        base_lr: float | None = None,
+        final_lr: float = 0,
+        *rest: Any,
+        **warmup: Any,
     ) -> None:
         super().__init__(max_update, base_lr, final_lr, *rest, **warmup)
 
     def _height(self, done: float) -> float:
         return (1 + math.cos(math.pi * done)) / 2
+
+
+def settle_rate(scheduler: object, given: float | None, default: float | None) -> None:
+    """Makes a scheduler start from the rate given to its optimizer, or refuses to have two."""
+    if isinstance(scheduler, LRScheduler) and not getattr(scheduler, "_has_own_rate", True):
+        rate = default if given is None and scheduler._takes_default_rate else given
+        if rate is not None:
+            scheduler._start_at(rate)
+    elif given is not None and not hasattr(scheduler, "base_lr"):
+        raise OpregValueError(
+            f"this lr_scheduler has no base_lr, so learning_rate={given} would have no effect; "
+            "leave it out"
+        )
+    elif given is not None and (base := getattr(scheduler, "base_lr", given)) != given:
+        raise OpregValueError(
+            f"learning_rate={given} differs from the scheduler's base_lr={base}; give one of them, "
+            "and give each optimizer a scheduler of its own"
+        )

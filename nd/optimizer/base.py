@@ -1,10 +1,13 @@
 """The Optimizer base class: step counts, rates and decays per weight, and the registry."""
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
+from nd import op, sparse
+from nd.lr_scheduler import settle_rate
 from nd.ndarray import NDArray, storage_of
+from nd.sparse import RowSparseNDArray
 from opreg.core.dtypes import FLOAT32, widened
 from opreg.core.errors import (
     OpregAssertionError,
@@ -38,13 +41,14 @@ class Optimizer:
             decay.
         wd: The weight decay.
         clip_gradient: Limits each element of the gradient to this size. None or 0 means no limit.
-        learning_rate: The rate, by default 0.01. It replaces a scheduler's `base_lr` with a
-            warning, so give both the same.
+        learning_rate: The rate, by default 0.01. With a scheduler, give either this or its
+            `base_lr`.
         lr_scheduler: A function from the number of updates to the rate, such as one of
             `mx.lr_scheduler`.
         sym: A symbol whose variables' `lr_mult` and `wd_mult` apply.
         begin_num_update: The count of updates to start from.
-        multi_precision: Whether a 16-bit weight is updated through a float32 master copy.
+        multi_precision: Whether a 16-bit weight is updated through a float32 master copy. By
+            default it is.
         param_dict: For some indices, an object whose `lr_mult` and `wd_mult` apply.
 
     Example:
@@ -63,6 +67,10 @@ class Optimizer:
     aggregate_num = 0
     """If positive, an Updater hands update lists of up to so many weights."""
     _decayed: ClassVar[tuple[str, ...]] = ("_weight", "_gamma")
+    _default_rate: ClassVar[float | None] = None
+    _master_last: ClassVar[bool] = False
+    _progress: ClassVar[tuple[str, ...]] = ("num_update", "begin_num_update")
+    """The attributes that are saved with the states, since a resumed run needs them."""
 
     def __init__(
         self,
@@ -74,7 +82,7 @@ class Optimizer:
         lr_scheduler: Any = None,
         sym: Any = None,
         begin_num_update: int = 0,
-        multi_precision: bool = False,
+        multi_precision: bool | None = None,
         param_dict: Mapping[Any, Any] | None = None,
     ) -> None:
         if not isinstance(param_idx2name, Mapping | None):
@@ -85,24 +93,32 @@ class Optimizer:
         self.rescale_grad = rescale_grad
         self.wd: float = parsed("wd", Float(finite=True), wd)
         self.clip_gradient = parsed("clip_gradient", Optional(Float()), clip_gradient)
-        self.lr, self.lr_scheduler = 0.01 if learning_rate is None else learning_rate, lr_scheduler
+        self.lr = (self._default_rate or 0.01) if learning_rate is None else learning_rate
+        self.lr_scheduler = lr_scheduler
         self.num_update = self.begin_num_update = parsed(
             "begin_num_update", Int(0), begin_num_update
         )
-        self.multi_precision = multi_precision
+        vars(self)["multi_precision"] = multi_precision
         self.idx2name, self.param_dict = dict(param_idx2name or {}), param_dict or {}
         self.sym_info = () if sym is None else (sym.attr_dict(), sym.list_arguments())
         self._index_update_count: dict[Index, int] = {}
-        self._unmatched: set[tuple[str, str]] = set()
+        self._unmatched: dict[str, set[str]] = {}
+        """For each kind of multiplier, the names that no weight is yet known to have."""
+        self._given_multipliers: dict[str, dict[Any, float]] = {}
         self.set_lr_mult({})
         self.set_wd_mult({})
-        base = getattr(lr_scheduler, "base_lr", learning_rate)
-        if learning_rate is not None and base != learning_rate:
-            lr_scheduler.base_lr = learning_rate
-            warn(
-                f"learning_rate={learning_rate} replaces the scheduler's base_lr={base}, but "
-                "warm-up, PolyScheduler and CosineScheduler keep the old one; make them equal"
-            )
+        if lr_scheduler is not None:
+            settle_rate(lr_scheduler, learning_rate, self._default_rate)
+
+    @property
+    def multi_precision(self) -> bool:
+        """Whether a 16-bit weight is updated through a float32 master copy."""
+        asked = vars(self).get("multi_precision")
+        return asked is None or bool(asked)
+
+    @multi_precision.setter
+    def multi_precision(self, asked: bool | None) -> None:
+        vars(self)["multi_precision"] = asked
 
     @staticmethod
     def register(klass: C) -> C:
@@ -150,25 +166,33 @@ class Optimizer:
         raise NotImplementedError(f"{type(self).__name__} must define update")
 
     def create_state_multi_precision(self, index: Any, weight: NDArray) -> Any:
-        """As create_state, or (master weight, its state) if multi_precision applies."""
-        if self._has_master(weight):
-            master = weight.astype(FLOAT32)
-            return master, self.create_state(index, master)
-        if _is_narrow(weight):
-            warn("updates in 16 bits lose small steps; pass multi_precision=True to the optimizer")
-        return self.create_state(index, weight)
+        """As create_state, or a pair of that and a master weight if multi_precision applies."""
+        if not self._has_master(weight):
+            return self.create_state(index, weight)
+        master = weight.detach().astype(FLOAT32)
+        return self._paired(master, self.create_state(index, master))
 
     def update_multi_precision(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
         """As update, for a state from create_state_multi_precision."""
-        if isinstance(weight, NDArray) and self._has_master(weight):
-            master, own = state
-            self.update(index, master, grad.astype(FLOAT32), own)
-            master.copyto(weight)
-        else:
-            self.update(index, weight, grad, state)
+        listed = isinstance(index, list | tuple)
+        weights, grads, states = (list(x) if listed else [x] for x in (weight, grad, state))
+        masters = []
+        for at, each in enumerate(weights):
+            if self._has_master(each):
+                weights[at], states[at] = self._paired(*states[at])
+                grads[at] = grads[at].astype(FLOAT32)
+                _follow(weights[at], each)
+                masters.append((weights[at], each))
+        self.update(index, *(x if listed else x[0] for x in (weights, grads, states)))
+        for master, each in masters:
+            master.copyto(each)
+
+    def _paired(self, first: Any, second: Any) -> tuple[Any, Any]:
+        """Turns (master, state) into this class's order, and that back."""
+        return (second, first) if self._master_last else (first, second)
 
     def _has_master(self, weight: NDArray) -> bool:
-        return self.multi_precision and _is_narrow(weight)
+        return is_narrow(weight) and self.multi_precision
 
     @property
     def learning_rate(self) -> float:
@@ -193,37 +217,74 @@ class Optimizer:
         spared = (n for n in self.idx2name.values() if not n.endswith(self._decayed))
         self.wd_mult = dict.fromkeys(spared, 0.0) | self._multipliers("wd_mult", args_wd_mult)
 
-    def _multipliers(self, kind: str, given: Mapping[Any, float]) -> dict[Any, float]:
+    def _declared(self, kind: str) -> dict[str, str]:
+        """The multipliers that the symbol's variables have."""
         attributes, arguments = self.sym_info or ({}, ())
         key = f"__{kind}__"
-        declared = {n: attributes[n][key] for n in arguments if key in attributes.get(n, ())}
+        return {n: attributes[n][key] for n in arguments if key in attributes.get(n, ())}
+
+    def _multipliers(self, kind: str, given: Mapping[Any, float]) -> dict[Any, float]:
         found = {
             name: parsed(f"{kind} of {name!r}", Float(finite=True), value)
-            for name, value in {**declared, **given}.items()
+            for name, value in {**self._declared(kind), **given}.items()
         }
-        self._unmatched = {entry for entry in self._unmatched if entry[0] != kind}
         # A symbol also has arguments that are not trained, and so are not in idx2name.
-        names = given if self.idx2name else found
-        self._unmatched |= {(kind, name) for name in names if isinstance(name, str)}
+        names = {name for name in (given if self.idx2name else found) if isinstance(name, str)}
         if self.idx2name:
-            self._report_unmatched()
+            _refuse_unknown(kind, names, {*self.idx2name, *self.idx2name.values()})
+        self._unmatched.pop(kind, None)
+        if names and not self.idx2name:
+            self._unmatched[kind] = names
+        self._given_multipliers[kind] = dict(given)
         return found
 
-    def _report_unmatched(self) -> None:
-        indices = [*self.idx2name, *self.idx2name.values(), *self._index_update_count]
-        known = {name for name in indices if isinstance(name, str)}
-        entries, self._unmatched = sorted(self._unmatched), set()
-        for kind, name in entries:
-            if name not in known:
-                hint = did_you_mean(name, known) if known else "; pass param_idx2name"
-                warn(f"{kind} names {name!r}, which matches no parameter{hint}")
+    def _serve(self, symbol: Any, names: Sequence[str]) -> dict[str, Index]:
+        """Takes up a Module's parameters, whose states start afresh. Returns each one's index."""
+        indices = {name: index for index, name in self.idx2name.items()}
+        free = (index for index in itertools.count() if index not in self.idx2name)
+        indices |= {name: next(free) for name in names if name not in indices}
+        arguments = symbol.list_arguments()
+        for kind, unmatched in self._unmatched.items():
+            _refuse_unknown(kind, unmatched, [*indices, *arguments])
+        self.idx2name |= {indices[name]: name for name in names}
+        self._unmatched = {}
+        if not self.sym_info:
+            self.sym_info = symbol.attr_dict(), arguments
+            for kind in ("lr_mult", "wd_mult"):
+                given = self._given_multipliers.get(kind, ())
+                for name, value in self._declared(kind).items():
+                    if name not in given:
+                        getattr(self, kind)[name] = parsed(kind, Float(finite=True), value)
+        counts = self._index_update_count
+        if stale := counts.keys() & map(indices.get, names):
+            for index in stale:
+                del counts[index]
+            self.num_update = max(counts.values(), default=self.begin_num_update)
+        return {name: indices[name] for name in names}
+
+    def _check_multipliers(self, index: Index) -> None:
+        """Without param_idx2name, a multiplier's name can match only an index that is a name."""
+        counts = self._index_update_count
+        known = [*self.idx2name.values(), *(each for each in counts if isinstance(each, str))]
+        if not (known or isinstance(index, str)):
+            kind, names = min(self._unmatched.items())
+            raise OpregValueError(
+                f"{kind} names {min(names)!r}, but the weights go by numbers; pass param_idx2name"
+            )
+        if index in counts:  # A second round begins. A weight may yet come, so this is no error.
+            unmatched, self._unmatched = self._unmatched, {}
+            for kind, names in unmatched.items():
+                for name in sorted(names.difference(known)):
+                    warn(
+                        f"{kind} names {name!r}, which has had no update{did_you_mean(name, known)}"
+                    )
 
     def _update_count(self, index: Any) -> None:
         refuse_capture("its count is on the host; use nd.optim, with capturable=True")
         counts = self._index_update_count
         for each in index if isinstance(index, list | tuple) else [index]:
-            if self._unmatched and each in counts:  # A second round begins: all names are known.
-                self._report_unmatched()
+            if self._unmatched:
+                self._check_multipliers(each)
             counts[each] = counts.get(each, self.begin_num_update) + 1
             self.num_update = max(self.num_update, counts[each])
 
@@ -256,6 +317,20 @@ class Optimizer:
         by_name = map(table.get, map(self.idx2name.get, indices), itertools.repeat(1.0))
         return [base * factor for factor in map(table.get, indices, by_name)]
 
+    def _check_pair(self, index: Any, weight: Any, grad: Any) -> None:
+        """Is called for a whole list before any of its weights is written."""
+        if not (isinstance(grad, NDArray) and isinstance(weight, NDArray)):
+            raise OpregAssertionError(
+                f"index {index!r}: the gradient and the weight must be NDArrays"
+            )
+        if grad.shape != weight.shape:
+            raise OpregValueError(
+                f"index {index!r}: grad has shape {grad.shape}, but weight has {weight.shape}"
+            )
+
+    def _check_options(self) -> None:
+        """Refuses attributes that no step could use."""
+
     def _updated_at_once(
         self,
         indices: Sequence[Index],
@@ -267,7 +342,24 @@ class Optimizer:
         return False
 
 
-def _is_narrow(weight: NDArray) -> bool:
+def _refuse_unknown(kind: str, names: Collection[str], known: Collection[Any]) -> None:
+    if unknown := set(names).difference(known):
+        hint = did_you_mean(min(unknown), [name for name in known if isinstance(name, str)])
+        raise OpregValueError(f"{kind} names {min(unknown)!r}, which matches no parameter{hint}")
+
+
+def _follow(master: NDArray, weight: NDArray) -> None:
+    """The master gives way wherever something else has written to the weight."""
+    weight = weight.detach()
+    if isinstance(weight, RowSparseNDArray):
+        kept = sparse.retain(master, weight.indices).data
+        _follow(kept, weight.data)
+        sparse.row_sparse_array((kept, weight.indices), weight.shape, weight.context).copyto(master)
+    else:
+        op.where(master.astype(weight.dtype) == weight, master, weight.astype(FLOAT32), out=master)
+
+
+def is_narrow(weight: NDArray) -> bool:
     dtype = storage_of(weight).spec.dtype
     return bool(widened(dtype) != dtype)
 

@@ -7,8 +7,10 @@ from operators.dialects.mxnet import Row
 _OPTIONS = {
     "learning_rate": "The rate.",
     "momentum": "The share of the old momentum that each step keeps. With 0 there is none.",
-    "lazy_update": "Whether a row_sparse gradient moves only the rows that it lists.",
-    "multi_precision": "Whether a 16-bit weight is updated through a float32 master copy.",
+    "lazy_update": "Whether a row_sparse gradient moves only the rows that it lists. By "
+    "default it does where it does in MXNet.",
+    "multi_precision": "Whether a 16-bit weight is updated through a float32 master copy. By "
+    "default it is.",
     "beta1": "The share of the gradient's old average that each step keeps.",
     "beta2": "The same for the average of its square.",
     "epsilon": "Keeps the denominator away from zero.",

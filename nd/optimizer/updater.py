@@ -6,12 +6,10 @@ from typing import Any
 
 from nd.ndarray import NDArray
 from nd.optimizer.base import Optimizer
-from nd.optimizer.saving import Saved, decode, encode, mapped
-from opreg.core.errors import OpregAssertionError, OpregTypeError, OpregValueError
-
-_PLAIN = (bool, int, float, type(None))
-_KINDS: dict[str, tuple[type, ...]] = {"lr_scheduler": (type(None),), "begin_num_update": (int,)}
-_KINDS |= dict.fromkeys(("lr", "wd", "rescale_grad"), (int, float))
+from nd.optimizer.resuming import attributes_from, fitted, in_todays_order, options_of, renumbered
+from nd.optimizer.saving import Saved, decode, encode
+from opreg.core.errors import OpregTypeError, OpregValueError
+from opreg.core.interrupts import Guard
 
 
 class Updater:
@@ -36,7 +34,8 @@ class Updater:
             raise OpregTypeError(f"an Updater needs an Optimizer, not {type(optimizer).__name__}")
         self.optimizer = optimizer
         self.states: dict[Any, Any] = {}
-        self._loaded: set[Any] = set()  # These states are still on the CPU.
+        self._loaded: set[Any] = set()  # These states have not met their weights yet.
+        self._guard = Guard()
 
     def __call__(self, index: Any, grad: Any, weight: Any) -> None:
         if not isinstance(index, list | tuple):
@@ -45,10 +44,15 @@ class Updater:
             raise OpregValueError(
                 f"{len(index)} indices need lists of as many gradients and weights"
             )
-        if self._updated_at_once(index, weight, grad):
-            return
+        with self._guard:
+            if not self._updated_at_once(index, weight, grad):
+                self._update_in_turn(index, weight, grad)
+
+    def _update_in_turn(
+        self, index: Sequence[Any], weight: Sequence[Any], grad: Sequence[Any]
+    ) -> None:
         for key, each_grad, each in zip(index, grad, weight, strict=True):
-            _check_pair(key, each_grad, each)
+            self.optimizer._check_pair(key, each, each_grad)
         states = [self._state_of(key, each) for key, each in zip(index, weight, strict=True)]
         size, columns = self.optimizer.aggregate_num, (index, weight, grad, states)
         for at in range(0, len(index), size or 1):
@@ -61,11 +65,12 @@ class Updater:
         """Whether one call has updated several weights. If not, nothing has changed."""
         if len(indices) < 2 or self._loaded:
             return False
-        try:
-            states = operator.itemgetter(*indices)(self.states)
-        except KeyError:
-            return False
-        return self.optimizer._updated_at_once(indices, weights, grads, states)
+        with self._guard:
+            try:
+                states = operator.itemgetter(*indices)(self.states)
+            except KeyError:
+                return False
+            return self.optimizer._updated_at_once(indices, weights, grads, states)
 
     def _steps_of(self, indices: Iterable[Any]) -> dict[Any, int]:
         """How many steps each index has taken, if the optimizer has counted any."""
@@ -76,49 +81,38 @@ class Updater:
         if index not in self.states:
             self.states[index] = self.optimizer.create_state_multi_precision(index, weight)
         elif index in self._loaded:
+            self.states[index] = fitted(self.optimizer, index, weight, self.states[index])
             self._loaded.remove(index)
-            self.states[index] = mapped(
-                self.states[index], lambda x: x.as_in_context(weight.context)
-            )
         return self.states[index]
 
     def get_states(self, dump_optimizer: bool = False) -> bytes:
-        """The states and step counts, and if asked the optimizer's numeric options, as bytes."""
-        optimizer = self.optimizer
-        options = _options_of(optimizer) if dump_optimizer else {}
-        counts = optimizer._index_update_count
-        return encode(Saved(type(optimizer).__name__, self.states, counts, options))
+        """The states and step counts, as bytes.
+
+        Args:
+            dump_optimizer: Whether to add the optimizer's options, multipliers and schedule.
+        """
+        with self._guard:
+            optimizer = self.optimizer
+            kind, counts = type(optimizer).__name__, optimizer._index_update_count
+            options = options_of(optimizer, whole=dump_optimizer)
+            return encode(Saved(kind, self.states, counts, options, optimizer.idx2name))
 
     def set_states(self, states: bytes) -> None:
-        """Takes over what get_states gave for an optimizer of the same class."""
+        """Takes over what get_states gave for an optimizer of the same class.
+
+        Where both have `param_idx2name`, states go by name. If anything does not fit, nothing
+        changes.
+        """
         optimizer, saved = self.optimizer, decode(states)
         if saved.kind != type(optimizer).__name__:
             raise OpregValueError(
                 f"these are states of {saved.kind}, not {type(optimizer).__name__}"
             )
-        for name in sorted(saved.options.keys() - _options_of(optimizer).keys()):
-            raise OpregValueError(f"the states set {name!r}, which is no option of {saved.kind}")
-        for name, value in saved.options.items():
-            if not isinstance(value, _KINDS.get(name, _PLAIN)):
-                raise OpregValueError(f"the states cannot set {name} to {value!r:.80}")
-        vars(optimizer).update(saved.options)
-        optimizer._index_update_count = saved.counts
-        optimizer.num_update = max(saved.counts.values(), default=optimizer.begin_num_update)
-        self.states, self._loaded = saved.states, set(saved.states)
-
-
-def _options_of(optimizer: Optimizer) -> dict[str, Any]:
-    return {name: value for name, value in vars(optimizer).items() if isinstance(value, _PLAIN)}
-
-
-def _check_pair(index: Any, grad: Any, weight: Any) -> None:
-    """Done for a whole list before any of its weights is written."""
-    if not (isinstance(grad, NDArray) and isinstance(weight, NDArray)):
-        raise OpregAssertionError(f"index {index!r}: the gradient and the weight must be NDArrays")
-    if grad.shape != weight.shape:
-        raise OpregValueError(
-            f"index {index!r}: grad has shape {grad.shape}, but weight has {weight.shape}"
-        )
+        with self._guard:
+            saved = renumbered(saved, optimizer.idx2name)
+            attributes = attributes_from(saved, optimizer)
+            self.states, self._loaded = in_todays_order(saved, optimizer), set(saved.states)
+            vars(optimizer).update(attributes)
 
 
 def get_updater(optimizer: Optimizer) -> Updater:

@@ -19,15 +19,38 @@ from opreg.rules.recipes import Keywords, Recipe
 from opreg.rules.update_rule import Function
 
 
+class Case(NamedTuple):
+    """What decides in MXNet whether a row_sparse gradient moves only the rows that it lists."""
+
+    momentum: float
+    sparse_weight: bool
+    mixed: bool
+    """The weight has 16 bits, and multi_precision was asked for."""
+
+
+def _always(case: Case) -> bool:
+    return True
+
+
+def _if_asked(case: Case) -> bool:
+    return False
+
+
+def _unless_mixed(case: Case) -> bool:
+    return not case.mixed  # MXNet's mp_ ops take only dense gradients.
+
+
 class Row(NamedTuple):
     doc: str
     rule: Callable[..., Any]
     options: Mapping[str, object]
     """The constructor's own arguments in order, with their defaults."""
+    lazy: Callable[[Case], bool] | None = _if_asked
+    """The default of lazy_update, which is what MXNet does. None if the rule is never lazy."""
+    master_last: bool = False
+    """Under multi_precision its state is (state, master weight), and not the other way round."""
     on_master: Function | None = None
     """Its rule under multi_precision, where that is not simply the rule on the master weight."""
-    rate: float | None = None
-    """The rate without a learning_rate or a scheduler, if it is not Optimizer's."""
     reads: tuple[str, ...] = ()
     """Further attributes of Optimizer that it is given."""
     tuple_state: bool = False
@@ -85,9 +108,7 @@ def _ftml(*, clip_gradient: float, **rest: Any) -> Recipe:
     return Recipe(leaders.ftml_update, {"clip_grad": clip_gradient, **rest})
 
 
-def _lamb(
-    *, lower_bound: float | None, upper_bound: float | None, lazy_update: bool, **rest: Any
-) -> Recipe:
+def _lamb(*, lower_bound: float | None, upper_bound: float | None, **rest: Any) -> Recipe:
     bounds = {"lower_bound": lower_bound or -1.0, "upper_bound": upper_bound or -1.0}
     return Recipe(lamb.lamb_update, rest | bounds)
 
@@ -154,7 +175,7 @@ def _lbsgd(
     adapts = parsed("warmup_strategy", Choice(*_WARMUPS, "lars"), warmup_strategy) == "lars"
     scale = parsed("batch_scale", Int(1), rest["batch_scale"])
     length = warmup_epochs * updates_per_epoch
-    rest |= {"adapts": adapts, "lazy_update": rest["lazy_update"] and scale == 1 and not adapts}
+    rest["adapts"] = adapts
 
     def numbers(step: int) -> Keywords:
         count = max(step - begin_num_update, 1) + begin_epoch * updates_per_epoch
@@ -165,11 +186,11 @@ def _lbsgd(
     return Recipe(variants.lbsgd_update, numbers, optional=states)
 
 
-def _dcasgd(*, lazy_update: bool, **rest: Any) -> Recipe:
+def _dcasgd(**rest: Any) -> Recipe:
     return Recipe(variants.dcasgd_update, rest, optional=["mom"] * bool(rest["momentum"]))
 
 
-def _sgld(*, lazy_update: bool, **rest: Any) -> Recipe:
+def _sgld(**rest: Any) -> Recipe:
     return Recipe(variants.sgld_update, rest)
 
 
@@ -179,46 +200,48 @@ _ADAM = {"learning_rate": 0.001, "beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8}
 CLASSES = {
     "SGD": Row(
         "Gradient descent, by sgd_update or, with momentum, sgd_mom_update.",
-        _with_momentum(sgd.sgd_mom_update), {"momentum": 0.0, "lazy_update": True},
+        _with_momentum(sgd.sgd_mom_update), {"momentum": 0.0, "lazy_update": None},
+        lazy=_unless_mixed, master_last=True,
     ),
     "NAG": Row(
         "Gradient descent with Nesterov's momentum, by nag_mom_update.",
         _with_momentum(sgd.nag_mom_update), {"momentum": 0.0},
+        lazy=lambda case: not (case.momentum or case.mixed), master_last=True,
     ),
     "LARS": Row(
         "SGD whose step has a length in proportion to the weight's norm, except for names that end "
         "in gamma, beta or bias.",
         _lars,
-        {"momentum": 0.0, "lazy_update": True, "eta": 0.001, "eps": 0, "momentum_correction": True},
-        singly=True,
+        {"momentum": 0.0, "lazy_update": None, "eta": 0.001, "eps": 0, "momentum_correction": True},
+        lazy=_unless_mixed, master_last=True, singly=True,
     ),
     "LBSGD": Row(
         "SGD on the mean of several gradients, at a rate that warms up to so many times its own.",
         _lbsgd,
-        {"momentum": 0.0, "multi_precision": False, "warmup_strategy": "linear", "warmup_epochs": 5}
+        {"momentum": 0.0, "multi_precision": None, "warmup_strategy": "linear", "warmup_epochs": 5}
         | {"batch_scale": 1, "updates_per_epoch": 32, "begin_epoch": 0, "num_epochs": 60},
-        reads=("begin_num_update",), singly=True, lags=True,
+        lazy=_always, reads=("begin_num_update",), singly=True, lags=True,
     ),
     "DCASGD": Row(
         "SGD for stale gradients, to which it adds `lamda * grad**2` times the weight's last "
         "change. It is never lazy.",
-        _dcasgd, {"momentum": 0.0, "lamda": 0.04}, singly=True,
+        _dcasgd, {"momentum": 0.0, "lamda": 0.04}, lazy=None, singly=True,
     ),
     "SGLD": Row(
         "Langevin sampling: half a step of SGD, and noise whose variance is the rate. Never lazy.",
-        _sgld, {}, singly=True,
+        _sgld, {}, lazy=None, singly=True,
     ),
     "Signum": Row(
         "Follows the sign of the momentum, by signum_update, or with none, by signsgd_update.",
-        _signum, {"learning_rate": 0.01, "momentum": 0.9, "wd_lh": 0.0},
+        _signum, {"learning_rate": 0.01, "momentum": 0.9, "wd_lh": 0.0}, lazy=_always,
     ),
     "Lion": Row(
         "Follows the sign of a blend of momentum and gradient, by lion_update.",
-        lion_update, {"learning_rate": 1e-4, "beta1": 0.9, "beta2": 0.99},
+        lion_update, {"learning_rate": 1e-4, "beta1": 0.9, "beta2": 0.99}, lazy=_always,
     ),
     "Adam": Row(
         "Adam, by adam_update. Its bias correction scales the rate, and leaves epsilon as it is.",
-        _adam, {**_ADAM, "lazy_update": True},
+        _adam, {**_ADAM, "lazy_update": None}, lazy=_always,
     ),
     "AdamW": Row(
         "Adam whose decay, `learning_rate*wd*weight`, bypasses the averages, by adamw_update.",
@@ -237,15 +260,15 @@ CLASSES = {
         _lamb,
         {**_ADAM, "epsilon": 1e-6}
         | {"lower_bound": None, "upper_bound": None, "bias_correction": True},
-        on_master=lamb.lamb_on_master,
+        lazy=None, on_master=lamb.lamb_on_master,
     ),
     "AdaGrad": Row(
         "Divides by the root of the summed squared gradients, by adagrad_update.",
-        _adagrad, {"eps": 1e-7}, attributes=_STABLE,
+        _adagrad, {"eps": 1e-7}, lazy=_always, attributes=_STABLE,
     ),
     "GroupAdaGrad": Row(
         "AdaGrad with one rate for each row, by group_adagrad_update. It has no decay.",
-        _group_adagrad, {"eps": 1e-5}, attributes=_STABLE,
+        _group_adagrad, {"eps": 1e-5}, lazy=_always, attributes=_STABLE,
     ),
     "AdaDelta": Row(
         "Scales each step by the size of recent ones, by adadelta_update. It has no learning rate.",
@@ -259,8 +282,9 @@ CLASSES = {
         tuple_state=True,
     ),
     "Ftrl": Row(
-        "Follow the regularised leader, by ftrl_update. The default learning rate is 0.1.",
-        leaders.ftrl_update, {"lamda1": 0.01, "learning_rate": None, "beta": 1}, rate=0.1,
+        "Follow the regularised leader, by ftrl_update.",
+        leaders.ftrl_update, {"lamda1": 0.01, "learning_rate": 0.1, "beta": 1},
+        lazy=lambda case: case.sparse_weight,
     ),
     "FTML": Row(
         "Follow the moving leader, by ftml_update.",

@@ -81,16 +81,19 @@ def lbsgd_update(
     batch_scale: Annotated[int, "How many gradients make a step."],
     due: Annotated[bool, "This gradient is the last of them."],
     adapts: Annotated[bool, "Scale the rate by the ratio of the norms, within [0.01, 100]."],
+    weight_norm: Annotated[float | None, "For a lazy update, which sees only some rows."] = None,
 ) -> Tensor:
     """SGD on the mean of several gradients."""
     if total is not None:
         grad = total + grad
         total[...] = 0 if due else grad
     if not due:
+        if mom is not None:
+            mom[...] = mom
         return weight
     grad, rate = grad / batch_scale, lr
     if adapts:
-        size = tensor_sum(weight * weight)
+        size = tensor_sum(weight * weight) if weight_norm is None else weight_norm * weight_norm
         ratio = sqrt(size / (tensor_sum(grad * grad) + wd * size + 1e-18))
         rate = lr * minimum(maximum(ratio, 0.01), 100)  # type: ignore[assignment]
     rest = {"wd": wd, "rescale_grad": rescale_grad, "clip_gradient": clip_gradient}

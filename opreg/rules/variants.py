@@ -91,12 +91,15 @@ def with_master(op: Op, following: DType | None = None, function: Function | Non
         seen = master[...]
         if following is not None:
             seen = where(rounds_to(seen, weight, following), seen, weight)
+        if function:
+            master[...] = seen
+            return function(weight, *others, **params)
         results = rule.function(seen, *others_, **params)
         master[...] = results[0] if isinstance(results, tuple) else results
         return results
 
     inputs = (*_states_in(rule, Width.WIDE), MASTER)
-    return _changed(op, function=function or on_master, inputs=inputs)
+    return _changed(op, function=on_master, inputs=inputs)
 
 
 @functools.cache

@@ -111,7 +111,6 @@ class Learner(Network):
         sizes = [d.shape[max(0, d.get_batch_axis(d.layout))] for d in self.data_shapes]
         items = int(world_of(store).counts_of(sizes[0] if sizes else 1).sum())
         names = dict(enumerate(self._param_names))
-        self._indices = {name: at for at, name in names.items()}
         asked = optimizer, copy.copy(optimizer_params)
         if not isinstance(optimizer, Optimizer):
             options = {"rescale_grad": 1 / items, **dict(optimizer_params or ())}
@@ -120,8 +119,7 @@ class Learner(Network):
             )
         elif optimizer_params and optimizer_params is not DEFAULT_OPTIONS:
             raise OpregValueError("optimizer_params is for an optimizer that is given by name")
-        elif not optimizer.idx2name:
-            optimizer.idx2name = names
+        self._indices = optimizer._serve(self.symbol, self._param_names)
         updater = Updater(optimizer)
         if self._states_path:
             _restore(updater, self._states_path)

@@ -1,5 +1,6 @@
 """mx.optimizer and mx.lr_scheduler."""
 
+import functools
 import math
 import pickle
 
@@ -116,16 +117,44 @@ def test_errors_are_also_what_mxnet_raises():
         mx.optimizer.contrib.GroupAdaGrad(wd=0.1)
 
 
-def test_16_bits_without_multi_precision_warn():
-    with pytest.warns(mx.OpregWarning, match="multi_precision"):
-        train(updater_for("sgd"), mx.nd.ones((1,), dtype="float16"), [[1]])
+@pytest.mark.parametrize(("options", "end"), [({}, 0.98), ({"multi_precision": False}, 1)])
+def test_small_steps_in_16_bits_add_up_by_default(options, end):
+    updater = updater_for("sgd", learning_rate=1e-4, **options)
+    moved = train(updater, mx.nd.ones((1,), dtype="float16"), [[1]] * 200)
+    assert moved == np.float16(end)
+
+
+class Descent(mx.optimizer.Optimizer):
+    def update(self, index, weight, grad, state):
+        self._update_count(index)
+        mx.nd.sgd_update(weight, grad, lr=self._get_lr(index), out=weight)
+
+
+@pytest.mark.parametrize("stype", ["default", "row_sparse"])
+@pytest.mark.parametrize("make", [mx.optimizer.SGD, mx.optimizer.LAMB, Descent])
+def test_a_master_gives_way_to_what_is_written_to_its_weight(make, stype):
+    updater = mx.optimizer.get_updater(make(learning_rate=1e-6))
+    weights = [mx.nd.ones((2, 1), dtype="float16").tostype(stype) for _ in range(2)]
+    grad = mx.nd.ones((2, 1), dtype="float16").tostype(stype)
+    for value in range(2, 6):
+        mx.nd.array([[value], [1]], dtype="float16").copyto(weights[1])
+        updater([0, 1], [grad, grad], weights)
+        assert weights[1].asnumpy().tolist() == [[value], [1]]
+
+
+@pytest.mark.parametrize(("name", "at"), [("sgd", 1), ("nag", 1), ("lars", 1), ("signum", 0)])
+def test_the_master_weight_is_where_mxnet_has_it(name, at):
+    updater = updater_for(name, momentum=0.5)
+    moved = train(updater, mx.nd.ones((4, 3), dtype="float16"), GRADS[:1])
+    assert np.array_equal(updater.states[0][at].asnumpy().astype("float16"), moved)
 
 
 @pytest.mark.parametrize("stype", ["default", "row_sparse"])
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in ("lamb", "lars", "sgld")])
 def test_a_sparse_gradient_moves_only_its_rows(name, stype):
     weight = mx.nd.ones((4, 3)).tostype(stype)
-    updater_for(name)(0, mx.nd.sparse.row_sparse_array((GRADS[0, 2:3], [2]), shape=(4, 3)), weight)
+    updater = updater_for(name, lazy_update=name != "dcasgd")
+    updater(0, mx.nd.sparse.row_sparse_array((GRADS[0, 2:3], [2]), shape=(4, 3)), weight)
     expected = np.ones((4, 3), "float32")
     expected[2] = train(updater_for(name), mx.nd.ones((4, 3)), GRADS[:1])[2]
     np.testing.assert_allclose(weight.asnumpy(), expected, rtol=1e-6)
@@ -140,7 +169,7 @@ def test_a_resumed_run_continues_bit_for_bit(name):
     second.set_states(first.get_states(dump_optimizer=True))
     copy = weight.copy()
     assert np.array_equal(train(second, copy, GRADS[3:], "w"), train(first, weight, GRADS[3:], "w"))
-    assert np.array_equal(second.states["w"][0].asnumpy(), first.states["w"][0].asnumpy())
+    assert second.get_states() == first.get_states()
     assert second.optimizer.num_update == 6
 
 
@@ -150,6 +179,92 @@ def test_stored_states_open():
     mean, var = (state.asnumpy() for state in updater.states["w"])
     assert np.allclose(mean, [[0.1, -0.2]]) and np.allclose(var, [[0.001, 0.004]])
     assert (updater.optimizer.learning_rate, updater.optimizer.num_update) == (0.25, 1)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("kind", ["mixed", "half"])
+def test_stored_states_of_16_bit_weights_go_on(kind, version):
+    """SGD with a rate of 0.25 and a momentum of 0.5 took one step from 1, on a gradient of 1."""
+    updater, weight = updater_for("sgd"), mx.nd.full((2,), 0.75, dtype="float16")
+    updater.set_states(
+        (ROOT / "tests" / "stored" / f"updater-{kind}-{version}.states").read_bytes()
+    )
+    assert train(updater, weight, [[1, 1]]).tolist() == [0.375, 0.375]
+
+
+def test_states_without_a_master_gain_one_and_none_is_dropped():
+    def started(multi_precision):
+        return updater_for("adam", multi_precision=multi_precision)
+
+    weight, plain, mixed = mx.nd.ones((4, 3), dtype="float16"), started(False), started(None)
+    train(plain, weight, GRADS[:2])
+    mixed.set_states(plain.get_states())
+    copy = weight.copy()
+    assert np.allclose(train(mixed, copy, GRADS[2:3]), train(plain, weight, GRADS[2:3]), atol=2e-3)
+    plain.set_states(mixed.get_states())
+    with pytest.raises(mx.OpregError, match="has a master weight"):
+        train(plain, weight, GRADS[:1])
+
+
+class Halving(mx.lr_scheduler.LRScheduler):
+    """It keeps state, as MXNet's own do."""
+
+    count = 0
+
+    def __call__(self, num_update):
+        while self.count < num_update:
+            self.count, self.base_lr = self.count + 1, self.base_lr / 2
+        return self.base_lr
+
+
+@pytest.mark.parametrize(
+    ("schedule", "again"),
+    [
+        (lambda: mx.lr_scheduler.FactorScheduler(1, 0.5, base_lr=1), lambda: None),
+        (lambda: mx.lr_scheduler.MultiFactorScheduler([2, 4], 0.5, 1), lambda: None),
+        (lambda: mx.lr_scheduler.PolyScheduler(9, 1, pwr=3, warmup_steps=4), Halving),
+        (lambda: mx.lr_scheduler.CosineScheduler(9, 1), lambda: None),
+        (lambda: Halving(1), Halving),
+        (lambda: None, Halving),
+    ],
+)
+def test_a_dumped_optimizer_brings_its_schedule_and_multipliers(schedule, again):
+    first = updater_for("lbsgd", lr_scheduler=schedule(), wd=0.1, warmup_strategy="lars")
+    first.optimizer.set_lr_mult({0: 0.5})
+    first.optimizer.set_wd_mult({0: 3})
+    second, weight = updater_for("lbsgd", lr_scheduler=again()), mx.nd.ones((4, 3))
+    train(first, weight, GRADS[:3])
+    second.set_states(first.get_states(dump_optimizer=True))
+    assert np.array_equal(train(second, weight.copy(), GRADS[3:]), train(first, weight, GRADS[3:]))
+
+
+@pytest.mark.parametrize("other", [None, lambda count: 2.0])
+def test_a_schedule_that_no_file_can_hold_must_be_there(other):
+    saved = updater_for("sgd", lr_scheduler=lambda count: 1.0, wd=1).get_states(True)
+    updater = updater_for("sgd", lr_scheduler=other)
+    with pytest.raises(mx.OpregError, match="make the optimizer with that same one"):
+        updater.set_states(saved)
+    assert updater.optimizer.wd == 0
+
+
+def test_lars_resumes_with_the_rate_of_its_last_step():
+    first, second = (updater_for("lars", momentum=0.9, eta=1) for _ in range(2))
+    train(first, weight := mx.nd.ones((4, 3)), GRADS[:3])
+    second.set_states(first.get_states())
+    for updater in (first, second):
+        updater.optimizer.set_learning_rate(0.5)
+    assert np.array_equal(train(second, weight.copy(), GRADS[3:]), train(first, weight, GRADS[3:]))
+
+
+def test_states_go_by_name():
+    first = updater_for("adam", param_idx2name={0: "a", 1: "b"})
+    train(first, weight := mx.nd.ones((4, 3)), GRADS[:3], 0)
+    train(first, mx.nd.ones((4, 3)), GRADS[3:4], 1)
+    second = updater_for("adam", param_idx2name={0: "b", 1: "a"})
+    second.set_states(saved := first.get_states())
+    assert np.array_equal(train(second, weight.copy(), GRADS, 1), train(first, weight, GRADS, 0))
+    with pytest.raises(mx.OpregError, match="'b', which is no parameter"):
+        updater_for("adam", param_idx2name={0: "a", 1: "c"}).set_states(saved)
 
 
 def test_sparse_states_stay_sparse_when_saved():
@@ -183,13 +298,15 @@ def test_multipliers_come_from_names_symbols_and_calls():
     np.testing.assert_allclose(moved, [0.6, 0.6, 0.9, 0.9], rtol=1e-6)
 
 
-def test_a_multiplier_that_matches_nothing_warns():
-    with pytest.warns(mx.OpregWarning, match="'fc_wieght'.*'fc_weight'"):
+def test_a_multiplier_that_matches_nothing_is_refused():
+    with pytest.raises(mx.OpregError, match="'fc_wieght'.*'fc_weight'"):
         mx.optimizer.SGD(param_idx2name={0: "fc_weight"}).set_lr_mult({"fc_wieght": 2})
     updater = updater_for("sgd")
     updater.optimizer.set_wd_mult({"fc_weight": 2})
-    with pytest.warns(mx.OpregWarning, match="'fc_weight'.*param_idx2name"):
-        train(updater, mx.nd.ones((4, 3)), GRADS[:2])
+    with pytest.raises(mx.OpregError, match="'fc_weight'.*param_idx2name"):
+        train(updater, mx.nd.ones((4, 3)), GRADS[:1])
+    with pytest.warns(mx.OpregWarning, match="'fc_weight', which has had no update"):
+        train(updater, mx.nd.ones((4, 3)), GRADS[:2], "other")
 
 
 @pytest.mark.parametrize(
@@ -201,6 +318,8 @@ def test_a_multiplier_that_matches_nothing_warns():
         ("adam", {"beta1": 1}, "beta1 must be below 1"),
         ("adam", {"beta2": 2}, "beta2"),
         ("adam", {"learning_rate": "fast"}, "learning_rate"),
+        ("lamb", {"lazy_update": True}, "moves every row"),
+        ("sgd", {"learning_rate": 1, "lr_scheduler": abs}, "no base_lr"),
         ("groupadagrad", {"wd": 0.1}, "no weight decay"),
     ],
 )
@@ -214,7 +333,7 @@ def test_a_refused_step_changes_nothing():
     with pytest.raises(mx.OpregError, match="index 1"):
         updater([0, 1], [mx.nd.ones((2,)), mx.nd.ones((3,))], [weight, mx.nd.ones((2,))])
     with pytest.raises(mx.OpregError, match="float64"):
-        updater(0, mx.nd.ones((2,), dtype="float64"), weight)
+        updater([0, 1], [weight, mx.nd.ones((2,), dtype="float64")], [weight, mx.nd.ones((2,))])
     assert updater.optimizer.num_update == 0
     assert weight.asnumpy().tolist() == [1, 1]
 
@@ -282,10 +401,26 @@ def test_bad_schedules_are_refused():
             make()
 
 
+@pytest.mark.parametrize("name", ["adam", "sgd", "ftrl"])
+@pytest.mark.parametrize("kind", ["FactorScheduler", "CosineScheduler"])
+def test_the_one_rate_that_is_given_is_used(name, kind):
+    make = functools.partial(getattr(mx.lr_scheduler, kind), 100, warmup_steps=2)
+    assigned = make()
+    assigned.base_lr = 0.5
+    for options in (
+        {"learning_rate": 0.5, "lr_scheduler": make()},
+        {"lr_scheduler": make(base_lr=0.5)},
+        {"lr_scheduler": assigned},
+    ):
+        scheduler = mx.optimizer.create(name, **options).lr_scheduler
+        assert [scheduler(1), scheduler(2)] == [0.25, 0.5]
+
+
 def test_a_scheduler_owns_the_rate():
-    scheduler = mx.lr_scheduler.FactorScheduler(1, 0.5, base_lr=0.3)
-    with pytest.warns(mx.OpregWarning, match="base_lr=0.3"):
-        optimizer = mx.optimizer.SGD(learning_rate=1, lr_scheduler=scheduler)
+    scheduler = mx.lr_scheduler.FactorScheduler(1, 0.5, base_lr=1)
+    with pytest.raises(mx.OpregError, match="learning_rate=0.3 differs .* base_lr=1"):
+        mx.optimizer.SGD(learning_rate=0.3, lr_scheduler=scheduler)
+    optimizer = mx.optimizer.SGD(learning_rate=1, lr_scheduler=scheduler)
     assert train(mx.optimizer.get_updater(optimizer), mx.nd.zeros((1,)), [[1], [1]]) == -1.5
     with pytest.raises(mx.OpregError, match="lr_scheduler"):
         optimizer.set_learning_rate(0.1)
