@@ -19,6 +19,7 @@ from opreg.core.errors import (
     OpregTypeError,
     OpregValueError,
     did_you_mean,
+    placed,
 )
 from opreg.core.files import PathLike
 from opreg.core.parsers import Choice, Float
@@ -45,7 +46,14 @@ __all__ = [
 
 _Class = TypeVar("_Class", bound="type[Initializer]")
 
-_BY_SUFFIX = {"bias": 0, "beta": 0, "gamma": 1, "_mean": 0, "_var": 1}
+_BY_SUFFIX = {
+    "weight": "_init_weight",
+    "bias": "_init_bias",
+    "beta": "_init_beta",
+    "gamma": "_init_gamma",
+    "_mean": "_init_zero",
+    "_var": "_init_one",
+}
 _SCALE = Float(0, finite=True)
 _classes: dict[str, "type[Initializer]"] = {}
 
@@ -78,7 +86,8 @@ class Initializer:
 
     A variable's own `init` comes first. Otherwise the end of the name decides. One that ends in
     `weight` is up to the subclass's `_init_weight(name, array)`. Those that end in `bias`, `beta`
-    or `_mean` get 0, and those that end in `gamma` or `_var` get 1.
+    or `_mean` get 0, and those that end in `gamma` or `_var` get 1. As in MXNet, a subclass
+    may define `_init_bias`, `_init_beta`, `_init_gamma`, and `_init_default` for all other names.
 
     Args:
         **options: The subclass's arguments, which `dumps` records.
@@ -101,27 +110,37 @@ class Initializer:
 
     def __call__(self, desc: str, arr: NDArray) -> None:
         try:
-            fixed = [value for suffix, value in _BY_SUFFIX.items() if desc.endswith(suffix)]
             if own := getattr(desc, "attrs", {}).get("__init__"):
                 create(own)._init_weight(desc, arr)
-            elif fixed:
-                arr[...] = fixed[0]
-            elif desc.endswith("weight"):
-                self._init_weight(desc, arr)
             else:
-                raise OpregValueError(
-                    "its name does not tell how to initialize it; use Variable(..., init=...)"
-                )
+                getattr(self, _BY_SUFFIX.get(_suffix_of(desc), "_init_default"))(desc, arr)
         except OpregError as error:
             raise error.within(desc) from None
 
     def _init_weight(self, name: str, arr: NDArray) -> None:
         raise NotImplementedError
 
+    def _init_zero(self, name: str, arr: NDArray) -> None:
+        arr[...] = 0
+
+    def _init_one(self, name: str, arr: NDArray) -> None:
+        arr[...] = 1
+
+    _init_bias, _init_beta, _init_gamma = _init_zero, _init_zero, _init_one
+
+    def _init_default(self, name: str, arr: NDArray) -> None:
+        raise OpregValueError(
+            "its name does not tell how to initialize it; use Variable(..., init=...)"
+        )
+
     def dumps(self) -> str:
         """The JSON that create() reads, and that a variable's `init` is stored as."""
         options = getattr(self, "_options", vars(self))
         return json.dumps([type(self).__name__.lower(), options], default=_listed)
+
+
+def _suffix_of(name: str) -> str:
+    return next((suffix for suffix in _BY_SUFFIX if name.endswith(suffix)), "")
 
 
 def _listed(value: Any) -> Any:
@@ -376,12 +395,17 @@ class Bilinear(Initializer):
         arr[...] = np.outer(*(1 - abs(np.arange(size) - centre) / half for size in arr.shape[2:]))
 
 
+def _fills_only_weights(initializer: object) -> bool:
+    return isinstance(initializer, Initializer) and type(initializer).__module__ == __name__
+
+
 class Mixed:
     """Chooses an initializer for each parameter, by its name.
 
     Args:
         patterns: Regular expressions. The first that matches the start of the name wins.
-        initializers: An initializer for each pattern.
+        initializers: An initializer for each pattern. One whose pattern singles out a bias, a gamma
+            or the like fills that as it would a weight.
 
     Example:
         >>> weight = nd.empty(2)
@@ -398,8 +422,17 @@ class Mixed:
 
     def __call__(self, name: str, arr: NDArray) -> None:
         for pattern, initializer in self._choices:
-            if pattern.match(name):
-                return initializer(name, arr)
+            if not pattern.match(name):
+                continue
+            suffix = _suffix_of(name)
+            singled_out = suffix and not pattern.match(
+                name.removesuffix(suffix.lstrip("_")) + "weight"
+            )
+            has_own = getattr(name, "attrs", {}).get("__init__")
+            if singled_out and not has_own and _fills_only_weights(initializer):
+                with placed(name):
+                    return initializer._init_weight(name, arr)
+            return initializer(name, arr)
         raise OpregValueError(f"no pattern matches {name!r}; end the list with '.*'")
 
 

@@ -48,9 +48,9 @@ class LRScheduler:
         warmup_begin_lr: float = 0,
         warmup_mode: str = "linear",
     ) -> None:
-        self._base_lr: float = parsed("base_lr", _RATE, 0.01 if base_lr is None else base_lr)
+        rate: float = parsed("base_lr", _RATE, 0.01 if base_lr is None else base_lr)
         self._has_own_rate = base_lr is not None
-        self.warmup_final_lr = self.base_lr_orig = self._base_lr
+        self._base_lr = self.warmup_final_lr = self.base_lr_orig = rate
         self.warmup_steps: int = parsed("warmup_steps", Int(0), warmup_steps)
         self.warmup_begin_lr: float = parsed(
             "warmup_begin_lr",

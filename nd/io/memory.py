@@ -95,7 +95,9 @@ class NDArrayIter(BatchIter):
             [array(table[rows], CPU, table.dtype) for table in tables.values()]
             for tables in (self._data, self._label)
         )
-        self.current_batch = DataBatch(data, label, max(0, self._cursor - len(self._order)), rows)
+        pad = max(0, self._cursor - len(self._order))
+        names = self.provide_data, self.provide_label
+        self.current_batch = DataBatch(data, label, pad, rows, *names)
         return self.current_batch
 
 

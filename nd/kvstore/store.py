@@ -195,7 +195,7 @@ class KVStore:
                     op._sparse_retain(stored, rows).copyto(wrap(target))
 
     def _pullable(self) -> Mapping[Key, NDArray]:
-        lent: dict[Any, NDArray] = dict(self._lender.arrays())
+        lent: Any = self._lender.arrays()  # A ChainMap writes only to its first mapping.
         return collections.ChainMap(self._values, lent)
 
     def set_optimizer(self, optimizer: Optimizer) -> None:

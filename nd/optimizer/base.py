@@ -68,6 +68,7 @@ class Optimizer:
     """If positive, an Updater hands update lists of up to so many weights."""
     _decayed: ClassVar[tuple[str, ...]] = ("_weight", "_gamma")
     _default_rate: ClassVar[float | None] = None
+    _shares_rate: ClassVar[bool] = True
     _master_last: ClassVar[bool] = False
     _progress: ClassVar[tuple[str, ...]] = ("num_update", "begin_num_update")
     """The attributes that are saved with the states, since a resumed run needs them."""
@@ -108,7 +109,8 @@ class Optimizer:
         self.set_lr_mult({})
         self.set_wd_mult({})
         if lr_scheduler is not None:
-            settle_rate(lr_scheduler, learning_rate, self._default_rate)
+            default = self._default_rate if self._shares_rate else None
+            settle_rate(lr_scheduler, learning_rate, default)
 
     @property
     def multi_precision(self) -> bool:
@@ -257,8 +259,10 @@ class Optimizer:
                         getattr(self, kind)[name] = parsed(kind, Float(finite=True), value)
         counts = self._index_update_count
         if stale := counts.keys() & map(indices.get, names):
-            for index in stale:
-                del counts[index]
+            records = [counts, *(getattr(self, name) for name in self._progress)]
+            for record, index in itertools.product(records, stale):
+                if isinstance(record, dict):
+                    record.pop(index, None)
             self.num_update = max(counts.values(), default=self.begin_num_update)
         return {name: indices[name] for name in names}
 

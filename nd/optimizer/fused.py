@@ -42,8 +42,7 @@ class Fused(Optimizer):
             for name in sorted(given.keys() - {*_COMMON, *row.options}):
                 hint = did_you_mean(name, [*_COMMON, *row.options])
                 raise OpregTypeError(f"there is no option {name!r}{hint}")
-            defaults = {name: each for name, each in row.options.items() if name != "learning_rate"}
-            given = defaults | given
+            given = {**row.options, "learning_rate": None, **given}
             self.lazy_update = given.pop("lazy_update", None)
             Optimizer.__init__(self, **{n: given.pop(n) for n in _COMMON if n in given})
             options = {row.attributes.get(name, name): value for name, value in given.items()}
@@ -260,5 +259,6 @@ def class_of(name: str, row: Row, base: type[Fused] | None = None) -> type[Fused
     listed = [kinds("self", kinds.POSITIONAL_OR_KEYWORD), *own, kinds("common", kinds.VAR_KEYWORD)]
     initialize.__signature__ = inspect.Signature(listed)  # type: ignore[attr-defined]
     fields = {"__init__": initialize, "__module__": "nd.optimizer", "_row": row}
-    fields |= {"_default_rate": row.options.get("learning_rate"), "_master_last": row.master_last}
+    fields["_default_rate"] = row.options.get("learning_rate")
+    fields |= {"_shares_rate": row.shares_rate, "_master_last": row.master_last}
     return type(name, (base or Fused,), {**fields, "__doc__": docstring_of(name, row)})

@@ -28,6 +28,8 @@ class Saved(NamedTuple):
     """The optimizer's attributes to restore."""
     names: dict[Any, str]
     """The name that each index had."""
+    weights: int | None = None
+    """A checksum of the weights that were saved beside the states, if any were."""
     version: int = VERSION
 
 
@@ -93,6 +95,7 @@ def encode(saved: Saved) -> bytes:
         "states": describe(tuple(saved.states.items())),
         "counts": describe(tuple(saved.counts.items())),
         "names": describe(tuple(saved.names.items())),
+        "weights": saved.weights,
         "options": {name: describe(value) for name, value in saved.options.items()},
     }
     text = json.dumps(layout)
@@ -132,6 +135,7 @@ def decode(data: bytes) -> Saved:
             counts={index: int(count) for index, count in rebuild(layout["counts"])},
             options={name: rebuild(value) for name, value in dict(layout["options"]).items()},
             names={index: str(name) for index, name in rebuild(layout.get("names", []))},
+            weights=layout.get("weights"),
             version=version,
         )
     except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:

@@ -71,7 +71,8 @@ class LargeBatches(Fused):
         if (earlier := self._summed_rows[index]) is None:
             return grad.tostype("default")
         ids = op.concat(earlier.as_in_context(grad.context), grad.indices, dim=0)
-        return op._sparse_retain(grad, ids)
+        padded: NDArray = op._sparse_retain(grad, ids)
+        return padded
 
     def _recipe_for(self, index: Index, lr: float, weight: NDArray, grad: NDArray) -> Recipe:
         lazy_norm = self.warmup_strategy == "lars" and isinstance(grad, RowSparseNDArray)
@@ -81,7 +82,9 @@ class LargeBatches(Fused):
 
 def _norm_of(weight: NDArray) -> NDArray:
     """In 16 bits a large table's norm would overflow."""
-    return weight.detach().astype(widened(storage_of(weight).spec.dtype), copy=False).norm()
+    wide = weight.detach().astype(widened(storage_of(weight).spec.dtype), copy=False)
+    norm: NDArray = wide.norm()
+    return norm
 
 
 class Noisy(Fused):

@@ -92,10 +92,13 @@ class Updater:
             dump_optimizer: Whether to add the optimizer's options, multipliers and schedule.
         """
         with self._guard:
-            optimizer = self.optimizer
-            kind, counts = type(optimizer).__name__, optimizer._index_update_count
-            options = options_of(optimizer, whole=dump_optimizer)
-            return encode(Saved(kind, self.states, counts, options, optimizer.idx2name))
+            return encode(self._saved(dump_optimizer))
+
+    def _saved(self, dump_optimizer: bool) -> Saved:
+        optimizer = self.optimizer
+        kind, counts = type(optimizer).__name__, optimizer._index_update_count
+        options = options_of(optimizer, whole=dump_optimizer)
+        return Saved(kind, self.states, counts, options, optimizer.idx2name)
 
     def set_states(self, states: bytes) -> None:
         """Takes over what get_states gave for an optimizer of the same class.
@@ -103,7 +106,10 @@ class Updater:
         Where both have `param_idx2name`, states go by name. If anything does not fit, nothing
         changes.
         """
-        optimizer, saved = self.optimizer, decode(states)
+        self._restore(decode(states))
+
+    def _restore(self, saved: Saved) -> None:
+        optimizer = self.optimizer
         if saved.kind != type(optimizer).__name__:
             raise OpregValueError(
                 f"these are states of {saved.kind}, not {type(optimizer).__name__}"

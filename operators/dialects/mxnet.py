@@ -51,6 +51,8 @@ class Row(NamedTuple):
     """Under multi_precision its state is (state, master weight), and not the other way round."""
     on_master: Function | None = None
     """Its rule under multi_precision, where that is not simply the rule on the master weight."""
+    shares_rate: bool = True
+    """Its default rate is also that of a scheduler that has none."""
     reads: tuple[str, ...] = ()
     """Further attributes of Optimizer that it is given."""
     tuple_state: bool = False
@@ -284,7 +286,7 @@ CLASSES = {
     "Ftrl": Row(
         "Follow the regularised leader, by ftrl_update.",
         leaders.ftrl_update, {"lamda1": 0.01, "learning_rate": 0.1, "beta": 1},
-        lazy=lambda case: case.sparse_weight,
+        lazy=lambda case: case.sparse_weight, shares_rate=False,
     ),
     "FTML": Row(
         "Follow the moving leader, by ftml_update.",

@@ -58,6 +58,10 @@ class RowSparse(Storage):
         """Takes over other valid parts."""
         self._held = values, rows
 
+    def swap(self, other: "RowSparse") -> None:
+        """Exchanges contents with storage of the same spec, and sorts neither."""
+        self._held, other._held = other._held, self._held
+
     def _sorted(self) -> tuple[Dense, Dense]:
         held = self._held
         if isinstance(held, KeyedRows):

@@ -31,11 +31,43 @@ def descriptions(role: str, given: Sequence[Any], names: Sequence[str]) -> list[
     return found
 
 
-def fed(role: str, arrays: Sequence[Any], inputs: Sequence[DataDesc]) -> dict[str, Any]:
-    if len(arrays) != len(inputs) or not all(hasattr(array, "shape") for array in arrays):
-        names = listed([each.name for each in inputs])
-        raise OpregValueError(f"the batch's {role} must be a list with an array for {names}")
-    return {each.name: array for each, array in zip(inputs, arrays, strict=True)}
+def names_of(described: Sequence[Any] | None) -> list[str]:
+    """The names in a provide_data or a provide_label."""
+    return [each[0] for each in described or ()]
+
+
+def fed(
+    role: str, arrays: Sequence[Any], given: Sequence[str], inputs: Sequence[DataDesc]
+) -> dict[str, Any]:
+    """A batch's arrays by input. They go by position only if `given` names none of the inputs."""
+    names = [each.name for each in inputs]
+    if len(given) == len(arrays) and set(given).issuperset(names):
+        found = {name: a for name, a in zip(given, arrays, strict=True) if name in names}
+    else:
+        found = dict(zip(names, arrays, strict=True)) if len(arrays) == len(names) else {}
+        for at, name in enumerate(given if found else ()):
+            if name in names and names.index(name) != at:
+                raise OpregValueError(
+                    f"the batch's {role} has {listed(given)}, not {listed(names)}"
+                )
+    if len(found) < len(names) or not all(hasattr(array, "shape") for array in found.values()):
+        raise OpregValueError(
+            f"the batch's {role} must be a list with an array for {listed(names)}"
+        )
+    return found
+
+
+def labels_by_output(symbol: Symbol, label_names: Sequence[str]) -> list[str]:
+    """The labels in the order in which a metric pairs them with the outputs.
+
+    If each output reads a label of its own, that decides. Otherwise the given order stands.
+    """
+    if len(label_names) > 1:
+        read = [set(label_names).intersection(output.list_arguments()) for output in symbol]
+        order = [name for names in read for name in names]
+        if all(len(names) < 2 for names in read) and sorted(order) == sorted(label_names):
+            return order
+    return list(label_names)
 
 
 def input_types(

@@ -1,24 +1,36 @@
 """The part of a Module that has an optimizer and checkpoints."""
 
-import copy
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import nd
 from nd import NDArray
 from nd.io import DataBatch
-from nd.kvstore.store import KVStore, Lender, combine, lend, take_from_rank_0, world_of
+from nd.kvstore.store import Key, KVStore, Lender, combine, lend, take_from_rank_0, world_of
 from nd.optimizer import Optimizer, Updater
-from opreg.core.errors import OpregAssertionError, OpregTypeError, OpregValueError, warn
-from opreg.core.files import PathLike, naming, reading, replacing
+from nd.optimizer.saving import Saved, encode
+from opreg.core.errors import (
+    OpregAssertionError,
+    OpregRuntimeError,
+    OpregTypeError,
+    OpregValueError,
+)
+from opreg.core.files import PathLike, naming, replacing
 from sym import model
 from sym.graph.inference import check_names
+from sym.module.checkpoints import checksum_of, read_states
 from sym.module.network import Network
 from sym.module.replicas import joined
 
+
+class _Default(str):
+    """An argument that the caller has left out, and not one of the same value."""
+
+    __slots__ = ()
+
+
+DEFAULT_STORE, DEFAULT_OPTIMIZER = _Default("local"), _Default("sgd")
 DEFAULT_OPTIONS = (("learning_rate", 0.01),)
-_PICKLE = b"\x80"
 
 RowIds = Callable[[Any], Mapping[str, NDArray | Sequence[NDArray]]] | None
 
@@ -29,9 +41,10 @@ class Learner(Network):
     _updater: Updater | None = None
     _store: KVStore | None = None
     _pulls = False
-    _states_path: str | None = None
-    _unchanged: Sequence[tuple[Any, Any]] = ()
-    """The stores and optimizer arguments with which fit() goes on as before."""
+    _waiting_states: tuple[str, Saved] | None = None
+    """The file that load() has read for the optimizer that is yet to be made."""
+    _options: Mapping[str, Any] = {}
+    """The optimizer_params that the optimizer was made from."""
 
     @classmethod
     def load(
@@ -42,21 +55,39 @@ class Learner(Network):
         module = cls(symbol, **options)
         module._loaded, module.params_initialized = (args, aux), True
         if load_optimizer_states:
-            module._states_path = model.epoch_path(prefix, epoch, "states")
-            _read_states(module._states_path)
+            path = model.epoch_path(prefix, epoch, "states")
+            saved = read_states(path)
+            if saved.weights not in (None, checksum_of(args)):
+                raise OpregValueError(
+                    f"{path} was saved with other parameters than this checkpoint has, so one of "
+                    "two saves is incomplete. Load an earlier epoch, or the parameters alone"
+                )
+            module._waiting_states = path, saved
         return module
 
     def save_checkpoint(
         self, prefix: PathLike, epoch: int, save_optimizer_states: bool = False
     ) -> None:
         """Writes a checkpoint that MXNet loads too, though not its optimizer states."""
-        if save_optimizer_states:
-            self.save_optimizer_states(model.epoch_path(prefix, epoch, "states"))
-        model.save_checkpoint(prefix, epoch, self.symbol, *self.get_params())
+        with self._guard:
+            args, aux = (
+                {**spare, **own} for spare, own in zip(self._spare, self.get_params(), strict=True)
+            )
+            if not save_optimizer_states:
+                model.save_checkpoint(prefix, epoch, self.symbol, args, aux)
+                return
+            saved = self._optimizing()._saved(dump_optimizer=False)
+            states = encode(saved._replace(weights=checksum_of(args)))
+            # The states are written first, but replace the old ones only if all else has worked.
+            with replacing(model.epoch_path(prefix, epoch, "states")) as file:
+                file.write(states)
+                file.flush()
+                model.save_checkpoint(prefix, epoch, self.symbol, args, aux)
 
     def save_params(self, fname: PathLike) -> None:
         """Writes the parameters as a checkpoint's .params file holds them."""
-        model.write_params(fname, *self.get_params())
+        with self._guard:
+            model.write_params(fname, *self.get_params())
 
     def load_params(self, fname: PathLike) -> None:
         """Sets the parameters from a file that `save_params` has written."""
@@ -64,13 +95,15 @@ class Learner(Network):
 
     def save_optimizer_states(self, fname: PathLike) -> None:
         """Writes the optimizer's states and step counts to a file."""
-        states = self._optimizing().get_states()
-        with replacing(fname) as file:
-            file.write(states)
+        updater = self._optimizing()
+        with self._guard, replacing(fname) as file:
+            file.write(updater.get_states())
 
     def load_optimizer_states(self, fname: PathLike) -> None:
         """Reads what `save_optimizer_states` has written. MXNet's pickles are refused."""
-        _restore(self._optimizing(), fname)
+        updater, saved = self._optimizing(), read_states(fname)
+        with naming(fname):
+            updater._restore(saved)
 
     @property
     def optimizer_initialized(self) -> bool:
@@ -84,8 +117,8 @@ class Learner(Network):
 
     def init_optimizer(
         self,
-        kvstore: str | KVStore | None = "local",
-        optimizer: str | Optimizer = "sgd",
+        kvstore: str | KVStore | None = DEFAULT_STORE,
+        optimizer: str | Optimizer = DEFAULT_OPTIMIZER,
         optimizer_params: Any = DEFAULT_OPTIONS,
         force_init: bool = False,
     ) -> None:
@@ -97,38 +130,74 @@ class Learner(Network):
             optimizer: One of `mx.optimizer`, or its name.
             optimizer_params: The arguments of an optimizer that is given by name. As in MXNet,
                 `rescale_grad` is by default 1 over the batch size.
-            force_init: Whether to replace an optimizer that is there already.
+            force_init: Whether to replace an optimizer that is there already, with its states and
+                counts. Otherwise it stays, and arguments that differ from its own are refused.
         """
         self._ready()
-        store = kvstore if isinstance(kvstore, KVStore) else KVStore(kvstore or "local")
         if self._updater and not force_init:
-            warn("there is an optimizer already; pass force_init=True to replace it")
+            self._go_on_with(kvstore, optimizer, optimizer_params)
             return
-        self._store = store if store is kvstore or store.num_workers > 1 else None
-        self._take_from_rank_0()
-        # MXNet keeps parameters in a store, and so pulls rows, only in these cases.
-        self._pulls = bool(self._store or (kvstore and len(self._sharing.devices) > 1))
+        store = _store_of(kvstore)
+        self._join(store, kvstore)
         sizes = [d.shape[max(0, d.get_batch_axis(d.layout))] for d in self.data_shapes]
         items = int(world_of(store).counts_of(sizes[0] if sizes else 1).sum())
-        names = dict(enumerate(self._param_names))
-        asked = optimizer, copy.copy(optimizer_params)
+        options = dict(optimizer_params or ())
         if not isinstance(optimizer, Optimizer):
-            options = {"rescale_grad": 1 / items, **dict(optimizer_params or ())}
             optimizer = Optimizer.create_optimizer(
-                optimizer, sym=self.symbol, param_idx2name=names, **options
+                optimizer,
+                sym=self.symbol,
+                param_idx2name=dict(enumerate(self._param_names)),
+                **{"rescale_grad": 1 / items, **options},
             )
-        elif optimizer_params and optimizer_params is not DEFAULT_OPTIONS:
+        elif options and optimizer_params is not DEFAULT_OPTIONS:
             raise OpregValueError("optimizer_params is for an optimizer that is given by name")
-        self._indices = optimizer._serve(self.symbol, self._param_names)
-        updater = Updater(optimizer)
-        if self._states_path:
-            _restore(updater, self._states_path)
-        self._updater, self._states_path = updater, None
-        self._optimizer = optimizer  # MXNet's scripts read the rate from it.
-        if store is kvstore:
+        with self._guard:
+            indices, updater = optimizer._serve(self.symbol, self._param_names), Updater(optimizer)
+            if self._waiting_states:
+                path, saved = self._waiting_states
+                with naming(path):
+                    updater._restore(saved)
+            self._updater, self._indices, self._options = updater, indices, options
+            self._waiting_states = None
+            self._optimizer = optimizer  # MXNet's scripts read the rate from it.
+
+    def _go_on_with(self, kvstore: Any, optimizer: Any, optimizer_params: Any) -> None:
+        """Keeps the optimizer and its states, unless another has been asked for."""
+        own, differing = self._optimizing().optimizer, []
+        named = isinstance(optimizer, str) and optimizer.lower() == type(own).__name__.lower()
+        if not (optimizer is DEFAULT_OPTIMIZER or optimizer is own or named):
+            differing.append("optimizer")
+        if optimizer_params is not DEFAULT_OPTIONS:
+            given = dict(optimizer_params or ())
+            differing += [name for name in given if not self._has_option(name, given[name])]
+        store = None if kvstore is DEFAULT_STORE else _store_of(kvstore)
+        if store and store.num_workers != (self._store.num_workers if self._store else 1):
+            differing.append("kvstore")
+        if differing:
+            raise OpregRuntimeError(
+                f"the Module has an optimizer already, with another {differing[0]}. To replace it, "
+                "call init_optimizer(..., force_init=True); to change its rate and keep its "
+                "states, call set_learning_rate on it"
+            )
+        if store:
+            self._join(store, kvstore)
+
+    def _has_option(self, name: str, value: object) -> bool:
+        optimizer = self._optimizing().optimizer
+        if name == "learning_rate" and optimizer.lr_scheduler is None:
+            return bool(optimizer.lr == value)
+        return bool(getattr(optimizer, name, None) == value or self._options.get(name) == value)
+
+    def _join(self, store: KVStore, given: object) -> None:
+        """A store that was not given, and joins no ranks, is of no use."""
+        self._store = store if store is given or store.num_workers > 1 else None
+        self._take_from_rank_0()
+        # MXNet keeps parameters in a store, and so pulls rows, only in these cases.
+        self._pulls = bool(self._store or (given and len(self._sharing.devices) > 1))
+        if self._store:
+            self._guard = world_of(store).guard  # A pull reads the parameters too.
+        if store is given:
             lend(store, Lender(lambda: self._replicas.params[0], self._keep_rows))
-        choices = ("local", None, kvstore), (("sgd", DEFAULT_OPTIONS), asked)
-        self._unchanged = list(itertools.product(*choices))
 
     def borrow_optimizer(self, shared_module: "Learner") -> None:
         """Steps with another Module's optimizer and its states, which go by the same names."""
@@ -136,7 +205,7 @@ class Learner(Network):
         updater = shared_module._optimizing()
         check_names(self._param_names, shared_module._param_names)
         self._updater, self._optimizer = updater, updater.optimizer
-        for name in ("_store", "_pulls", "_indices", "_unchanged"):
+        for name in ("_store", "_pulls", "_indices", "_options", "_guard"):
             setattr(self, name, getattr(shared_module, name))
 
     def _follow(self, shared_module: Network) -> None:
@@ -173,33 +242,20 @@ class Learner(Network):
         """Updates each parameter that has a gradient."""
         grads, params = self._ready().grads, self._replicas.params[0]
         updater = self._optimizing()
-        if self._store:
-            steps = updater._steps_of(self._indices[name] for name in grads)
-            combine(
-                self._store, "update", grads, {n: steps.get(self._indices[n], 0) for n in grads}
-            )
-        updater([self._indices[n] for n in grads], [*grads.values()], [params[n] for n in grads])
+        indices = [self._indices[name] for name in grads]
+        with self._guard:
+            if self._store:
+                counts = updater._steps_of(indices)
+                steps: dict[Key, int] = {n: counts.get(self._indices[n], 0) for n in grads}
+                combine(self._store, "update", grads, steps)
+            updater(indices, list(grads.values()), [params[name] for name in grads])
+
+
+def _store_of(kvstore: str | KVStore | None) -> KVStore:
+    return kvstore if isinstance(kvstore, KVStore) else KVStore(kvstore or "local")
 
 
 def _flat(ids: NDArray | Sequence[NDArray], param: NDArray) -> NDArray:
     """A copy of the ids, which may come as a list by device."""
     parts = ids if isinstance(ids, list | tuple) else [ids]
     return joined([nd.array(part, param.context, "int64").reshape(-1) for part in parts])
-
-
-def _read_states(path: PathLike) -> bytes:
-    with reading(path) as file:
-        states = file.read()
-        # Our files start with a length, whose low byte may be pickle's mark too, and then JSON.
-        if states[:1] == _PICKLE and states[4:9] != b"\0\0\0\0{":
-            raise OpregValueError(
-                "this is a pickle, as MXNet's .states files are. Reading one can run any code, "
-                "so opreg never does; load the parameters alone, and the optimizer starts afresh"
-            )
-    return states
-
-
-def _restore(updater: Updater, path: PathLike) -> None:
-    states = _read_states(path)
-    with naming(path):
-        updater.set_states(states)

@@ -1,5 +1,6 @@
 """The part of a Module that holds arrays and runs single steps."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,14 +15,15 @@ from opreg.core.errors import (
     OpregTypeError,
     OpregValueError,
     listed,
-    warn,
 )
+from opreg.core.graph import walk
 from opreg.core.inference import Shape
+from opreg.core.interrupts import Guard
 from opreg.core.parsers import Float, Tuple, parsed
 from opreg.device.context import CPU, as_context
 from sym.execution.executor import Executor
 from sym.model import Arrays
-from sym.module.inputs import checked_names, descriptions, fed, input_types
+from sym.module.inputs import checked_names, descriptions, fed, input_types, names_of
 from sym.module.replicas import ExecutorGroup, Replicas, Sharing, joined, standing_in
 from sym.symbol import Symbol
 
@@ -77,6 +79,13 @@ class Network:
         self.binded = self.for_training = self.inputs_need_grad = self.params_initialized = False
         self._bound: list[Replicas] = []  # the latest is last
         self._loaded: tuple[Arrays, Arrays] | None = None
+        self._spare: tuple[Arrays, Arrays] = {}, {}
+        """What a loaded checkpoint has beyond the parameters. The next checkpoint has it too."""
+        self._guard = Guard()
+        """Held while the parameters are not those of a whole step, and while they are read."""
+        self._bound_with: object = None
+        self._label_order: list[str] = []
+        """The names of the last batch's labels."""
         self._labelled = False
         self._pulled: Arrays = {}  # the ids of the rows that the coming batch needs
         self._standing: Arrays = {}  # the rows that the last one saw
@@ -121,18 +130,24 @@ class Network:
                 input.
             for_training: Whether to make gradients.
             inputs_need_grad: Whether the data get gradients too, for `get_input_grads`.
-            force_rebind: Whether to bind a Module that is bound already, rather than warn.
+            force_rebind: Whether to bind a Module that is bound already. Otherwise that is
+                refused, unless the arguments are the same.
             shared_module: A Module whose parameters, auxiliary states and optimizer this one then
                 shares.
             grad_req: "write", "add" or "null", for all gradients or in a dict by name.
         """
-        if self.binded and not force_rebind:
-            warn("the Module is bound already; pass force_rebind=True to bind it again")
-            return
         if inputs_need_grad and not for_training:
             raise OpregAssertionError("inputs_need_grad needs for_training")
         data = descriptions("data_shapes", data_shapes, self.data_names)
         labels = descriptions("label_shapes", label_shapes or (), self.label_names)
+        typed = [(*each, each.dtype, each.layout) for each in data + labels]
+        asked = typed, for_training, inputs_need_grad, shared_module, grad_req
+        if self.binded and not force_rebind:
+            if asked == self._bound_with:
+                return
+            raise OpregRuntimeError("the Module is bound already; pass force_rebind=True")
+        if for_training:
+            self._check_trainable()
         wanted = [name for name in self._param_names if name not in self._fixed]
         wanted += self.data_names if inputs_need_grad else []
         requests = dict.fromkeys(wanted, grad_req if isinstance(grad_req, str) else "write")
@@ -145,13 +160,30 @@ class Network:
             self.symbol, self._sharing, inputs, self._param_names, requests, types, shared
         )
         if self.params_initialized and shared_module is None:
-            self._fill(replicas, None, *self.get_params(), False, False)
+            values = self._loaded or self._replicas.params
+            self._fill(replicas, None, *values, allow_missing=False, allow_extra=True)
+            if self._loaded:
+                args, aux = (
+                    {name: array for name, array in given.items() if name not in own}
+                    for given, own in zip(values, replicas.params, strict=True)
+                )
+                self._spare = args, aux
+        self._bound_with = asked
         self._bound, self._loaded, self._pulled = [replicas], None, {}
         self.data_shapes, self.label_shapes = data, labels
         self.binded, self.for_training, self.inputs_need_grad = True, for_training, inputs_need_grad
         if shared_module is not None:
-            self.params_initialized = True
+            self.params_initialized, self._guard = True, shared_module._guard
             self._follow(shared_module)
+
+    def _check_trainable(self) -> None:
+        for node in walk(self.symbol._heads) if len(self._sharing.devices) > 1 else ():
+            pools = node.op and node.op.name == "_contrib_SyncBatchNorm"
+            if pools and not node.params.use_global_stats:
+                raise OpregValueError(
+                    f"{node.name}: SyncBatchNorm cannot pool the statistics of several devices. "
+                    "Train on one, or use BatchNorm, which normalizes each device's share alone"
+                )
 
     def _arrays_of(self, other: "Network") -> Arrays:
         if not isinstance(other, Network):
@@ -189,15 +221,18 @@ class Network:
             initializer: One of `mx.init`, or its name. It fills the parameters that are not given.
             arg_params, aux_params: Values for the parameters and for the auxiliary states, by name.
             allow_missing: Whether such a dict may lack some names.
-            force_init: Whether to replace values that are set already, rather than warn.
-            allow_extra: Whether to accept names that the network lacks, without a warning.
+            force_init: Whether to replace values that are set already. Otherwise they stay, and
+                new values or an initializer are refused.
+            allow_extra: Whether to accept names that the network lacks.
         """
         replicas = self._replicas
         if self.params_initialized and not force_init:
-            warn("the parameters are set already; pass force_init=True to set them again")
+            if arg_params or aux_params or initializer not in (None, DEFAULT_INITIALIZER):
+                raise OpregRuntimeError("the parameters are set already; pass force_init=True")
             return
-        self._fill(replicas, initializer, arg_params, aux_params, allow_missing, allow_extra)
-        self.params_initialized, self._pulled = True, {}
+        with self._guard:
+            self._fill(replicas, initializer, arg_params, aux_params, allow_missing, allow_extra)
+            self.params_initialized, self._pulled = True, {}
 
     def _fill(
         self,
@@ -212,10 +247,15 @@ class Network:
         initializer = create(initializer) if isinstance(initializer, str) else initializer
         for given, arrays in zip((arg_params, aux_params), replicas.params, strict=True):
             missing = [name for name in arrays if name not in (given or {})]
-            if missing and not allow_missing and (given is not None or initializer is None):
+            if missing and not allow_missing and (given is not None or not initializer):
                 raise OpregValueError(f"there is no value for {listed(missing)}; see allow_missing")
-            if not allow_extra and (extra := [name for name in given or {} if name not in arrays]):
-                warn(f"the network has no parameter {listed(extra)}; allow_extra=True accepts that")
+            # MXNet saves the labels among the parameters, if it is not told their names.
+            known = {*arrays, *self.label_names, *self._unnamed_labels}
+            if not allow_extra and (extra := [name for name in given or {} if name not in known]):
+                raise OpregValueError(
+                    f"the network has no parameter {listed(extra)}; pass allow_extra=True to "
+                    "set_params or fit to leave that out"
+                )
             values.update({name: value for name, value in (given or {}).items() if name in arrays})
             for name in missing if initializer else ():
                 values[name] = nd.zeros(arrays[name].shape, CPU, arrays[name].dtype)
@@ -235,8 +275,9 @@ class Network:
 
     def get_params(self) -> tuple[Arrays, Arrays]:
         """Copies, on the CPU, of the parameters and of the auxiliary states."""
-        groups = self._loaded or self._ready().params
-        args, aux = ({name: array.copyto(CPU) for name, array in g.items()} for g in groups)
+        with self._guard:
+            groups = self._loaded or self._ready().params
+            args, aux = ({name: array.copyto(CPU) for name, array in g.items()} for g in groups)
         return args, aux
 
     def _ready(self) -> Replicas:
@@ -246,16 +287,26 @@ class Network:
         return replicas
 
     def forward(self, data_batch: DataBatch, is_train: bool | None = None) -> None:
-        """Runs a batch, whose shapes may differ from those given to bind()."""
+        """Runs a batch, whose shapes may differ from those given to bind().
+
+        Its arrays go by the names in its `provide_data` and `provide_label`, if it has those, and
+        otherwise in the order that bind() was given.
+        """
         self._ready()
-        feed = fed("data", data_batch.data, self.data_shapes)
-        self._labelled = bool(getattr(data_batch, "label", None) and self.label_shapes)
+        if is_train and not self.for_training:
+            self._check_trainable()
+        names = names_of(getattr(data_batch, "provide_data", None))
+        feed = fed("data", data_batch.data, names, self.data_shapes)
+        labels = getattr(data_batch, "label", None) or ()
+        self._label_order = names_of(getattr(data_batch, "provide_label", None))
+        self._labelled = bool(labels and self.label_shapes)
         if self._labelled:
-            feed |= fed("label", data_batch.label or (), self.label_shapes)
+            feed |= fed("label", labels, self._label_order, self.label_shapes)
         replicas = self._replicas_for({name: array.shape for name, array in feed.items()})
         params, pulled, self._pulled = replicas.params[0], self._pulled, {}
-        self._standing = {name: nd.sparse.retain(params[name], pulled[name]) for name in pulled}
-        with standing_in(params, self._standing):
+        with self._guard if pulled else contextlib.nullcontext():
+            self._standing = {name: nd.sparse.retain(params[name], pulled[name]) for name in pulled}
+        with standing_in(params, self._standing, self._guard):
             replicas.forward(self.for_training if is_train is None else is_train, feed)
 
     def _replicas_for(self, shapes: Mapping[str, Shape]) -> Replicas:
@@ -286,7 +337,7 @@ class Network:
                 f"backward() needs {listed(absent)}: give the Module label_names, "
                 "bind() label_shapes, and forward() a batch with labels"
             )
-        with standing_in(replicas.params[0], self._standing):
+        with standing_in(replicas.params[0], self._standing, self._guard):
             replicas.backward(out_grads, self._output_axes)
 
     def forward_backward(self, data_batch: DataBatch) -> None:

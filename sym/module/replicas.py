@@ -1,7 +1,9 @@
 """One executor for each device of a Module, which gets its share of every batch."""
 
 import contextlib
+import functools
 import itertools
+import typing
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,14 +11,17 @@ from typing import Any, NamedTuple
 import nd
 from nd import NDArray
 from nd.io import DataDesc
-from nd.ndarray import storage_of, wrap
+from nd.ndarray import storage_of
 from opreg.core.errors import OpregValueError
 from opreg.core.inference import Shape
+from opreg.core.interrupts import Guard
 from opreg.device.context import Context
-from opreg.storage import assign, empty
+from opreg.storage import RowSparse
 from sym.execution.executor import Executor
 from sym.model import Arrays
 from sym.symbol import Symbol
+
+_JOINED_AT_ONCE = 512  # An op takes a bounded number of inputs, and its plan grows with them.
 
 
 @dataclass(frozen=True)
@@ -106,13 +111,13 @@ class Replicas:
         executors = [executor.reshape(True, True, **own) for executor, own in pairs]
         return Replicas(executors, self.sharing, shapes, self.axes, self.param_names)
 
-    @property
+    @functools.cached_property
     def params(self) -> tuple[Arrays, Arrays]:
         """The parameters and the auxiliary states themselves, not copies."""
         first = self.executors[0]
         return {name: first.arg_dict[name] for name in self.param_names}, first.aux_dict
 
-    @property
+    @functools.cached_property
     def grads(self) -> Arrays:
         """Those of the parameters that have one."""
         grads = self.executors[0].grad_dict
@@ -180,23 +185,29 @@ def joined(parts: Sequence[NDArray], axis: int = 0) -> NDArray:
     """One array from the parts of a batch, or from several batches."""
     if len(parts) == 1 or axis < 0:
         return parts[0]
+    if len(parts) > _JOINED_AT_ONCE:
+        starts = range(0, len(parts), _JOINED_AT_ONCE)
+        return joined([joined(parts[at : at + _JOINED_AT_ONCE], axis) for at in starts], axis)
     whole = (part if part.ndim else part.reshape(1) for part in _beside(parts[0], parts))
     result: NDArray = nd.op.concat(*whole, dim=axis)
     return result
 
 
 @contextlib.contextmanager
-def standing_in(params: Arrays, pulled: Arrays) -> Iterator[None]:
-    """Inside the block, some row_sparse parameters store only the rows pulled, without a copy."""
-    wholes = {name: wrap(empty(storage_of(params[name]).spec)) for name in pulled}
+def standing_in(params: Arrays, pulled: Arrays, guard: Guard) -> Iterator[None]:
+    """Inside the block, some row_sparse parameters store only the rows pulled, without a copy.
 
-    def hand(source: Arrays, target: Arrays) -> None:
-        for name in pulled:
-            assign(storage_of(target[name]), storage_of(source[name]), take_over=True)
+    The guard keeps signal handlers and other threads from seeing them so.
+    """
 
-    hand(params, wholes)
-    try:
-        hand(pulled, params)
-        yield
-    finally:
-        hand(wholes, params)
+    def swap() -> None:
+        for name, rows in pulled.items():
+            whole, part = (typing.cast(RowSparse, storage_of(x)) for x in (params[name], rows))
+            whole.swap(part)
+
+    with guard if pulled else contextlib.nullcontext():
+        swap()
+        try:
+            yield
+        finally:
+            swap()

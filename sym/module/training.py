@@ -1,5 +1,7 @@
 """The Module: loops over data."""
 
+import copy
+import functools
 import itertools
 import operator
 import time
@@ -16,7 +18,8 @@ from nd.optimizer import Optimizer
 from opreg.core.errors import OpregAssertionError
 from opreg.core.parsers import Int, Optional, parsed
 from sym import model
-from sym.module.learner import DEFAULT_OPTIONS, Learner, RowIds
+from sym.module.inputs import labels_by_output, names_of
+from sym.module.learner import DEFAULT_OPTIMIZER, DEFAULT_OPTIONS, DEFAULT_STORE, Learner, RowIds
 from sym.module.network import DEFAULT_INITIALIZER, Params
 from sym.module.replicas import joined
 
@@ -49,9 +52,21 @@ class Module(Learner):
     def update_metric(self, eval_metric: Any, labels: Sequence[Any], pad: int | None = 0) -> None:
         """Gives a metric the labels and the last outputs, less the items that are padding."""
         outputs = dict(zip(self.output_names, self._unpadded(self.get_outputs(), pad), strict=True))
-        names = [each.name for each in self.label_shapes] or self.label_names
-        names = names if len(names) == len(labels) else [str(at) for at in range(len(labels))]
-        eval_metric.update_dict(dict(zip(names, self._unpadded(labels, pad), strict=True)), outputs)
+        given = dict(zip(self._names_for(labels), self._unpadded(labels, pad), strict=True))
+        paired = {name: given[name] for name in self._paired_labels if name in given}
+        eval_metric.update_dict(paired | given, outputs)
+
+    @functools.cached_property
+    def _paired_labels(self) -> list[str]:
+        return labels_by_output(self.symbol, self.label_names or self._unnamed_labels)
+
+    def _names_for(self, labels: Sequence[Any]) -> list[str]:
+        """As forward() has read the last batch's labels."""
+        own = names_of(self.label_shapes) or self.label_names
+        named = len(self._label_order) == len(labels)
+        if named and (set(self._label_order).issuperset(own) or len(own) != len(labels)):
+            return self._label_order
+        return own if len(own) == len(labels) else [str(at) for at in range(len(labels))]
 
     def _unpadded(self, arrays: Sequence[Any], pad: int | None) -> list[Any]:
         """An array may have several rows for each item; one with none, such as a loss, stays."""
@@ -73,7 +88,7 @@ class Module(Learner):
             restart(data)
         for batch in itertools.islice(data, parsed("num_batch", Optional(Int(0)), num_batch)):
             self.prepare(batch, row_ids)
-            self.forward(batch, is_train=False)
+            self.forward(_named(batch, data), is_train=False)
             yield batch
 
     def iter_predict(
@@ -143,9 +158,10 @@ class Module(Learner):
         eval_metric, count = metric.create(eval_metric), 0
         eval_metric.reset()
         batches = self._inferring(eval_data, num_batch, reset, sparse_row_id_fn)
-        for count, batch in enumerate(batches, 1):
-            self.update_metric(eval_metric, batch.label or (), batch.pad)
-            _call(batch_end_callback, model.BatchEndParam(epoch, count - 1, eval_metric, locals()))
+        for nbatch, eval_batch in enumerate(batches):
+            self.update_metric(eval_metric, eval_batch.label or (), eval_batch.pad)
+            _call(batch_end_callback, model.BatchEndParam(epoch, nbatch, eval_metric, locals()))
+            count += 1
         _call(score_end_callback, model.BatchEndParam(epoch, count, eval_metric, locals()))
         values: list[tuple[str, float]] = eval_metric.get_name_value()
         return values
@@ -157,8 +173,8 @@ class Module(Learner):
         eval_metric: Any = "acc",
         epoch_end_callback: Any = None,
         batch_end_callback: Any = None,
-        kvstore: str | KVStore | None = "local",
-        optimizer: str | Optimizer = "sgd",
+        kvstore: str | KVStore | None = DEFAULT_STORE,
+        optimizer: str | Optimizer = DEFAULT_OPTIMIZER,
         optimizer_params: Any = DEFAULT_OPTIONS,
         eval_end_callback: Any = None,
         eval_batch_end_callback: Any = None,
@@ -174,8 +190,12 @@ class Module(Learner):
         *,
         progress: bool | None = None,
         sparse_row_id_fn: RowIds = None,
+        allow_extra: bool = False,
     ) -> None:
         """Trains the network, after binding and initializing it if that is not done yet.
+
+        A later call goes on from the parameters and the optimizer's states. It takes any
+        `arg_params` and `aux_params`, and refuses another optimizer or other options for it.
 
         Args:
             train_data, eval_data: Iterators over the batches to train on, and to score after each
@@ -187,7 +207,7 @@ class Module(Learner):
                 `BatchEndParam`: after a training batch, after a validation batch, and after the
                 last of those. Every callback may also be a list.
             kvstore, optimizer, optimizer_params: As for `init_optimizer`.
-            initializer, arg_params, aux_params, allow_missing: As for `init_params`.
+            initializer, arg_params, aux_params, allow_missing, allow_extra: As for `init_params`.
             force_rebind, force_init: Whether to bind again, and to start the parameters and the
                 optimizer again.
             begin_epoch, num_epoch: The first epoch, and the one before which to stop.
@@ -196,22 +216,28 @@ class Module(Learner):
         """
         if num_epoch is None:
             raise OpregAssertionError("fit() needs num_epoch")
+        arguments = dict(locals())  # Callbacks find them among the loop's variables, as in MXNet.
         first = parsed("begin_epoch", Int(0), begin_epoch)
         epochs = range(first, parsed("num_epoch", Int(0), num_epoch))
         eval_metric = metric.create(eval_metric)
         validation_metric = metric.create(validation_metric or eval_metric)
+        if self._updater and not force_init:  # A refusal must come before any change.
+            self._go_on_with(kvstore, optimizer, optimizer_params)
         if force_rebind or not self.for_training:
             self.bind(train_data.provide_data, train_data.provide_label, force_rebind=True)
-        if force_init or arg_params or aux_params or not self.params_initialized:
-            self.init_params(initializer, arg_params, aux_params, allow_missing, force_init)
-        if not self._updater or (kvstore, (optimizer, optimizer_params)) not in self._unchanged:
-            self.init_optimizer(kvstore, optimizer, optimizer_params, force_init)
+        if force_init or not self.params_initialized:
+            self.init_params(initializer, arg_params, aux_params, allow_missing, True, allow_extra)
+        elif arg_params or aux_params:
+            args, aux = self._replicas.params
+            self.set_params(arg_params or args, aux_params or aux, allow_missing, True, allow_extra)
+        if force_init:
+            self._waiting_states = None
+        if force_init or not self._updater:
+            self.init_optimizer(kvstore, optimizer, optimizer_params, force_init=True)
         else:
             self._take_from_rank_0()
         for epoch in epochs:
-            self._train(
-                train_data, eval_metric, epoch, batch_end_callback, progress, sparse_row_id_fn
-            )
+            self._train(train_data, eval_metric, epoch, arguments)
             if epoch_end_callback:
                 _call(epoch_end_callback, epoch, self.symbol, *self.get_params())
             if eval_data is not None:
@@ -221,31 +247,44 @@ class Module(Learner):
                     self.logger.info("Epoch[%d] Validation-%s=%f", epoch, name, value)
             train_data.reset()
 
-    def _train(
-        self,
-        data: Any,
-        eval_metric: Any,
-        epoch: int,
-        callback: Any,
-        progress: bool | None,
-        row_ids: RowIds,
-    ) -> None:
+    def _train(self, data: Any, eval_metric: Any, epoch: int, arguments: dict[str, Any]) -> None:
+        callback, progress = arguments["batch_end_callback"], arguments["progress"]
         start, hidden = time.perf_counter(), None if progress is None else not progress
         eval_metric.reset()
         total, scores = operator.length_hint(data) or None, []
         with tqdm(desc=f"epoch {epoch}", total=total, unit="batch", disable=hidden) as bar:
-            for number, data_batch in enumerate(data):
-                self.prepare(data_batch, row_ids)
-                self.forward_backward(data_batch)
-                self.update()
+            for nbatch, data_batch in enumerate(data):
+                self.prepare(data_batch, arguments["sparse_row_id_fn"])
+                with self._guard:  # A training pass moves the auxiliary states already.
+                    self.forward_backward(_named(data_batch, data))
+                    self.update()
                 self.update_metric(eval_metric, data_batch.label or (), data_batch.pad)
                 scores = eval_metric.get_global_name_value()  # before a callback resets any
                 bar.set_postfix(dict(scores), refresh=False)
                 bar.update()
-                _call(callback, model.BatchEndParam(epoch, number, eval_metric, locals()))
+                if callback:
+                    _call(
+                        callback,
+                        model.BatchEndParam(epoch, nbatch, eval_metric, arguments | locals()),
+                    )
         for name, value in scores:
             self.logger.info("Epoch[%d] Train-%s=%f", epoch, name, value)
         self.logger.info("Epoch[%d] Time cost=%.3f", epoch, time.perf_counter() - start)
+
+
+def _named(batch: Any, data: Any) -> Any:
+    """A batch whose arrays have no names takes those that its iterator provides."""
+    if getattr(batch, "provide_data", None) or not getattr(data, "provide_data", None):
+        return batch
+    if hasattr(batch, "_fields"):  # Scripts make batches of named tuples, which take no attributes.
+        named = DataBatch(batch.data, getattr(batch, "label", None))
+    else:
+        named = copy.copy(batch)
+    named.provide_data, named.provide_label = (
+        data.provide_data,
+        getattr(data, "provide_label", None),
+    )
+    return named
 
 
 def _call(callbacks: Any, *arguments: Any) -> None:

@@ -11,6 +11,7 @@ import nd
 from nd.arrays.conversion import assign_exactly
 from nd.ndarray import NDArray, storage_of
 from opreg.core.errors import OpregError, OpregKeyError, OpregTypeError, did_you_mean
+from opreg.core.interrupts import Guard
 from opreg.device.context import as_context
 from sym.nets.lowering import BoundCalls
 from sym.nets.net import HostCall, Net, OpCall, as_blob
@@ -39,6 +40,7 @@ class Workspace(MutableMapping[str, NDArray]):
     def __init__(self) -> None:
         self._blobs: dict[str, NDArray] = {}
         self._fed: set[str] = set()
+        self._guard = Guard()
         self._parts = weakref.WeakKeyDictionary[Net, tuple[int, list[HostCall | BoundCalls]]]()
 
     def __repr__(self) -> str:
@@ -78,9 +80,16 @@ class Workspace(MutableMapping[str, NDArray]):
         return len(self._blobs)
 
     def run(self, net: Net) -> None:
-        """Runs a net once. It is bound anew only if it has grown, or a blob is another array."""
+        """Runs a net once. It is bound anew only if it has grown, or a blob is another array.
+
+        Ctrl-C, signal handlers and other threads' runs wait until it has ended.
+        """
         if not isinstance(net, Net):
             raise OpregTypeError(f"run takes a sym.Net, not {type(net).__name__}")
+        with self._guard:
+            self._run(net)
+
+    def _run(self, net: Net) -> None:
         length, parts = self._parts.get(net, (0, []))
         if length != len(net._calls):
             _, parts = self._parts[net] = len(net._calls), list(_parts_of(net))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from operators.dialects import caffe2
-from opreg.core.errors import OpregValueError, warn
+from opreg.core.errors import OpregValueError
 from sym.nets.net import Blob, GradientSlice, Net, as_blob
 from sym.optim.base import ParameterInfo
 from sym.optim.builder import AlphaBuilder, require_slice
@@ -77,7 +77,7 @@ class AdagradOptimizer(AlphaBuilder):
         self.ema_teacher_enabled = "ema_teacher_alpha" in ema
         self.ema_teacher_module_name: str = ema.pop("ema_teacher_module_name", "ema_teacher_arch")
         if ema and not (self.ema_enabled or self.ema_teacher_enabled):
-            warn("ema_options has no effect without ema_alpha or ema_teacher_alpha")
+            raise OpregValueError("ema_options needs ema_alpha or ema_teacher_alpha")
         # As in Caffe2, each option is an attribute, which is read when a parameter is attached.
         given = {**(swa_options or {}), **(ema_options or {})}
         vars(self).update({key: given.get(key) for key in (*SWA_KEYS, *_EMA_NUMBERS)})

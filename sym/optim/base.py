@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from opreg.core.errors import OpregError, OpregTypeError, OpregValueError, warn
+from opreg.core.errors import OpregError, OpregTypeError, OpregValueError
 from opreg.core.parsers import Int, parsed
 from opreg.device.context import CPU, current_context
 from sym.nets.net import Blob, GradientSlice, Net, OpCall, as_blob
@@ -227,4 +227,7 @@ def _build_counter(net: Net, init: Net, name: Blob, iter_val: int) -> None:
         return
     made = init._writer(name)
     if start and not (isinstance(made, OpCall) and made.params.get("value") == start):
-        warn(f"iter_val={start} has no effect: {name} is shared, and already starts elsewhere")
+        raise OpregValueError(
+            f"iter_val={start} cannot apply: {name} is shared, and already starts elsewhere. "
+            "Give iter_val to the first optimizer that is attached"
+        )

@@ -35,6 +35,21 @@ def test_training_resumes_exactly(saved):
     np.testing.assert_equal(values(resumed), values(trained(4)))
 
 
+def test_states_of_another_save_are_refused(saved):
+    trained(3).save_checkpoint(saved[1], 2)
+    with pytest.raises(mx.OpregError, match="saved with other parameters"):
+        mx.mod.Module.load(saved[1], 2, load_optimizer_states=True)
+
+
+def test_arrays_that_the_graph_lacks_reach_the_next_checkpoint(saved):
+    symbol, args, aux = mx.model.load_checkpoint(saved[1], 2)
+    mx.model.save_checkpoint(saved[1], 3, symbol, {**args, "old_weight": mx.nd.ones(1)}, aux)
+    module = mx.mod.Module.load(saved[1], 3)
+    module.fit(batches(), num_epoch=1)
+    module.save_checkpoint(saved[1], 4)
+    assert mx.model.load_params(saved[1], 4)[0]["old_weight"].asscalar() == 1
+
+
 def test_prediction_needs_no_label_names(saved):
     module, prefix = saved
     loaded = mx.mod.Module.load(prefix, 2, label_names=None)

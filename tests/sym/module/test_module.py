@@ -180,8 +180,10 @@ def test_set_params_takes_all_or_nothing():
     with pytest.raises(mx.OpregError, match="no value for .*norm_moving_mean"):
         module.set_params(args, {})
     np.testing.assert_equal(values(module), before)
-    with pytest.warns(mx.OpregWarning, match="no parameter .*spare"):
-        module.set_params({"low_weight": args["low_weight"], "spare": 1}, {}, allow_missing=True)
+    some = {"low_weight": args["low_weight"], "spare": 1}
+    with pytest.raises(mx.OpregError, match="no parameter spare"):
+        module.set_params(some, {}, allow_missing=True)
+    module.set_params(some, {}, allow_missing=True, allow_extra=True)
     np.testing.assert_equal(values(module), {**before, "low_weight": np.full((5, 4), 9)})
 
 
@@ -206,6 +208,9 @@ def test_training_without_labels_is_refused():
         (lambda: mx.mod.Module(network()).fit(batches()), "num_epoch"),
         (lambda: bound().predict(batches()), r"call init_params\(\)"),
         (lambda: trained(0).predict(np.ones((2, 5))), "needs other shapes for .*low_weight"),
+        (lambda: bound().bind([("data", (3, 4))]), "force_rebind=True"),
+        (lambda: trained(0).init_params(mx.init.One()), "force_init=True"),
+        (lambda: trained(0).init_optimizer(optimizer="adam"), "another optimizer"),
         (lambda: trained(0).get_input_grads(), "inputs_need_grad=True"),
         (lambda: trained(0, kvstore="dist_async"), "dist_async"),
     ],

@@ -77,7 +77,7 @@ def test_build_lr_makes_one_counter_and_one_negative_rate():
     lr, counter = opt.build_lr(net, init, 2.0, policy="exp", gamma=0.5, iter_val=2)
     assert opt.build_lr(net, init, 7.0) == (opt.make_unique_blob_name("lr"), "optimizer_iteration")
     assert opt.build_lr(net, init, 7.0, "own")[0] == "own"
-    with pytest.warns(opreg.OpregWarning, match="iter_val=5 has no effect"):
+    with pytest.raises(opreg.OpregError, match="iter_val=5 cannot apply"):
         optim.Optimizer().build_lr(net, init, 1.0, iter_val=5)
     ws.run(init)
     ws.run(net)
