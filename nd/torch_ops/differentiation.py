@@ -104,7 +104,7 @@ class _Tensors:
 
         The gradient is linear in its heads, so its own gradient by them is the forward derivative.
         """
-        heads = [self._leaf(torch.zeros_like(output)) for output in outputs]
+        heads = [self._leaf(torch.ones_like(output)) for output in outputs]
         gradients = self._pulled_back(heads, [tangent is not None for tangent in given])
         pairs = zip(gradients, given, strict=True)
         seeds = [

@@ -14,6 +14,7 @@ from operators.layers.standardizing import (
     centre,
     channel_count,
     per_channel,
+    statistics_heads,
 )
 from operators.layers.windows import CudnnOff
 from opreg import Array, Epsilon, Input, Momentum, Op, Param, Tensor, kernel, parsers, register
@@ -162,10 +163,11 @@ def _infer_type(params: Params, inputs: Types, outputs: Types) -> tuple[Types, T
     return [data, *[vector] * 4], [data, vector, vector]
 
 
-def _gradient(forward: Forward, grad: Any, *unused: Any) -> list[Any]:
+def _gradient(forward: Forward, grad: Any, *heads: Any) -> list[Any]:
     ops, fixed, factor = forward.ops, forward.fix_gamma, forward.output_at(2)
     if forward.output_mean_var and "ndev" in forward.params:  # SyncBatchNorm gave the variance.
         factor = (factor + forward.eps).rsqrt()
+        heads = heads[0], -2 * heads[1] / factor**3
     data, gamma, beta = ops._backward_normalization(
         grad,
         forward.data,
@@ -177,6 +179,7 @@ def _gradient(forward: Forward, grad: Any, *unused: Any) -> list[Any]:
         frozen=forward.use_global_stats,
         frozen_for_inference=True,
         is_train=forward.is_train,
+        **(statistics_heads(*heads) if heads else {}),
     )
     return [data, None if fixed else gamma, beta, None, None]
 
@@ -208,7 +211,7 @@ _declare("BatchNorm_v1", doc="BatchNorm, without output_mean_var.", check=_check
 _declare(
     _RECTIFIED,
     doc="BatchNorm and then relu, in one pass.",
-    gradient=lambda forward, grad, *_: _gradient(forward, grad * (forward.output > 0)),
+    gradient=lambda forward, grad, *heads: _gradient(forward, grad * (forward.output > 0), *heads),
 )
 _declare(
     _SYNCHRONIZED,

@@ -172,7 +172,7 @@ def SoftmaxOutput(
     out: Array,
 ) -> Array:
     """The softmax, trained on cross-entropy. In training, a label that is no class is an error."""
-    return written(out, probabilities(xp, _by_class(data, multi_output, preserve_shape), 1))
+    return probabilities(_by_class(data, multi_output, preserve_shape), 1, out)
 
 
 @array_op(gradient=None, **_CLASSIFYING)
@@ -236,15 +236,11 @@ def softmax_cross_entropy(
 ) -> Array:
     """The sum over samples of -log(p), where p, at least 1e-8, is the softmax at the label."""
     ids = checked_indices(label, data.shape[1], "label")
-    logs = log_probabilities(xp, data, 1)[xp.arange(len(ids)), ids]
+    logs = log_probabilities(data, 1)[xp.arange(len(ids)), ids]
     return written(out, -xp.maximum(logs, math.log(1e-8)).sum())
 
 
-def _smooth_l1_gradient(forward: Forward, grad: Any) -> Any:
-    return grad * (forward.data * forward.scalar**2).clip(-1, 1)
-
-
-@elementwise_op(infer_type=same_float_type, gradient=per_input(_smooth_l1_gradient))
+@elementwise_op(infer_type=same_float_type)
 def smooth_l1(data: Element, *, scalar: Annotated[float, "The sharpness, s."] = 1.0) -> Tensor:
     """(s*x)**2 / 2 where abs(x) < 1 / s**2, and abs(x) - 0.5 / s**2 elsewhere."""
     bend = 1 / (scalar * scalar)

@@ -1,5 +1,6 @@
 """The normalizations that treat each item of a batch on its own."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from operators.layers.standardizing import (
@@ -7,17 +8,19 @@ from operators.layers.standardizing import (
     Gamma,
     ShowStatistics,
     blocked,
-    centre,
     channel_axis,
     channel_count,
     per_channel,
+    statistics_heads,
 )
 from operators.layers.windows import widen
-from opreg import Array, Epsilon, array_op, get_op, parsers
+from operators.tensor.rows import along
+from opreg import Array, Epsilon, Tensor, array_op, get_op, parsers
 from opreg.core.errors import OpregValueError
 from opreg.core.gradient import Forward
 from opreg.core.inference import PartialShape, Shapes, common_shape, describe, same_float_type
 from opreg.core.params import Params
+from opreg.kernel import row_mean, row_sum, sqrt
 
 Data = Annotated[Array, "A batch: (batch, channels, ...)."]
 
@@ -28,16 +31,21 @@ def _at_least(shape: PartialShape, rank: int) -> PartialShape:
     return shape
 
 
-def _standardize(
-    xp: Any, block: Array, gamma: Array, beta: Array, over: int, eps: float
-) -> tuple[Array, Array, Array]:
+def _standardized(x: Tensor, gamma: Tensor, beta: Tensor, eps: Tensor) -> tuple[Tensor, ...]:
     """The output, the mean and the standard deviation."""
-    block, mean, variance = centre(block, [over])
-    deviation = xp.sqrt(variance + eps)
-    block /= deviation
-    block *= per_channel(gamma)
-    block += per_channel(beta)
-    return block, mean, deviation
+    mean = row_mean(x)
+    deviation = sqrt(row_mean((x - mean) ** 2) + eps)
+    return (x - mean) * (1 / deviation) * gamma + beta, mean, deviation
+
+
+def _standardize(block: Array, gamma: Array, beta: Array, over: int, eps: float) -> list[Array]:
+    arrays = block, per_channel(gamma), per_channel(beta)
+    return along(over, _standardized, arrays, [eps], statistics=2)
+
+
+def _unit_length(x: Tensor, eps: Tensor) -> tuple[Tensor, Tensor]:
+    norm = sqrt(row_sum(x * x) + eps)
+    return x / norm, norm
 
 
 def _standardizing(over: int) -> dict[str, Any]:
@@ -55,10 +63,12 @@ def _standardizing(over: int) -> dict[str, Any]:
             statistics = (_at_least(data, 3)[0], *vector)
         return [data, vector, vector], [data, statistics, statistics]
 
-    def gradient(forward: Forward, grad: Any, *unused: Any) -> list[Any]:
+    def gradient(forward: Forward, grad: Any, *heads: Any) -> list[Any]:
         view = {name: forward.params[name] for name in {"axis", "num_groups"} & {*forward.params}}
         mean, factor = forward.output_at(1), 1 / forward.output_at(2)
         backward = forward.ops._backward_normalization
+        if heads:
+            view |= statistics_heads(heads[0], -heads[1] / factor.square())
         return list(backward(grad, forward.data, forward.gamma, mean, factor, over=over, **view))
 
     return {
@@ -82,7 +92,7 @@ def LayerNorm(
     output_mean_var: ShowStatistics = False,
 ) -> tuple[Array, Array, Array]:
     """Standardizes along one axis, then scales and shifts each channel."""
-    out, mean, deviation = _standardize(xp, blocked(data, axis), gamma, beta, 1, eps)
+    out, mean, deviation = _standardize(blocked(data, axis), gamma, beta, 1, eps)
     kept = list(data.shape)
     kept[axis] = 1
     return out.reshape(data.shape), mean.reshape(kept), deviation.reshape(kept)
@@ -100,7 +110,7 @@ def GroupNorm(
     output_mean_var: ShowStatistics = False,
 ) -> tuple[Array, Array, Array]:
     """Standardizes each group of channels of each item, then scales and shifts it."""
-    out, mean, deviation = _standardize(xp, blocked(data, 1, num_groups), gamma, beta, 2, eps)
+    out, mean, deviation = _standardize(blocked(data, 1, num_groups), gamma, beta, 2, eps)
     return out.reshape(data.shape), mean[..., 0], deviation[..., 0]
 
 
@@ -150,9 +160,12 @@ def L2Normalization(
     ] = "instance",
 ) -> tuple[Array, Array]:
     """Divides data by sqrt(sum of squares + eps)."""
-    data = widen(data)
-    norm = xp.sqrt((data * data).sum(axis=_norm_axes(mode, data.ndim), keepdims=True) + eps)
-    return data / norm, norm
+    shape, axes = data.shape, _norm_axes(mode, data.ndim)
+    first, count = 1 + (mode == "spatial"), len(axes)
+    parts = shape[:first], shape[first : first + count], shape[first + count :]
+    block = data.reshape([math.prod(part) for part in parts])
+    out, norm = along(1, _unit_length, [block], [eps], statistics=1)
+    return out.reshape(shape), norm.reshape(*parts[0], *[1] * count, *parts[2])
 
 
 def _check_window(params: Params) -> None:

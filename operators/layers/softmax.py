@@ -1,36 +1,47 @@
 """The softmax and its relatives."""
 
+import math
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from operators.tensor.common import Axis, Data, axis_in, resized, wide, written
-from opreg import Array, Input, array_op, per_input
+from operators.tensor.common import Axis, Data, axis_in, resized
+from operators.tensor.rows import along
+from opreg import Array, Input, Tensor, array_op, per_input
 from opreg.core.dtypes import DType
 from opreg.core.errors import OpregValueError
 from opreg.core.gradient import Forward
 from opreg.core.inference import Shapes, Types, common_shape, same_type_except
 from opreg.core.params import Params
+from opreg.kernel import exp, log, row_max, row_sum, where
 
 
-def _shifted(xp: Any, scores: Array, axis: int) -> Array:
-    """A wide copy whose largest element along the axis is 0, so that exp cannot overflow."""
-    scores = wide(scores)
-    return scores - scores.max(axis, keepdims=True) if scores.size else scores.copy()
+def _shifted(scores: Tensor) -> Tensor:
+    """The largest of each row is 0, so that exp cannot overflow."""
+    return scores - row_max(scores)
 
 
-def probabilities(xp: Any, scores: Array, axis: int) -> Array:
-    """The softmax, in a wide type."""
-    result = _shifted(xp, scores, axis)
-    xp.exp(result, out=result)
-    result /= result.sum(axis, keepdims=True)
-    return result
+def _softmax(scores: Tensor) -> Tensor:
+    powers = exp(_shifted(scores))
+    return powers * (1 / row_sum(powers))
 
 
-def log_probabilities(xp: Any, scores: Array, axis: int) -> Array:
+def _log_softmax(scores: Tensor) -> Tensor:
+    return _shifted(scores) - log(row_sum(exp(_shifted(scores))))
+
+
+def _softmax_within(scores: Tensor, place: Tensor, length: Tensor, scale: Tensor) -> Tensor:
+    return where(place < length, _softmax(where(place < length, scale * scores, -math.inf)), 0)
+
+
+def probabilities(scores: Array, axis: int, out: Array) -> Array:
+    """Fills out, which has as many elements, with the softmax."""
+    along(axis, _softmax, [scores], out=out.reshape(scores.shape))
+    return out
+
+
+def log_probabilities(scores: Array, axis: int) -> Array:
     """The logarithm of the softmax, in a wide type."""
-    result = _shifted(xp, scores, axis)
-    result -= xp.log(xp.exp(result).sum(axis, keepdims=True))
-    return result
+    return along(axis, _log_softmax, [scores])[0]
 
 
 def _through_softmax(ops: Any, output: Any, grad: Any, axis: int) -> Any:
@@ -59,8 +70,15 @@ def _check(params: Params) -> None:
 
 
 def _softmax_op(
-    name: str, doc: str, function: Callable[..., Array], through: Callable[..., Any], sign: int = 1
+    name: str,
+    doc: str,
+    rule: Callable[[Tensor], Tensor],
+    through: Callable[..., Any],
+    sign: int = 1,
 ) -> None:
+    def softmax(scores: Tensor, scale: Tensor) -> Tensor:
+        return rule(scale * scores)
+
     def gradient(forward: Forward, grad: Any) -> Any:
         grad = through(forward.ops, forward.output, grad, forward.axis)
         scale = sign / (forward.temperature or 1)
@@ -91,22 +109,17 @@ def _softmax_op(
         use_length: Annotated[bool, "For softmax: give 0 to the scores beyond length."] = False,
         out: Array,
     ) -> Array:
-        axis, divisor = axis_in(axis, data.ndim), sign * (temperature or 1)
-        scores = data.astype(
-            xp.promote_types(wide(data[:0]).dtype, wide(out[:0]).dtype), copy=False
-        )
-        scores = scores if divisor == 1 else scores / divisor
+        axis, scale = axis_in(axis, data.ndim), [sign / (temperature or 1)]
         if length is None:
-            return written(out, function(xp, scores, axis))
+            return along(axis, softmax, [data], scale, out=out)[0]
         places = xp.arange(data.shape[axis]).reshape(resized((1,) * data.ndim, axis, -1))
-        counts = places < wide(length).reshape(resized(data.shape, axis, 1))
-        result = function(xp, xp.where(counts, scores, float("-inf")), axis)
-        return written(out, xp.where(counts, result, 0))
+        arrays = data, places, length.reshape(resized(data.shape, axis, 1))
+        return along(axis, _softmax_within, arrays, scale, out=out)[0]
 
 
-_softmax_op("softmax", "exp(x) over its sum along an axis.", probabilities, _through_softmax)
-_softmax_op("softmin", "The softmax of -x.", probabilities, _through_softmax, sign=-1)
-_softmax_op("log_softmax", "The logarithm of the softmax.", log_probabilities, _through_log_softmax)
+_softmax_op("softmax", "exp(x) over its sum along an axis.", _softmax, _through_softmax)
+_softmax_op("softmin", "The softmax of -x.", _softmax, _through_softmax, sign=-1)
+_softmax_op("log_softmax", "The logarithm of the softmax.", _log_softmax, _through_log_softmax)
 
 
 _ACTIVATION_AXES = {"instance": -1, "channel": 1}
@@ -127,4 +140,4 @@ def SoftmaxActivation(
     out: Array,
 ) -> Array:
     """The softmax, as older graphs spell it."""
-    return written(out, probabilities(xp, data, axis_in(_ACTIVATION_AXES[mode], data.ndim)))
+    return probabilities(data, axis_in(_ACTIVATION_AXES[mode], data.ndim), out)

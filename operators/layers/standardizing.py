@@ -9,15 +9,19 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 from operators.layers.windows import widen
-from opreg import Array, array_op, parsers
+from operators.tensor.rows import along
+from opreg import Array, Input, Tensor, array_op, parsers
 from opreg.core.dtypes import widened
 from opreg.core.errors import OpregValueError
 from opreg.core.inference import PartialShape, Shapes, Types, describe
 from opreg.core.params import Params
+from opreg.kernel import row_mean
 
 Gamma = Annotated[Array, "The scale of each channel."]
 Beta = Annotated[Array, "The shift of each channel."]
-ShowStatistics = Annotated[bool, "Also give the statistics. As in MXNet, they pass no gradient."]
+ShowStatistics = Annotated[bool, "Also give the statistics."]
+
+_OF_STATISTICS = Input(when=lambda params: params.with_statistics)
 
 
 def channel_axis(shape: PartialShape, axis: int) -> int:
@@ -59,6 +63,11 @@ def centre(block: Array, axes: Sequence[int]) -> tuple[Array, Array, Array]:
     return centred, mean, mean_over(centred * centred, axes)
 
 
+def statistics_heads(mean_grad: Any, factor_grad: Any) -> dict[str, Any]:
+    """The keywords of _backward_normalization for an op whose statistics are outputs."""
+    return {"mean_grad": mean_grad, "factor_grad": factor_grad, "with_statistics": True}
+
+
 def _statistics_shape(params: Params, data: PartialShape) -> list[int | None]:
     axis = channel_axis(data, params.axis)
     channels = channel_count(data, axis, params.num_groups)
@@ -82,7 +91,15 @@ def _infer_type(params: Params, inputs: Types, outputs: Types) -> tuple[Types, T
     data, gamma = inputs[1:3]
     if data is not None and widened(data).kind != "f":
         raise OpregValueError(f"needs floats, not {data}")
-    return [data, data, gamma, gamma, gamma], [data, gamma, gamma]
+    return [data, data, *[gamma] * (len(inputs) - 2)], [data, gamma, gamma]
+
+
+def _through_statistics(
+    x: Tensor, grad: Tensor, gamma: Tensor, mean: Tensor, factor: Tensor
+) -> Tensor:
+    """The gradient of x, whose statistics are those of its rows."""
+    normalized, scaled = (x - mean) * factor, grad * gamma
+    return (scaled - row_mean(scaled) - normalized * row_mean(scaled * normalized)) * factor
 
 
 @array_op(
@@ -98,6 +115,8 @@ def _backward_normalization(
     gamma: Gamma,
     mean: Annotated[Array, "What was subtracted."],
     factor: Annotated[Array, "The inverse of the standard deviation."],
+    mean_grad: Annotated[Array, _OF_STATISTICS, "The gradient of mean, where that is an output."],
+    factor_grad: Annotated[Array, _OF_STATISTICS, "The gradient of factor."],
     *,
     axis: Annotated[int, "The axis of the channels."] = 1,
     num_groups: Annotated[int | None, parsers.Optional(parsers.Int(1)), "Joins channels."] = None,
@@ -109,14 +128,25 @@ def _backward_normalization(
     frozen: Annotated[bool, "The statistics do not depend on data."] = False,
     frozen_for_inference: Annotated[bool, "They depend on data only in training."] = False,
     is_train: Annotated[bool, "Whether the forward pass was for training."] = False,
+    with_statistics: Annotated[bool, "The statistics have gradients of their own."] = False,
 ) -> tuple[Array, Array, Array]:
     """The gradients of data, gamma and beta."""
     block, grad = blocked(data, axis, num_groups), blocked(grad, axis, num_groups)
     shape = [1 if at in over else size for at, size in enumerate(block.shape)]
     mean, factor = widen(mean).reshape(shape), widen(factor).reshape(shape)
-    normalized = (block - mean) * factor
-    scaled = grad * per_channel(gamma)
-    if not (frozen or (frozen_for_inference and not is_train)):
-        scaled -= mean_over(scaled, over) + normalized * mean_over(scaled * normalized, over)
+    normalized, gamma = (block - mean) * factor, per_channel(gamma)
+    frozen = frozen or (frozen_for_inference and not is_train)
     sums = ((grad * normalized).sum(axis=(0, 2)), grad.sum(axis=(0, 2)))
-    return (scaled * factor).reshape(data.shape), *sums
+    if frozen:
+        return (grad * (gamma * factor)).reshape(data.shape), *sums
+    count = max(math.prod(block.shape[axis] for axis in over), 1)
+    if len(over) == 1:
+        (result,) = along(over[0], _through_statistics, [block, grad, gamma, mean, factor])
+    else:
+        scaled = grad * gamma
+        scaled -= mean_over(scaled, over) + normalized * mean_over(scaled * normalized, over)
+        result = scaled * factor
+    if with_statistics:
+        by_mean, by_factor = (widen(x).reshape(shape) / count for x in (mean_grad, factor_grad))
+        result += by_mean - by_factor * factor * factor * normalized
+    return result.reshape(data.shape), *sums

@@ -18,7 +18,7 @@ from opreg.core.gradient import Forward, Gradient
 from opreg.core.inference import InferStorage, InferType, dense_only, same_float_type, same_type
 from opreg.core.params import Params
 from opreg.kernel import where
-from opreg.rules.elementwise import SparseElementwiseRunner
+from opreg.rules.elementwise_runners import SparseElementwiseRunner
 from opreg.runtime.compute import Step
 
 Partial = Callable[[Any, Any], Any]

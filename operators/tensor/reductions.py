@@ -19,11 +19,12 @@ from operators.tensor.common import (
 )
 from operators.tensor.sums import SHORT, add_up, totals
 from opreg import Array, Tensor, array_op, get_op, output_shape, parsers, per_input
-from opreg.core.dtypes import FLOAT32, DType
+from opreg.core.dtypes import FLOAT32, DType, is_float
 from opreg.core.errors import OpregValueError
 from opreg.core.gradient import Forward, zero_gradient
 from opreg.core.inference import PartialShape, Shape, Shapes, Types, describe, same_float_type
 from opreg.core.params import Params
+from opreg.kernel import row_max
 from opreg.rules.sweep import Formula, fill
 from opreg.runtime.compute import Call
 from opreg.storage import Dense, Storage
@@ -31,6 +32,8 @@ from opreg.storage import Dense, Storage
 Axes = Annotated[tuple[int, ...] | None, "The axes to reduce; by default all."]
 KeepDims = Annotated[bool, "Keep the reduced axes, with size 1."]
 Exclude = Annotated[bool, "Reduce the axes that are not listed instead."]
+
+_SHORT_ROW = 512
 
 Reducer = Callable[[Any, Storage, tuple[int, ...], Dense], Any]
 """Fills out, given (xp, data, axes, out)."""
@@ -155,6 +158,26 @@ def _library(name: str) -> Reducer:
     )
 
 
+def _row_min(x: Tensor) -> Tensor:
+    return -row_max(-x)
+
+
+def _extreme_of(name: str) -> Reducer:
+    """NumPy is slow along short rows, so those take a kernel."""
+    rule, library = row_max if name == "max" else _row_min, _library(name)
+
+    def reducer(xp: Any, data: Storage, axes: tuple[int, ...], out: Dense) -> None:
+        spec, rank = data.spec, len(data.spec.shape)
+        rows = out.spec.size, math.prod(spec.shape[axis] for axis in axes)
+        trailing = axes == tuple(range(rank - len(axes), rank))
+        if trailing and isinstance(data, Dense) and is_float(spec.dtype) and rows[1] <= _SHORT_ROW:
+            fill(out, rule, [data], shapes=[rows], domain=rows)
+        else:
+            library(xp, data, axes, out)
+
+    return reducer
+
+
 def _extreme_gradient(forward: Forward, grad: Any) -> Any:
     return _spread(forward, grad) * (forward.data == _spread(forward, forward.output))
 
@@ -204,7 +227,7 @@ def _extreme(name: str, adjective: str) -> None:
     shapes = output_shape(_extreme_shape, partial=True)
     doc = f"The {adjective} element. Each element that ties gets the whole gradient."
     aliases = (f"{name}_axis",)
-    _reduction(name, doc, _library(name), _extreme_gradient, aliases=aliases, infer_shape=shapes)
+    _reduction(name, doc, _extreme_of(name), _extreme_gradient, aliases=aliases, infer_shape=shapes)
 
     @array_op(
         f"arg{name}",

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Final, Literal
 
 from operators.tensor.common import Element, stays_sparse, sum_storage
 from opreg import Tensor, elementwise_op, kernel, per_input
@@ -11,18 +11,21 @@ from opreg.core.gradient import Forward
 from opreg.core.inference import dense_only, same_float_type, same_type
 from opreg.core.params import Params
 from opreg.kernel import where
-from opreg.rules.elementwise import SparseElementwiseRunner
+from opreg.rules.elementwise_runners import SparseElementwiseRunner
 from opreg.runtime.compute import Step
 
 Rule = Callable[[Tensor], Tensor]
 Slope = Callable[[Any, Any], Any]
 """The input's gradient, from (forward, grad)."""
+DERIVED: Final = "derived"
+"""Stands for a slope that comes from the rule. The others spare work by reading the output, keep
+sparse data sparse, need no input, or follow a convention of MXNet's."""
 
 
 def _unary(
     name: str,
     rule: Rule,
-    slope: Slope | None,
+    slope: Slope | Literal["derived"] | None,
     doc: str,
     *,
     sparse: bool = False,
@@ -33,7 +36,7 @@ def _unary(
     @elementwise_op(
         name,
         doc=doc,
-        gradient=per_input(slope),
+        gradient=slope if slope == DERIVED else per_input(slope),
         infer_type=same_type if ints else same_float_type,
         infer_storage=stays_sparse if sparse else dense_only,
     )
@@ -71,8 +74,8 @@ SLOPES: dict[str, Slope] = {
 }
 """The gradients of Activation. As in MXNet, that of its relu is 0 at NaN."""
 
-_Row = tuple[str, Rule, Slope | None, str]
-_LN2, _LN10, _DEGREE = math.log(2), math.log(10), math.pi / 180
+_Row = tuple[str, Rule, Slope | Literal["derived"] | None, str]
+_DEGREE = math.pi / 180
 
 # fmt: off
 _EXACT: list[_Row] = [
@@ -92,35 +95,34 @@ _EXACT: list[_Row] = [
 _ZERO_AT_ZERO: list[_Row] = [
     ("sqrt", kernel.sqrt, lambda f, g: g * (0.5 / f.output), "The square root."),
     ("cbrt", kernel.cbrt, lambda f, g: g / (3 * f.output.square()), "The cube root."),
-    ("expm1", kernel.expm1, lambda f, g: g * f.data.exp(), "exp(x) - 1, accurate near 0."),
-    ("log1p", kernel.log1p, lambda f, g: g / (1 + f.data), "log(1 + x), accurate near 0."),
-    ("sin", kernel.sin, lambda f, g: g * f.data.cos(), "The sine."),
+    ("expm1", kernel.expm1, DERIVED, "exp(x) - 1, accurate near 0."),
+    ("log1p", kernel.log1p, DERIVED, "log(1 + x), accurate near 0."),
+    ("sin", kernel.sin, DERIVED, "The sine."),
     ("tan", kernel.tan, lambda f, g: g * (1 + f.output.square()), "The tangent."),
-    ("sinh", kernel.sinh, lambda f, g: g * f.data.cosh(), "The hyperbolic sine."),
+    ("sinh", kernel.sinh, DERIVED, "The hyperbolic sine."),
     ("tanh", kernel.tanh, SLOPES["tanh"], "The hyperbolic tangent."),
-    ("arcsin", kernel.arcsin, lambda f, g: g * (1 - f.data.square()).rsqrt(), "Inverts sin."),
-    ("arctan", kernel.arctan, lambda f, g: g / (1 + f.data.square()), "Inverts tan."),
-    ("arcsinh", kernel.arcsinh, lambda f, g: g * (1 + f.data.square()).rsqrt(), "Inverts sinh."),
-    ("arctanh", kernel.arctanh, lambda f, g: g / (1 - f.data.square()), "Inverts tanh."),
+    ("arcsin", kernel.arcsin, DERIVED, "Inverts sin."),
+    ("arctan", kernel.arctan, DERIVED, "Inverts tan."),
+    ("arcsinh", kernel.arcsinh, DERIVED, "Inverts sinh."),
+    ("arctanh", kernel.arctanh, DERIVED, "Inverts tanh."),
     ("degrees", lambda x: x / _DEGREE, lambda f, g: g / _DEGREE, "Radians as degrees."),
     ("radians", lambda x: x * _DEGREE, lambda f, g: g * _DEGREE, "Degrees as radians."),
 ]
 _OTHERS: list[_Row] = [
-    ("reciprocal", lambda x: 1 / x, lambda f, g: -g / f.data.square(), "1 / x."),
+    ("reciprocal", lambda x: 1 / x, DERIVED, "1 / x."),
     ("rsqrt", lambda x: 1 / kernel.sqrt(x), lambda f, g: -0.5 * g * f.output / f.data,
      "1 / sqrt(x)."),
     ("rcbrt", lambda x: 1 / kernel.cbrt(x), lambda f, g: g / -3 * f.output / f.data,
      "1 / cbrt(x)."),
     ("exp", kernel.exp, lambda f, g: g * f.output, "e ** x."),
-    ("log", kernel.log, lambda f, g: g / f.data, "The natural logarithm."),
-    ("log2", kernel.log2, lambda f, g: g / (_LN2 * f.data), "The logarithm to base 2."),
-    ("log10", kernel.log10, lambda f, g: g / (_LN10 * f.data), "The logarithm to base 10."),
-    ("cos", kernel.cos, lambda f, g: -g * f.data.sin(), "The cosine."),
-    ("cosh", kernel.cosh, lambda f, g: g * f.data.sinh(), "The hyperbolic cosine."),
-    ("arccos", kernel.arccos, lambda f, g: -g * (1 - f.data.square()).rsqrt(), "Inverts cos."),
-    ("arccosh", kernel.arccosh, lambda f, g: g * (f.data.square() - 1).rsqrt(), "Inverts cosh."),
-    ("erf", kernel.erf, lambda f, g: g * (-f.data.square()).exp() * (2 / math.sqrt(math.pi)),
-     "Gauss's error function."),
+    ("log", kernel.log, DERIVED, "The natural logarithm."),
+    ("log2", kernel.log2, DERIVED, "The logarithm to base 2."),
+    ("log10", kernel.log10, DERIVED, "The logarithm to base 10."),
+    ("cos", kernel.cos, DERIVED, "The cosine."),
+    ("cosh", kernel.cosh, DERIVED, "The hyperbolic cosine."),
+    ("arccos", kernel.arccos, DERIVED, "Inverts cos."),
+    ("arccosh", kernel.arccosh, DERIVED, "Inverts cosh."),
+    ("erf", kernel.erf, DERIVED, "Gauss's error function."),
     ("sigmoid", sigmoid, SLOPES["sigmoid"], "1 / (1 + exp(-x))."),
     ("softsign", softsign, SLOPES["softsign"], "x / (1 + abs(x))."),
 ]
@@ -188,7 +190,6 @@ Coefficient = Annotated[float, "A coefficient."]
 
 
 @elementwise_op(
-    gradient=per_input(lambda f, grad: f.ops._backward_mul(grad, f.data) * (2 * f.a) + grad * f.b),
     infer_storage=lambda params, stypes: ["csr"] if stypes[0] == "csr" and not params.c else None,
     storage_by_value=True,
 )

@@ -14,7 +14,7 @@ Args:
     x: A value in a rule.
 
 Example:
-    >>> @mx.elementwise_op(gradient=None)
+    >>> @mx.elementwise_op
     ... def half_{name}(x: mx.Tensor):
     ...     return mx.kernel.{name}(x) / 2
     >>> y = nd.half_{name}(nd.ones(3))
@@ -65,7 +65,7 @@ def where(condition: Value, chosen: Value, otherwise: Value) -> Tensor:
         chosen, otherwise: The results where the condition holds, and where it does not.
 
     Example:
-        >>> @mx.elementwise_op(gradient=None)
+        >>> @mx.elementwise_op
         ... def leaky(x: mx.Tensor):
         ...     return mx.kernel.where(x > 0, x, x / 2)
         >>> nd.leaky(nd.array([-1, 3]))
@@ -86,7 +86,7 @@ def square(x: Value) -> Tensor:
         x: A value in a rule.
 
     Example:
-        >>> @mx.elementwise_op(gradient=None)
+        >>> @mx.elementwise_op
         ... def squared_error(a: mx.Tensor, b: mx.Tensor):
         ...     return mx.kernel.square(a - b)
         >>> nd.squared_error(nd.array([1, 4]), nd.ones(2))
@@ -120,7 +120,7 @@ def isnan(x: Value) -> Tensor:
         x: A value in a rule.
 
     Example:
-        >>> @mx.elementwise_op(gradient=None)
+        >>> @mx.elementwise_op
         ... def fill_gaps(x: mx.Tensor):
         ...     return mx.kernel.where(mx.kernel.isnan(x), 0, x)
         >>> nd.fill_gaps(nd.array([1, np.nan]))
@@ -154,7 +154,7 @@ def maximum(a: Value, b: Value) -> Tensor:
         a, b: Values in a rule, or numbers.
 
     Example:
-        >>> @mx.elementwise_op(gradient=None)
+        >>> @mx.elementwise_op
         ... def hinge(x: mx.Tensor):
         ...     return mx.kernel.maximum(1 - x, 0)
         >>> nd.hinge(nd.array([-1, 3]))
@@ -171,7 +171,7 @@ def minimum(a: Value, b: Value) -> Tensor:
         a, b: Values in a rule, or numbers.
 
     Example:
-        >>> @mx.elementwise_op(gradient=None)
+        >>> @mx.elementwise_op
         ... def capped(x: mx.Tensor, *, cap: float):
         ...     return mx.kernel.minimum(x, cap)
         >>> nd.capped(nd.array([1, 9]), cap=6)
@@ -209,10 +209,12 @@ def in_rows(function: str, x: Value) -> Expression:
 
 
 def row_sum(x: Value) -> Tensor:
-    """The sum of x over the row that each element is in. For update rules only.
+    """The sum of x over the row that each element is in.
+
+    A row lies along the last axis in an elementwise op, and all but the first in an update rule.
 
     Args:
-        x: A value in an update rule.
+        x: A value in a rule.
 
     Example:
         >>> @mx.update_op
@@ -227,10 +229,10 @@ def row_sum(x: Value) -> Tensor:
 
 
 def row_mean(x: Value) -> Tensor:
-    """The mean of x over the row that each element is in. For update rules only.
+    """The mean of x over the row that each element is in, as for `row_sum`.
 
     Args:
-        x: A value in an update rule.
+        x: A value in a rule.
 
     Example:
         >>> @mx.update_op
@@ -242,6 +244,24 @@ def row_mean(x: Value) -> Tensor:
         <NDArray 2x2 float32 @cpu(0)>
     """
     return row_sum(x) / maximum(Tensor(expression("row_width")), 1)
+
+
+def row_max(x: Value) -> Tensor:
+    """The largest x in the row that each element is in, as for `row_sum`; or NaN if any is NaN.
+
+    Args:
+        x: A value in a rule.
+
+    Example:
+        >>> @mx.elementwise_op
+        ... def below_peak(x: mx.Tensor):
+        ...     return mx.kernel.row_max(x) - x
+        >>> nd.below_peak(nd.array([[1, 3], [5, 4]]))
+        [[2. 0.]
+         [0. 1.]]
+        <NDArray 2x2 float32 @cpu(0)>
+    """
+    return Tensor(expression("row_max", in_rows("row_max", x), level=Level.ROW))
 
 
 def addmm(addend: Tensor, x: Tensor, y: Tensor, *, beta: Value = 1, alpha: Value = 1) -> Tensor:

@@ -16,7 +16,7 @@ _OPERATORS |= {"power": "pow"}
 _ADVICE = {
     "sum": "opreg.kernel's tensor_sum(x), row_sum(x), column_sum(x) or global_sum(x)",
     "mean": "opreg.kernel's tensor_mean(x), row_mean(x) or column_mean(x)",
-    "max amax": "opreg.kernel's tensor_max(x), or maximum(a, b)",
+    "max amax": "opreg.kernel's tensor_max(x), row_max(x) or maximum(a, b)",
     "min amin": "opreg.kernel's minimum(a, b), or -tensor_max(-x)",
     "clip clamp clamp_min clamp_max": "opreg.kernel's minimum(a, b) and maximum(a, b)",
     "linalg_norm linalg_vector_norm linalg_matrix_norm": "opreg.kernel.norm(x)",

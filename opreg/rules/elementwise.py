@@ -4,24 +4,23 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, overload
 
 from opreg.core.dtypes import DType
 from opreg.core.errors import OpregValueError
 from opreg.core.gradient import Gradient
 from opreg.core.inference import PartialShape, describe, output_shape, same_shape
 from opreg.core.params import Params
+from opreg.core.parsers import Choice, parsed
 from opreg.core.record import COUNT, Op
 from opreg.core.registry import register
-from opreg.device.context import activated
-from opreg.kernel.backends import executable_for
-from opreg.kernel.program import Kernel, Launch, Operand, traced_numbers
+from opreg.kernel.program import Kernel, Operand, traced_numbers
 from opreg.kernel.tracer import Tensor, Value, as_expression
-from opreg.rules.patterns import aligned
+from opreg.rules.derived import Derivatives
+from opreg.rules.elementwise_runners import ElementwiseRunner, SparseElementwiseRunner
 from opreg.rules.schema import is_runtime, schema_of
-from opreg.rules.sweep import Formula, Sweep, kernel_of
-from opreg.runtime.compute import Call, Compute, Runner, Step, on_every_device
-from opreg.storage import Dense, assign
+from opreg.rules.sweep import kernel_of
+from opreg.runtime.compute import Compute, on_every_device
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -42,61 +41,9 @@ class ElementwiseRule:
 
     def kernel(self, name: str, params: Params, count: int, dtype: DType) -> Kernel:
         """The kernel on count inputs and then the output."""
-        return kernel_of(name, functools.partial(self.apply, params), [Operand(dtype)] * count)
-
-
-class ElementwiseRunner(Runner):
-    """Runs the compiled kernel, on inputs that may need broadcasting."""
-
-    compiled = True
-
-    def __init__(self, call: Call, formula: Formula | None = None) -> None:
-        super().__init__(call)
-        out, shapes = call.outputs[0], [spec.shape for spec in call.inputs]
-        self.formula = formula = formula or Formula(
-            functools.partial(call.op.rule.apply, call.params), shapes, out.shape
+        return kernel_of(
+            name, functools.partial(self.apply, params), [Operand(dtype)] * count, [Operand(dtype)]
         )
-        self.sweep = Sweep(call.op.name, formula, out.dtype, call.ctx)
-        self.executable = executable_for(self.sweep.kernel, call.ctx)
-        self.in_place = [] if formula.summed else [range(len(call.inputs))]
-        self.description = f"{self.executable.backend} kernel"
-
-    def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
-        return self.sweep.launch(self.executable, (*inputs, outputs[0]), params.scalars)
-
-
-class SparseElementwiseRunner(Runner):
-    """For a sparse result, runs the kernel only where a sparse input stores something."""
-
-    def __init__(self, call: Call) -> None:
-        super().__init__(call)
-        out = call.outputs[0]
-        self.by_stored = out.stype != "default" and all(
-            spec.stype == "default" or spec is out for spec in call.inputs
-        )
-        # Stored values are lined up first, so they need no broadcasting.
-        lined_up = dataclasses.replace(call, inputs=[out] * len(call.inputs))
-        self.dense = ElementwiseRunner(lined_up if self.by_stored else call)
-        self.in_place = self.dense.in_place
-        self.description = self.dense.description + " on stored values" * self.by_stored
-
-    def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
-        out = outputs[0]
-
-        def on_stored() -> None:
-            with activated(out.spec.ctx):
-                values, result = aligned(inputs, out.spec)
-            target = Dense(result.buffer())
-            Launch(self.dense.executable, (*values, target), params.scalars, target.spec.size)()
-            assign(out, result, take_over=True)
-
-        def on_all() -> None:
-            target = out if isinstance(out, Dense) else Dense.empty(out.spec.but(stype="default"))
-            self.dense.prepare(params, [Dense(each.to_dense()) for each in inputs], [target])()
-            if target is not out:
-                assign(out, target)
-
-        return on_stored if self.by_stored else on_all
 
 
 def broadcast_shapes(params: Params, *shapes: PartialShape) -> PartialShape:
@@ -112,22 +59,36 @@ def broadcast_shapes(params: Params, *shapes: PartialShape) -> PartialShape:
     return tuple(reversed(result))
 
 
+@overload
+def elementwise_op(name: F, /) -> F: ...
+@overload
 def elementwise_op(
     name: str | None = None,
     *,
-    gradient: Gradient | None,
+    gradient: Gradient | Literal["derived"] | None = "derived",
     broadcast: bool = False,
     sparse: Compute = SparseElementwiseRunner,
     replace: bool = False,
     **fields: Any,
-) -> Callable[[F], F]:
+) -> Callable[[F], F]: ...
+def elementwise_op(
+    name: str | F | None = None,
+    *,
+    gradient: Gradient | Literal["derived"] | None = "derived",
+    broadcast: bool = False,
+    sparse: Compute = SparseElementwiseRunner,
+    replace: bool = False,
+    **fields: Any,
+) -> F | Callable[[F], F]:
     """Registers a function of one element of each input as an op, which graphs can fuse.
 
     Positional arguments of the function are the op's inputs, and keyword-only ones its parameters.
+    It may use `row_sum`, `row_mean` and `row_max`, whose rows lie along the last axis.
 
     Args:
         name: The op's name, by default the function's.
-        gradient: The op's gradient, such as `per_input` makes, or None if it has none.
+        gradient: By default it is derived from the function. Otherwise it is one of your own, such
+            as `per_input` makes, or None if the op has none.
         broadcast: Whether the inputs broadcast, as in NumPy. Otherwise they have one shape.
         sparse: The compute function for sparse inputs. The default runs the same kernel.
         replace: Whether to replace an op of the same name, rather than raise an error.
@@ -135,13 +96,18 @@ def elementwise_op(
             that the function gives zero wherever its sparse inputs all hold zero.
 
     Example:
-        >>> @mx.elementwise_op(gradient=None)
+        >>> @mx.elementwise_op
         ... def blend(a: mx.Tensor, b: mx.Tensor, *, share: float = 0.5):
         ...     return a + share * (b - a)
         >>> nd.blend(nd.zeros(2), nd.array([4, 8]), share=0.25)
         [1. 2.]
         <NDArray 2 float32 @cpu(0)>
     """
+
+    if callable(name):  # The decorator has been used without parentheses.
+        return elementwise_op()(name)
+    if isinstance(gradient, str):
+        parsed("gradient", Choice("derived"), gradient)
 
     def declare(function: F) -> F:
         schema = schema_of(function)
@@ -159,11 +125,16 @@ def elementwise_op(
         op = Op(
             name=name or function.__name__,
             compute=on_every_device(ElementwiseRunner, sparse),
-            gradient=gradient,
+            gradient=None if isinstance(gradient, str) else gradient,
             rule=ElementwiseRule(function, numbers),
             **read | fields,
         )
-        register(op, replace=replace)
+        if isinstance(gradient, str):
+            derivatives = Derivatives(op, broadcasts=op.infer_shape is not same_shape)
+            register(dataclasses.replace(op, gradient=derivatives.gradient), replace=replace)
+            register(derivatives.op, replace=True)
+        else:
+            register(op, replace=replace)
         return function
 
     return declare

@@ -12,7 +12,7 @@ from opreg.core.params import Param, Params
 from opreg.core.parsers import Float
 from opreg.core.record import Input, Op
 from opreg.kernel.tracer import Tensor
-from opreg.rules.elementwise import ElementwiseRunner
+from opreg.rules.elementwise_runners import ElementwiseRunner
 from opreg.rules.sweep import Formula, splits_at
 from opreg.runtime.compute import on_every_device
 from opreg.runtime.dispatch import Plan
@@ -87,7 +87,7 @@ def _formula_of(plan: Plan) -> Formula | None:
     if call.op.random or plan.densified or not alike or out.dtype not in (FLOAT32, FLOAT64):
         return None
     if isinstance(plan.runner, ElementwiseRunner):
-        return plan.runner.formula
+        return None if plan.runner.sweep.along_rows else plan.runner.formula
     return FORMULAS[call.op](call) if call.op in FORMULAS else None
 
 

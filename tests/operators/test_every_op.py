@@ -39,4 +39,5 @@ def test_every_built_in_op_has_a_sample():
     names = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     sampled = {opreg.get_op(name).name for name, _, _ in SAMPLES}
     assert len(names.stdout.split()) > 100
+    sampled |= {f"_gradient_{name}" for name in sampled}  # The check of a gradient runs these.
     assert sorted(set(names.stdout.split()) - sampled) == []

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 import nd
 import sym
 from opreg import OpregError, random
+from opreg.testing import check_op
 
 
 def normal(*shape, seed=0):
@@ -494,3 +495,17 @@ FILTERS = {"kernel": (3, 3), "num_filter": 4}
 def test_refusals_name_their_cause(name, params, message):
     with pytest.raises(OpregError, match=message):
         layer(name, (2, 3, 5, 5), **params)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "options"),
+    [
+        ("LayerNorm", (3, 5, 4), {"axis": 1}),
+        ("GroupNorm", (3, 10, 2), {"num_groups": 5}),
+        ("BatchNorm", (3, 5, 4), {"is_train": True, "fix_gamma": False}),
+        ("_contrib_SyncBatchNorm", (3, 5, 4), {"is_train": True, "fix_gamma": False}),
+    ],
+)
+def test_the_statistics_of_a_normalization_pass_their_gradients(name, shape, options):
+    vectors = [np.linspace(0.5, 1, 5)] * (4 if "Batch" in name else 2)
+    check_op(name, [normal(*shape), *vectors], output_mean_var=True, **options)
