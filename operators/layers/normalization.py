@@ -14,13 +14,13 @@ from operators.layers.standardizing import (
     statistics_heads,
 )
 from operators.layers.windows import widen
-from operators.tensor.rows import along
 from opreg import Array, Epsilon, Tensor, array_op, get_op, parsers
 from opreg.core.errors import OpregValueError
 from opreg.core.gradient import Forward
 from opreg.core.inference import PartialShape, Shapes, common_shape, describe, same_float_type
 from opreg.core.params import Params
 from opreg.kernel import row_mean, row_sum, sqrt
+from opreg.rules.along import along
 
 Data = Annotated[Array, "A batch: (batch, channels, ...)."]
 

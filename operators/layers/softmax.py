@@ -1,11 +1,11 @@
 """The softmax and its relatives."""
 
+import array
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
 from operators.tensor.common import Axis, Data, axis_in, resized
-from operators.tensor.rows import along
 from opreg import Array, Input, Tensor, array_op, per_input
 from opreg.core.dtypes import DType
 from opreg.core.errors import OpregValueError
@@ -13,6 +13,11 @@ from opreg.core.gradient import Forward
 from opreg.core.inference import Shapes, Types, common_shape, same_type_except
 from opreg.core.params import Params
 from opreg.kernel import exp, log, row_max, row_sum, where
+from opreg.kernel.program import scalar
+from opreg.rules.along import along
+from opreg.rules.elementwise_runners import ElementwiseRunner
+from opreg.rules.sweep import Formula
+from opreg.runtime.compute import Call, Runner, Step, array_compute, on_every_device
 
 
 def _shifted(scores: Tensor) -> Tensor:
@@ -69,6 +74,18 @@ def _check(params: Params) -> None:
         raise OpregValueError("temperature must not be 0")
 
 
+class _AlongLastAxis(ElementwiseRunner):
+    """The usual call is a bare launch, which a graph can pack with its others."""
+
+    def __init__(self, call: Call, rule: Callable[[Tensor, Tensor], Tensor], scale: float) -> None:
+        shape = call.inputs[0].shape
+        super().__init__(call, Formula(lambda x: rule(x[0], scalar(0)), [shape], shape))
+        self.scalars = array.array("d", [scale])
+
+    def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
+        return self.sweep.launch(self.executable, (*inputs, *outputs), self.scalars)
+
+
 def _softmax_op(
     name: str,
     doc: str,
@@ -90,8 +107,16 @@ def _softmax_op(
         if params.use_length and name != "softmax":
             raise OpregValueError("use_length is for softmax only")
 
+    def compute(call: Call) -> Runner:
+        (data, *length), params = call.inputs, call.params
+        last = axis_in(params.axis, len(data.shape)) == len(data.shape) - 1
+        if last and not length and data is call.outputs[0]:
+            return _AlongLastAxis(call, softmax, sign / (params.temperature or 1))
+        return array_compute(op, widen=False)(call)
+
     @array_op(
         name,
+        compute=on_every_device(compute),
         doc=doc,
         infer_shape=_infer_shape,
         infer_type=_infer_type,

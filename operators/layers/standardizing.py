@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 from operators.layers.windows import widen
-from operators.tensor.rows import along
 from opreg import Array, Input, Tensor, array_op, parsers
 from opreg.core.dtypes import widened
 from opreg.core.errors import OpregValueError
 from opreg.core.inference import PartialShape, Shapes, Types, describe
 from opreg.core.params import Params
 from opreg.kernel import row_mean
+from opreg.rules.along import along
 
 Gamma = Annotated[Array, "The scale of each channel."]
 Beta = Annotated[Array, "The shift of each channel."]

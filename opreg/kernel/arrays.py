@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,9 +29,11 @@ def evaluate(
     real: DType,
     scalars: Sequence[float] | NDArray[np.float64],
     leaf: Callable[..., Any],
+    wanted: Container[Expression],
 ) -> dict[Expression, Any]:
-    """The value of each node, in order. leaf(node, *arguments) gives those that drivers supply."""
+    """The values of the wanted nodes. leaf(node, *arguments) gives those that drivers supply."""
     values: dict[Expression, Any] = {}
+    last_reader = {argument: node for node in nodes for argument in node.arguments}
 
     def argument(node: Expression, level: Level) -> Any:
         if node.kind is not Kind.REAL:
@@ -54,6 +56,9 @@ def evaluate(
             value = leaf(node, *arguments)
         # CuPy takes NumPy's scalars, but not its arrays of rank 0.
         values[node] = value[()] if isinstance(value, np.ndarray) else value
+        for each in node.arguments:  # The next node can then take its memory, which is cached.
+            if last_reader[each] is node and each not in wanted:
+                values.pop(each, None)
     return values
 
 
@@ -136,7 +141,10 @@ class _Block:
 
     def run(self) -> None:
         kernel = self.kernel
-        values = evaluate(self.xp, kernel.nodes, kernel.real, self.launch.scalars, self._leaf)
+        wanted = {*(node for _, node in kernel.stores), *filter(None, [kernel.when])}
+        values = evaluate(
+            self.xp, kernel.nodes, kernel.real, self.launch.scalars, self._leaf, wanted
+        )
         if kernel.when and not values[kernel.when]:
             return
         # A result may be a view of an operand that an earlier store overwrites.
@@ -155,7 +163,8 @@ class _Block:
         width = self.launch.width if self.kernel.operands[number].level is Level.ELEMENT else 1
         width = tiles_in(width) if self.kernel.operands[number].per_tile else width
         if not width:
-            return array.reshape(self.launch.count if array.ndim < 2 else len(array), 0)
+            rows = max(self.launch.count, len(array) if array.ndim else 0)
+            return array.reshape(-1)[:0].reshape(rows, 0)
         return array.reshape(-1)[: array.size - array.size % width].reshape(-1, width)
 
     def _leaf(self, node: Expression, *arguments: Any) -> Any:

@@ -55,7 +55,8 @@ def array_op(
         on_sparse = sparse or (function if on_storage else None)
         compute = on_every_device(dense, on_sparse and array_compute(on_sparse, on_storage=True))
         read: dict[str, Any] = {"doc": schema.doc, "inputs": schema.inputs, "params": schema.params}
-        op = Op(name=name or function.__name__, compute=compute, gradient=gradient, **read | fields)
+        read["compute"] = compute
+        op = Op(name=name or function.__name__, gradient=gradient, **read | fields)
         register(op, replace=replace)
         return function
 

@@ -24,7 +24,11 @@ from opreg.device.context import activated
 from opreg.kernel.backends import executable_for
 from opreg.kernel.derivatives import gradient_of
 from opreg.kernel.tracer import Tensor
-from opreg.rules.elementwise_runners import ElementwiseRunner, SparseElementwiseRunner
+from opreg.rules.elementwise_runners import (
+    ElementwiseRule,
+    ElementwiseRunner,
+    SparseElementwiseRunner,
+)
 from opreg.rules.sweep import Formula, Sweep
 from opreg.runtime.compute import Call, Runner, Step, on_every_device
 from opreg.storage import Dense
@@ -42,14 +46,17 @@ class Derivatives:
             name=PREFIX + forward.name,
             doc=f"A derivative of {forward.name}.",
             inputs=(Input("data", "Its inputs, and then one head for each derivative."),),
-            params=(*forward.params, Param(BY, Tuple(Int(0)), doc="By which input each is taken.")),
+            params=(
+                *forward.params,
+                Param(BY, Tuple(Int(0)), (0,), "By which input each is taken."),
+            ),
             list_inputs=self._inputs,
             count_inputs=lambda count: {},
             infer_shape=self._shapes,
             infer_storage=self._stypes,
             compute=on_every_device(_runner, SparseElementwiseRunner),
             gradient=self.gradient,
-            rule=self,
+            rule=_DerivedRule(forward.rule.function, forward.rule.numbers),
         )
 
     def gradient(self, forward: Forward, head: Any) -> list[Any]:
@@ -63,15 +70,6 @@ class Derivatives:
             else None
             for at, needed in enumerate(forward.needed)
         ]
-
-    def apply(self, params: Params, values: Sequence[Tensor], first_scalar: int = 0) -> Tensor:
-        """As ElementwiseRule.apply."""
-        own = Params({k: v for k, v in params.items() if k != BY}, self._forward.runtime_params)
-        rule = self._forward.rule
-        formula: _Formula = functools.partial(rule.apply, own, first_scalar=first_scalar)
-        for by in params[BY]:
-            formula = _derivative(formula, by)
-        return formula(values)
 
     def _inputs(self, params: Params) -> list[Input]:
         inputs = self._forward.inputs_for(params)
@@ -94,6 +92,15 @@ class Derivatives:
         if self._broadcasts or not sparse:
             return None
         return [head] if head == "default" or sparse == {head} else None
+
+
+class _DerivedRule(ElementwiseRule):
+    def apply(self, params: Params, values: Sequence[Tensor], first_scalar: int = 0) -> Tensor:
+        own = Params({name: params[name] for name in params if name != BY}, self.numbers)
+        formula: _Formula = functools.partial(super().apply, own, first_scalar=first_scalar)
+        for by in params[BY]:
+            formula = _derivative(formula, by)
+        return formula(values)
 
 
 def _derivative(formula: _Formula, by: int) -> _Formula:

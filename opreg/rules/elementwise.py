@@ -1,12 +1,10 @@
 """The family of elementwise ops. Their rules are traced, so a graph can fuse chains of them."""
 
 import dataclasses
-import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
-from opreg.core.dtypes import DType
 from opreg.core.errors import OpregValueError
 from opreg.core.gradient import Gradient
 from opreg.core.inference import PartialShape, describe, output_shape, same_shape
@@ -14,36 +12,16 @@ from opreg.core.params import Params
 from opreg.core.parsers import Choice, parsed
 from opreg.core.record import COUNT, Op
 from opreg.core.registry import register
-from opreg.kernel.program import Kernel, Operand, traced_numbers
-from opreg.kernel.tracer import Tensor, Value, as_expression
 from opreg.rules.derived import Derivatives
-from opreg.rules.elementwise_runners import ElementwiseRunner, SparseElementwiseRunner
+from opreg.rules.elementwise_runners import (
+    ElementwiseRule,
+    ElementwiseRunner,
+    SparseElementwiseRunner,
+)
 from opreg.rules.schema import is_runtime, schema_of
-from opreg.rules.sweep import kernel_of
 from opreg.runtime.compute import Compute, on_every_device
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-
-@dataclasses.dataclass(frozen=True)
-class ElementwiseRule:
-    """A function of one element of each input."""
-
-    function: Callable[..., Value]
-    numbers: tuple[str, ...]
-    """The parameters that reach the kernel at run time."""
-
-    def apply(self, params: Params, values: Sequence[Tensor], first_scalar: int = 0) -> Tensor:
-        """Traces the rule, with its numbers as the kernel's scalars from first_scalar on."""
-        keywords = {name: value for name, value in params.items() if name != COUNT}
-        keywords |= traced_numbers(params, self.numbers, first_scalar)
-        return Tensor(as_expression(self.function(*values, **keywords)))
-
-    def kernel(self, name: str, params: Params, count: int, dtype: DType) -> Kernel:
-        """The kernel on count inputs and then the output."""
-        return kernel_of(
-            name, functools.partial(self.apply, params), [Operand(dtype)] * count, [Operand(dtype)]
-        )
 
 
 def broadcast_shapes(params: Params, *shapes: PartialShape) -> PartialShape:

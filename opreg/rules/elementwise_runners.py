@@ -1,18 +1,42 @@
-"""Runs an elementwise rule on dense arrays, or on what sparse ones store."""
+"""An elementwise rule, and how it runs on dense arrays or on what sparse ones store."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from opreg.core.dtypes import DType
 from opreg.core.params import Params
+from opreg.core.record import COUNT
 from opreg.device.context import activated
 from opreg.kernel.backends import executable_for
-from opreg.kernel.program import Launch
+from opreg.kernel.program import Kernel, Launch, Operand, traced_numbers
+from opreg.kernel.tracer import Tensor, Value, as_expression
 from opreg.rules.patterns import aligned
-from opreg.rules.sweep import Formula, Sweep
+from opreg.rules.sweep import Formula, Sweep, kernel_of
 from opreg.runtime.compute import Call, Runner, Step
 from opreg.storage import Dense, assign
+
+
+@dataclasses.dataclass(frozen=True)
+class ElementwiseRule:
+    """A function of one element of each input."""
+
+    function: Callable[..., Value]
+    numbers: tuple[str, ...]
+    """The parameters that reach the kernel at run time."""
+
+    def apply(self, params: Params, values: Sequence[Tensor], first_scalar: int = 0) -> Tensor:
+        """Traces the rule, with its numbers as the kernel's scalars from first_scalar on."""
+        keywords = {name: value for name, value in params.items() if name != COUNT}
+        keywords |= traced_numbers(params, self.numbers, first_scalar)
+        return Tensor(as_expression(self.function(*values, **keywords)))
+
+    def kernel(self, name: str, params: Params, count: int, dtype: DType) -> Kernel:
+        """The kernel on count inputs and then the output."""
+        return kernel_of(
+            name, functools.partial(self.apply, params), [Operand(dtype)] * count, [Operand(dtype)]
+        )
 
 
 class ElementwiseRunner(Runner):

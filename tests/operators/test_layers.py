@@ -509,3 +509,17 @@ def test_refusals_name_their_cause(name, params, message):
 def test_the_statistics_of_a_normalization_pass_their_gradients(name, shape, options):
     vectors = [np.linspace(0.5, 1, 5)] * (4 if "Batch" in name else 2)
     check_op(name, [normal(*shape), *vectors], output_mean_var=True, **options)
+
+
+@pytest.mark.parametrize("shape", [(3, 1), (4, 23), (900, 23), (3, 2048), (3, 2049)])
+def test_softmax_and_extremes_of_rows_of_each_length(shape):
+    """Short rows keep their powers on the stack, and many of them get a kernel for their width."""
+    scores = 30 * normal(*shape).astype("float32")
+    scores[1, -1], scores[2, 0] = np.nan, -np.inf
+    for name in ("softmax", "log_softmax"):
+        wanted = getattr(torch, name)(torch.tensor(scores).double(), -1)
+        found = getattr(nd, name)(nd.array(scores)).asnumpy()
+        np.testing.assert_allclose(found, wanted, rtol=2e-5, atol=1e-6)
+    for name in ("max", "min"):
+        found = getattr(nd, name)(nd.array(scores), axis=1).asnumpy()
+        np.testing.assert_array_equal(found, getattr(np, name)(scores, axis=1))

@@ -205,7 +205,7 @@ def test_an_id_beyond_float32_is_exact_as_an_integer():
 def test_rows_are_sorted_and_merged_in_a_table_of_any_height(rows, dtype):
     rng = np.random.default_rng(0)
     highest = min(
-        rows - 1, {"int32": 2**31 - 1, "float32": 2**24, "int16": 2**15 - 1}.get(dtype, rows)
+        rows - 1, {"int32": 2**31 - 1, "float32": 2**24 - 1, "int16": 2**15 - 1}.get(dtype, rows)
     )
     ids = rng.choice([0, highest, *rng.integers(0, highest + 1, 300)], 1000)
     values = rng.integers(1, 9, 1000).astype("float32")

@@ -34,10 +34,12 @@ class Builder:
     def declare(self, prototype: str) -> None:
         self.declarations["declare " + prototype] = None
 
-    def on_stack(self, element: str, count: int) -> str:
+    def on_stack(self, element: str, count: int, align: int = 0) -> str:
         """Room that is taken once, on entry, even if it is asked for in a loop."""
         name = f"%v{next(self._numbers)}"
-        self.stack.append(f"  {name} = alloca {element}, i32 {count}")
+        self.stack.append(
+            f"  {name} = alloca {element}, i32 {count}" + f", align {align}" * bool(align)
+        )
         return name
 
     def offset(self, pointer: str, element: str, index: str | int) -> str:

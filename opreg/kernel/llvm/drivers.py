@@ -4,6 +4,7 @@ A kernel is `void (ptr task, i64 start, i64 stop)`. The task is a block of 64-bi
 fields of `Word`, then each operand's address, then each index array's.
 """
 
+import collections
 import contextlib
 import enum
 import functools
@@ -11,12 +12,13 @@ import math
 from collections.abc import Iterator, Sequence
 
 from opreg.core.dtypes import FLOAT64
-from opreg.kernel.expression import Expression, Kind, Level, ordered
+from opreg.kernel.expression import ROW_REDUCTIONS, Expression, Kind, Level, ordered
 from opreg.kernel.llvm.body import Scope, element_type
 from opreg.kernel.llvm.builder import Builder, Carried
 from opreg.kernel.llvm.groups import GroupSums
 from opreg.kernel.llvm.machine import VECTOR_BYTES
 from opreg.kernel.llvm.tiles import STRIP, Stores, passes_of
+from opreg.kernel.primitives import PRIMITIVES
 from opreg.kernel.program import TILE, Kernel, Reach
 
 Word = enum.IntEnum(
@@ -27,6 +29,7 @@ LINE = 64  # bytes that one turn of the widest loop covers: a cache line
 HUGE = 1 << 23  # elements of arrays that no cache holds
 BYTES_AHEAD = 1024  # The processor's own prefetcher stops at each page's end.
 IN_FLIGHT = 4  # vectors that go through a chain of arithmetic side by side; more would spill
+KEPT, MAX_KEPT = 2048, 4  # the elements of a row that the stack holds, and of how many nodes
 ROWS_AHEAD = 4  # Listed rows wait on memory, so later ones are asked for early.
 
 
@@ -43,6 +46,19 @@ def render(
     else:
         driver.consecutive_elements()
     return driver.builder.function(f"void @{symbol}(ptr %task, i64 %start, i64 %stop)")
+
+
+def _worth_keeping(kernel: Kernel) -> list[Expression]:
+    """The library functions, such as exp, that a row reduction and a later sweep both need."""
+    sweeps = [node.arguments for node in kernel.nodes if node.name in ROW_REDUCTIONS]
+    sweeps.append(tuple(node for _, node in kernel.stores))
+    uses = collections.Counter(node for roots in sweeps for node in ordered(roots, Level.ELEMENT))
+    return [
+        node
+        for node, count in uses.items()
+        if count > 1 and node.level is Level.ELEMENT and node.name in PRIMITIVES
+        if PRIMITIVES[node.name].llvm.startswith("libm ")
+    ][: 0 if kernel.tile_maxima else MAX_KEPT]
 
 
 class _Driver:
@@ -89,6 +105,11 @@ class _Driver:
             self.lanes = (TILE, 8, 1)
         self.hoisted = {lanes: self._hoist(lanes) for lanes in self.lanes}
         self.row = self._scope(1)
+        self.costly = _worth_keeping(kernel)
+        self.room: dict[Expression, str] = {}
+        """Where on the stack each costly node has its row, if the rows are short enough."""
+        self.kept: set[Expression] = set()
+        """Those of them that an earlier sweep of the present row has stored there."""
         self.sums = {
             number: GroupSums(
                 self.row, kernel, number, self.bases, self.order, self.width, self.lanes[0]
@@ -234,10 +255,19 @@ class _Driver:
         self, lanes: int, start: str, stop: str, roots: list[Expression], *carried: Carried
     ) -> Iterator[tuple[Scope, Carried]]:
         """A loop that has computed roots at each turn."""
-        nodes = ordered(roots, within=Level.ELEMENT)
+        nodes, real = ordered(roots, Level.ELEMENT, known=self.kept), self.kernel.real
         scope = self._scope_for(lanes, nodes)
         with self.builder.loop(start, stop, lanes, *carried) as column:
+            places = {
+                node: self.builder.offset(self.room[node], element_type(real), column.value)
+                for node in nodes
+                if node in self.room
+            }
+            scope.values |= {n: scope.load(at, real) for n, at in places.items() if n in self.kept}
             scope.compute(nodes, functools.partial(self._element_leaf, scope, column.value))
+            for node, place in places.items():
+                if node not in self.kept:
+                    scope.store(place, real, node)
             yield scope, column
 
     def _element_leaf(self, scope: Scope, column: str, node: Expression) -> str:
@@ -272,10 +302,23 @@ class _Driver:
         return scope.load(here, operand.dtype)
 
     def listed_rows(self) -> None:
-        builder, operands = self.builder, self.kernel.operands
-        last = builder.let("sub i64 %stop, 1")
+        """Rows that are too long to keep their costly nodes take a loop of their own."""
+        builder, real = self.builder, element_type(self.kernel.real)
         self._ask_for_first_rows()
-        with builder.loop("%start", self.stop, 1) as step:
+        if not self.costly:
+            self._rows(self.stop)
+            return
+        short = builder.let(f"icmp sle i64 {self.width}, {KEPT}")
+        if not self.width.isdigit():
+            self._rows(builder.let(f"select i1 {short}, i64 %start, i64 {self.stop}"))
+        self.room = {node: builder.on_stack(real, KEPT, align=LINE) for node in self.costly}
+        self._rows(builder.let(f"select i1 {short}, i64 {self.stop}, i64 %start"))
+
+    def _rows(self, stop: str) -> None:
+        builder, operands = self.builder, self.kernel.operands
+        self.row.values = self._scope(1).values
+        last = builder.let("sub i64 %stop, 1")
+        with builder.loop("%start", stop, 1) as step:
             later = builder.smaller(builder.let(f"add i64 {step.value}, {self.rows_ahead}"), last)
             rows = dict.fromkeys(range(len(operands)), step.value)
             for number, index in self.indexes.items():
@@ -344,24 +387,37 @@ class _Driver:
             return self.row.load(self.rows[node.value], self.kernel.operands[node.value].dtype)
         if node.name == "block_start":
             return self.builder.let(f"bitcast i1 {self.block_start} to <1 x i1>")
-        neutral = 0.0 if node.name == "row_sum" else -math.inf
-        start, total = "0", self.row.literal(neutral)
+        return self._reduced(node)
+
+    def _reduced(self, node: Expression) -> str:
+        """A maximum notes its NaNs on the side, which keeps its chain to one instruction a turn."""
+        let, (term,), sums = self.builder.let, node.arguments, node.name == "row_sum"
+        neutral = 0.0 if sums else -math.inf
+        start, total, any_nan = "0", self.row.literal(neutral), "false"
         for lanes in self.lanes:
-            part = Carried(self._scope(lanes).type(), self._scope(lanes).literal(neutral))
-            with self._sweep(lanes, start, self.length, [*node.arguments], part) as (scope, column):
-                part.value = self._joined(node, lanes, part.value, scope.get(node.arguments[0]))
+            kind, truths = self._scope(lanes).type(), f"<{lanes} x i1>"
+            part = Carried(kind, self._scope(lanes).literal(neutral))
+            nans = Carried(truths, "zeroinitializer")
+            with self._sweep(lanes, start, self.length, [term], part, nans) as (scope, column):
+                value = scope.get(term)
+                part.value = self._joined(node, lanes, part.value, value)
+                if not sums:
+                    found = let(f"fcmp uno {kind} {value}, {value}")
+                    nans.value = let(f"or {truths} {nans.value}, {found}")
             total = self._joined(node, 1, total, self._across(node, part.value, lanes))
+            bits = let(f"bitcast {truths} {nans.value} to i{lanes}")
+            any_nan = let(f"or i1 {any_nan}, {let(f'icmp ne i{lanes} {bits}, 0')}")
             start = column.value
-        return total
+        self.kept |= self.room.keys() & ordered([term], Level.ELEMENT, known=self.kept)
+        one, nan = self.row.type(), self.row.literal(math.nan)
+        return total if sums else let(f"select i1 {any_nan}, {one} {nan}, {one} {total}")
 
     def _joined(self, reduction: Expression, lanes: int, first: str, second: str) -> str:
         let, vector = self.builder.let, f"<{lanes} x {element_type(self.kernel.real)}>"
         if reduction.name == "row_sum":
             return let(f"fadd {vector} {first}, {second}")
-        truths = f"<{lanes} x i1>"
         larger = let(f"fcmp ogt {vector} {second}, {first}")
-        wins = let(f"or {truths} {larger}, {let(f'fcmp uno {vector} {second}, {second}')}")
-        return let(f"select {truths} {wins}, {vector} {second}, {vector} {first}")
+        return let(f"select <{lanes} x i1> {larger}, {vector} {second}, {vector} {first}")
 
     def _across(self, reduction: Expression, value: str, lanes: int) -> str:
         """Reduces a vector's lanes, by halving."""

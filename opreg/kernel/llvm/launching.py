@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from opreg.device.memory import address_of
 from opreg.device.threads import get_num_threads
+from opreg.kernel.expression import ROW_REDUCTIONS
 from opreg.kernel.llvm.drivers import Word, render
 from opreg.kernel.llvm.machine import CONVERTS_HALVES, compile_functions, fresh_symbol
 from opreg.kernel.llvm.scattering import MAX_STEP_BYTES, scattering_task
@@ -116,14 +117,16 @@ class Native(Executable):
 class Compiled(Native):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
-        self._listed = bool(kernel.indexed) or any(o.reach is Reach.SUMMED for o in kernel.operands)
+        listed = bool(kernel.indexed) or any(o.reach is Reach.SUMMED for o in kernel.operands)
+        reduces = any(node.name in ROW_REDUCTIONS for node in kernel.nodes)
+        self._unrolls = listed or (reduces and not kernel.ragged)
         self._addresses: dict[int, int] = {}
         self._length = len(Word) + len(kernel.operands) + len(kernel.indexed)
         self._pack = struct.Struct(f"{self._length}q").pack
 
     def address_for(self, launch: Launch) -> int:
-        """Many narrow listed rows get code for their width."""
-        own = self._listed and launch.width <= NARROW and launch.count * launch.width >= CHUNK
+        """Many narrow rows that are listed or reduced get code for their width."""
+        own = self._unrolls and launch.width <= NARROW and launch.count * launch.width >= CHUNK
         if (width := launch.width * own) not in self._addresses:
             symbol = symbol_for(self.kernel)
             source = render(self.kernel, symbol, CONVERTS_HALVES, width)

@@ -66,9 +66,7 @@ class _Driver:
         self.rows, self.lags, self.order = (builder.on_stack("i64", self.window) for _ in range(3))
         self.ends = builder.on_stack("i64", self.capacity + 1)
         """Once the window is sorted: for each lag, how many rows are at least that far behind."""
-        self.copies = [
-            builder.let(f"alloca [{size * self.block} x i8], align {LINE}") for size in self.sizes
-        ]
+        self.copies = [builder.on_stack("i8", size * self.block, LINE) for size in self.sizes]
         self.task = builder.on_stack("i64", len(Word) + len(self.copies))
         builder.write(self.task, "i64", Word.WIDTH.value, str(width))
         for at, copy in enumerate(self.copies, len(Word)):

@@ -13,7 +13,7 @@ from opreg.core.registry import get_op, list_ops
 from opreg.core.text import table
 from opreg.kernel.backends import backend as backend_module
 from opreg.kernel.program import Reach
-from opreg.rules.elementwise import ElementwiseRule
+from opreg.rules.elementwise_runners import ElementwiseRule
 from opreg.rules.update_rule import UpdateRule
 from opreg.tools.reference import documentation_of, offered_params
 
