@@ -223,13 +223,13 @@ def backward(
         and node.request != "null"
         and (array := node.array()) is not None
     ]
-    buffers = _buffers(variables)
-    found = _propagate(seeds, [Entry(node) for node, _ in variables], False, train_mode)
+    buffers, wanted = _buffers(variables), [Entry(node) for node, _ in variables]
+    found = _propagate(_STORING, seeds, nodes, wanted, False, train_mode)
     # A head gradient may arrive unchanged, and may itself be one of the buffers.
     safe = read_first([gradient._storage for gradient in found.values()], buffers)
     gradients = dict(zip(found, safe, strict=True))
-    for node, array in variables:
-        _deliver(node, array, gradients.get(Entry(node)))
+    for entry, (node, array) in zip(wanted, variables, strict=True):
+        _deliver(node, array, gradients.get(entry))
     if not retain_graph:
         _release(nodes)
 
@@ -270,7 +270,7 @@ def grad(
                 f"the heads were not computed from variable {number}, or it had no attach_grad()"
             )
     wanted = [array._entry for array in arrays]
-    found = _propagate(seeds, wanted, create_graph, train_mode)
+    found = _propagate(_ARRAYS, seeds, nodes, wanted, create_graph, train_mode)
     with tape.switched(recording=create_graph):
         # Gradients pass through sums unchanged, so without copies results could share memory.
         results = [found[e].copy() if e in found else _ARRAYS.zeros(e) for e in wanted]
@@ -292,8 +292,19 @@ class _Arrays:
     def zeros(self, entry: Entry[Taped]) -> NDArray:
         return wrap(zeros(entry.node.values[entry.position].spec))
 
+    def takes_rows(self, entry: Entry[Taped]) -> bool:
+        return False
 
-_ARRAYS = _Arrays()
+
+class _Storing(_Arrays):
+    """For a pass that stores gradients. A few rows go straight into a dense `grad`."""
+
+    def takes_rows(self, entry: Entry[Taped]) -> bool:
+        variable = tape.variable_at(entry)
+        return variable is not None and variable.stype == "default"
+
+
+_ARRAYS, _STORING = _Arrays(), _Storing()
 _Seeds = list[tuple[Entry[Taped], Any]]
 
 
@@ -303,7 +314,11 @@ def _listed(value: Any) -> list[Any]:
 
 def _check_gradient(gradient: Any, spec: Spec, what: str) -> None:
     given = storage_of(gradient).spec
-    if (given.shape, given.dtype, given.ctx) != (spec.shape, spec.dtype, spec.ctx):
+    if given is not spec and (given.shape, given.dtype, given.ctx) != (
+        spec.shape,
+        spec.dtype,
+        spec.ctx,
+    ):
         raise OpregValueError(f"{what} is {given}, but its array is {spec}")
 
 
@@ -321,7 +336,7 @@ def _seeds(heads: Any, head_grads: Any) -> _Seeds:
                 "inputs, then compute inside `with autograd.record():`"
             )
         if gradient is None:
-            ones = Dense.empty(spec.but(stype="default"))
+            ones = Dense.empty(spec)
             with activated(spec.ctx):
                 ones.array[...] = 1
             seed = wrap(ones)
@@ -342,10 +357,15 @@ def _behind(seeds: _Seeds) -> list[Taped]:
 
 
 def _propagate(
-    seeds: _Seeds, wanted: list[Entry[Taped]], create_graph: bool, train_mode: bool
+    front: _Arrays,
+    seeds: _Seeds,
+    nodes: list[Taped],
+    wanted: Sequence[Entry[Taped]],
+    create_graph: bool,
+    train_mode: bool,
 ) -> dict[Entry[Any], Any]:
     with tape.switched(recording=create_graph, training=train_mode, differentiating=True):
-        return backpropagate(_ARRAYS, seeds, wanted)
+        return backpropagate(front, seeds, wanted, nodes)
 
 
 def _buffers(variables: Sequence[tuple[Variable, Handle]]) -> list[Storage]:
@@ -364,11 +384,14 @@ def _buffers(variables: Sequence[tuple[Variable, Handle]]) -> list[Storage]:
 
 
 def _deliver(node: Variable, array: Handle, gradient: Storage | None) -> None:
+    if array.grad is not None and gradient is not None and node.request == "write":
+        overwrite(array.grad._storage, gradient)
+        return
     spec = array._storage.spec.but(stype=node.stype)
     if array.grad is None:  # An optimizer's zero_grad() has dropped it.
         array.grad = wrap(zeros(spec) if gradient is None else converted(gradient, spec))
     elif node.request == "write":
-        overwrite(array.grad._storage, zeros(spec) if gradient is None else gradient)
+        overwrite(array.grad._storage, zeros(spec))
     elif gradient is not None:
         accumulate(array.grad._storage, gradient)
         note_writes([array.grad._storage.memory])

@@ -309,6 +309,9 @@ class _Symbols:
     def zeros(self, entry: Output) -> Symbol:
         return self.ops.zeros_like(self.value(entry))
 
+    def takes_rows(self, entry: Output) -> bool:
+        return False
+
 
 _SPELLINGS: dict[Aspect, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     SHAPE: (attributes.partial_shape, attributes.mxnet_shape),

@@ -1,22 +1,23 @@
 """Reads and writes little-endian numbers and arrays, never trusting a size in the file."""
 
-import contextlib
+import functools
 import math
 import os
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from opreg.core.dtypes import DType
-from opreg.core.errors import OpregError, OpregValueError
+from opreg.core.errors import OpregValueError, placed
 from opreg.core.inference import Shape
 from opreg.device.context import CPU
 from opreg.device.memory import allocate
 from opreg.storage import spec_of
 
 _CHUNK = 1 << 20
+_ENDS_EARLY = "truncated: the content ends sooner than its size said"
 
 
 class Block(NamedTuple):
@@ -32,13 +33,8 @@ class Block(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-@contextlib.contextmanager
-def at(place: str) -> Iterator[None]:
-    """Puts a place in the file on errors raised inside."""
-    try:
-        yield
-    except OpregError as error:
-        raise error.within(place) from None
+at = placed
+"""Puts a place in the file on errors raised inside."""
 
 
 class Cursor:
@@ -53,6 +49,9 @@ class Cursor:
     def left(self) -> int:
         return self.size - self.offset
 
+    def seek(self, offset: int) -> None:
+        self.offset = self.file.seek(offset)
+
     def require(self, count: int, what: str) -> None:
         if count > self.left:
             raise OpregValueError(
@@ -61,13 +60,15 @@ class Cursor:
             )
 
     def take(self, count: int, what: str) -> bytes:
-        self.require(count, what)
+        if self.offset + count > self.size:
+            self.require(count, what)
         self.offset += count
         return _exactly(self.file, count)
 
     def numbers(self, layout: str, what: str) -> tuple[int, ...]:
         """The next integers, by their letters in the struct module."""
-        return struct.unpack("<" + layout, self.take(struct.calcsize("<" + layout), what))
+        fields = _fields(layout)
+        return fields.unpack(self.take(fields.size, what))
 
     def block(self, shape: Shape, dtype: DType, what: str) -> Block:
         """Steps over an array, which can be read for as long as the file is open."""
@@ -82,10 +83,15 @@ class Cursor:
         return Block(shape, dtype, read)
 
 
+@functools.cache
+def _fields(layout: str) -> struct.Struct:
+    return struct.Struct("<" + layout)
+
+
 def _exactly(file: IO[bytes], count: int) -> bytes:
     data = file.read(count)
     if len(data) < count:
-        raise OpregValueError("truncated: the content ends sooner than its size said")
+        raise OpregValueError(_ENDS_EARLY)
     return data
 
 
@@ -95,10 +101,11 @@ def read_values(file: IO[bytes], shape: Shape, dtype: DType, *, big_endian: bool
         array = allocate(shape, dtype, CPU)
     except MemoryError:
         raise OpregValueError(f"there is not enough memory for {dtype}{list(shape)}") from None
-    raw = array.reshape(-1).view(np.uint8)
+    raw = memoryview(array.reshape(-1).view(np.uint8))
     for start in range(0, len(raw), _CHUNK):
         piece = raw[start : start + _CHUNK]
-        piece[:] = np.frombuffer(_exactly(file, len(piece)), np.uint8)
+        if file.readinto(piece) < len(piece):  # type: ignore[attr-defined]
+            raise OpregValueError(_ENDS_EARLY)
     return normalized(array.byteswap(inplace=True) if big_endian == np.little_endian else array)
 
 
@@ -111,6 +118,9 @@ def normalized(array: Any) -> Any:
 
 def write_values(file: IO[bytes], array: Any) -> None:
     """Writes a NumPy array of any layout in C order, converting a piece at a time."""
+    if np.little_endian and array.dtype.isnative and array.flags.c_contiguous:
+        file.write(array.reshape(-1).view(np.uint8))
+        return
     # Unsigned integers of the same width carry the bits of any dtype, bfloat16 included.
     bits = np.dtype(f"<u{array.itemsize}")
     access: Any = ["readonly", "contig"]  # NumPy's stubs lack contig.

@@ -1,5 +1,6 @@
 """What a file of arrays holds, whatever its format. A sparse array is held as its parts."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from opreg.core.errors import OpregValueError
 from opreg.core.inference import Shape
 from opreg.device.context import CPU, moved
 from opreg.storage import Csr, Dense, RowSparse, Spec, Storage, spec_of
+from opreg.storage.csr import columns_ascend
 
 PARTS = {
     "default": ("data",),
@@ -49,9 +51,9 @@ class Stored(NamedTuple):
 
     def read(self) -> Storage:
         """Parts that are already in order, as MXNet's are, are checked without a copy."""
-        shape, (values, *indices) = self.spec.shape, [part.read() for part in self.parts]
         if self.spec.stype == "default":
-            return Dense.adopt(values)
+            return Dense.adopt(self.parts[0].read())
+        shape, (values, *indices) = self.spec.shape, [part.read() for part in self.parts]
         indices = [part.astype(INT64, copy=False) for part in indices]
         if self.spec.stype == "row_sparse":
             (rows,) = indices
@@ -74,10 +76,7 @@ def _within(indices: Any, limit: int) -> bool:
 def _rows_ascend(indptr: Any, columns: Any) -> bool:
     if indptr[0] != 0 or indptr[-1] != len(columns) or (indptr[1:] < indptr[:-1]).any():
         return False
-    rises = np.ones(len(columns) + 1, bool)
-    np.greater(columns[1:], columns[:-1], out=rises[1:-1])
-    rises[indptr] = True
-    return bool(rises.all())
+    return columns_ascend(columns, indptr)
 
 
 def stored(storage: Storage) -> Stored:
@@ -89,11 +88,11 @@ def stored(storage: Storage) -> Stored:
         parts = [storage.values, storage.indptr[: 0 if never_filled else None], storage.columns]
     else:
         parts = [storage.to_dense()]
+    return Stored(storage.spec, [*map(_block_of, parts)])
 
-    def block(part: Any) -> Block:
-        return Block(part.shape, as_dtype(part.dtype), lambda: moved(part, CPU))
 
-    return Stored(storage.spec, [block(part) for part in parts])
+def _block_of(part: Any) -> Block:
+    return Block(part.shape, as_dtype(part.dtype), functools.partial(moved, part, CPU))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from nd.files.binary import at
 from nd.files.contents import Contents
 from nd.files.flat import flatten, unflatten
 from nd.files.kinds import kind_of
-from opreg.core.errors import OpregValueError
+from opreg.core.errors import OpregError, OpregValueError
 from opreg.core.files import PathLike, naming
 from opreg.core.parsers import Choice
 from opreg.storage import Storage
@@ -32,10 +32,12 @@ def opened(path: PathLike) -> Iterator[Contents]:
 
 
 def read_all(contents: Contents) -> list[Storage | None]:
-    found = []
-    for position, array in enumerate(contents.arrays):
-        with at(contents.place(position)):
+    found: list[Storage | None] = []
+    try:
+        for array in contents.arrays:
             found.append(array.read() if array else None)
+    except OpregError as error:
+        raise error.within(contents.place(len(found))) from None
     return found
 
 

@@ -1,23 +1,26 @@
 """MXNet's .params format, whose layout docs/files.md gives."""
 
 import contextlib
+import functools
 import struct
 from collections import Counter
 from collections.abc import Iterator
 from typing import IO
 
-from nd.files.binary import Cursor, at, write_values
+from nd.files.binary import Cursor, write_values
 from nd.files.contents import PARTS, Contents, Stored
 from opreg.core.dtypes import DType, named
-from opreg.core.errors import OpregTypeError, OpregValueError, warn
+from opreg.core.errors import OpregError, OpregTypeError, OpregValueError, warn
 from opreg.core.files import PathLike, reading, replacing
 from opreg.core.inference import MAX_RANK, Shape
 from opreg.core.text import encoded
+from opreg.storage import Spec
 
 MAGIC = struct.pack("<Q", 0x112)
 MAX_ARRAYS = 1_000_000
 
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
+_DENSE_V2 = struct.pack("<Ii", _V2, 0)
 _STYPES = list(PARTS)
 _NAMES = ("float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool")
 _WRITTEN = {**dict(enumerate(_NAMES)), 12: "bfloat16"}
@@ -39,10 +42,7 @@ def scan(file: IO[bytes]) -> Contents:
     _, count = cursor.numbers("QQ", "the header")
     cursor.require(4 * count, f"the {count} arrays that the header claims, at the least")
     _check_count(count)
-    arrays = []
-    for position in range(count):
-        with at(f"array {position} of {count}"):
-            arrays.append(_scan_array(cursor))
+    arrays = _scan_arrays(cursor, count)
     names = _scan_names(cursor, count)
     _check_rest(cursor)
     return Contents(arrays, names)
@@ -60,6 +60,33 @@ def _check_rest(cursor: Cursor) -> None:
 def _check_count(count: int) -> None:
     if count > MAX_ARRAYS:
         raise OpregValueError(f"a file may hold {MAX_ARRAYS} arrays at most, not {count}")
+
+
+def _scan_arrays(cursor: Cursor, count: int) -> list[Stored | None]:
+    arrays: list[Stored | None] = []
+    known: dict[bytes, Spec] = {}  # Many arrays have few shapes, so each header is parsed once.
+    try:
+        for _ in range(count):
+            start, header = cursor.offset, _dense_header(cursor)
+            if spec := known.get(header):
+                arrays.append(Stored(spec, [cursor.block(spec.shape, spec.dtype, "its data")]))
+                continue
+            cursor.seek(start)
+            arrays.append(array := _scan_array(cursor))
+            if header and array:
+                known[header] = array.spec
+    except OpregError as error:
+        raise error.within(f"array {len(arrays)} of {count}") from None
+    return arrays
+
+
+def _dense_header(cursor: Cursor) -> bytes:
+    """Takes all that precedes the values of a dense array in V2, or gives b"" for anything else."""
+    head = cursor.take(min(12, cursor.left), "its header")
+    if len(head) < 12 or head[:8] != _DENSE_V2:
+        return b""
+    rank = int.from_bytes(head[8:], "little")
+    return head + cursor.take(min(8 * min(rank, MAX_RANK) + 12, cursor.left), "its header")
 
 
 def _scan_array(cursor: Cursor) -> Stored | None:
@@ -110,20 +137,25 @@ def _scan_names(cursor: Cursor, count: int) -> list[str] | None:
     (found,) = cursor.numbers("Q", "the number of names")
     if found not in (0, count):
         raise OpregValueError(f"byte {cursor.offset - 8} claims {found} names for {count} arrays")
-    names = []
-    for position in range(found):
-        with at(f"array {position} of {count}"):
+    names: list[str] = []
+    try:
+        for _ in range(found):
             (length,) = cursor.numbers("Q", "the length of its name")
-            try:
-                names.append(cursor.take(length, "its name").decode())
-            except UnicodeDecodeError:
-                start = cursor.offset - length
-                raise OpregValueError(f"its name, at byte {start}, is not UTF-8") from None
+            names.append(_scan_name(cursor, length))
+    except OpregError as error:
+        raise error.within(f"array {len(names)} of {count}") from None
     if len(set(names)) < len(names):
         raise OpregValueError(
             f"several arrays are named {Counter(names).most_common(1)[0][0]!r:.80}"
         )
     return names or None
+
+
+def _scan_name(cursor: Cursor, length: int) -> str:
+    try:
+        return cursor.take(length, "its name").decode()
+    except UnicodeDecodeError:
+        raise OpregValueError(f"its name, at byte {cursor.offset - length}, is not UTF-8") from None
 
 
 def write(path: PathLike, contents: Contents) -> None:
@@ -136,10 +168,12 @@ def write(path: PathLike, contents: Contents) -> None:
     with replacing(path) as file:
         _check_count(len(arrays))
         ending = [struct.pack("<Q", len(name)) + name for name in map(encoded, names)]
-        headers = []
-        for position, array in enumerate(arrays):
-            with at(contents.place(position)):
+        headers: list[bytes] = []
+        try:
+            for array in arrays:
                 headers.append(_header(array, version))
+        except OpregError as error:
+            raise error.within(contents.place(len(headers))) from None
         file.write(MAGIC + struct.pack("<QQ", 0, len(arrays)))
         for header, array in zip(headers, arrays, strict=True):
             file.write(header)
@@ -151,16 +185,24 @@ def write(path: PathLike, contents: Contents) -> None:
 def _header(array: Stored | None, version: int) -> bytes:
     if array is None:
         return struct.pack("<Iii", version, 0, -1 if version == _V3 else 0)
-    spec, (values, *indices) = array
+    spec, parts = array
+    if spec.stype == "default":
+        return _packed_header(spec, (), version)
+    return _packed_header(spec, tuple((part.shape, part.dtype) for part in parts), _V2)
+
+
+@functools.lru_cache(maxsize=256)
+def _packed_header(spec: Spec, parts: tuple[tuple[Shape, DType], ...], version: int) -> bytes:
+    """parts describes the values and the indices of a sparse array."""
     if spec.dtype.name not in _FLAGS:
         raise OpregTypeError(f".params cannot hold {spec.dtype}; safetensors and npz can")
     device = (2, spec.ctx.device_id) if spec.ctx.device_type == "gpu" else (1, 0)
     fields = [
-        struct.pack("<Ii", _V2 if indices else version, _STYPES.index(spec.stype)),
-        _packed(values.shape) if indices else b"",
+        struct.pack("<Ii", version, _STYPES.index(spec.stype)),
+        _packed(parts[0][0]) if parts else b"",
         _packed(spec.shape),
         struct.pack("<iii", *device, _FLAGS[spec.dtype.name]),
-        *(struct.pack("<i", _FLAGS[part.dtype.name]) + _packed(part.shape) for part in indices),
+        *(struct.pack("<i", _FLAGS[dtype.name]) + _packed(shape) for shape, dtype in parts[1:]),
     ]
     return b"".join(fields)
 

@@ -3,21 +3,20 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nd.io.lines import Format
-from nd.io.numbers import table_of
+from nd.io.lines import Block, Format
+from nd.io.numbers import scanned, table_of
 from opreg.core.dtypes import FLOAT64, DType
 from opreg.core.errors import OpregValueError
 from opreg.core.inference import Shape
 from opreg.storage import Dense, Storage
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", None: "spaces"}
-_SAMPLE = 100  # the lines in which a file's headings and its way to write numbers are looked for
 _PADDING = ",;| \t\n"  # Spreadsheets leave separators after the last cell, and in empty rows.
 
 _CELL = re.compile(r'"[^"]*"|[^,;\t|]+')
@@ -28,7 +27,7 @@ _VALUE = re.compile(
 """A number, or what programs write in the place of one."""
 _DECIMAL_COMMA = re.compile(r"\d,(\d\d?|\d{4,})(?!\d)|(?<!\d)(0|\d{4,}),\d")
 """A comma that cannot be one between thousands."""
-_PLAIN_DIGITS = {0x2212: "-"} | {0xFEE0 + ord(each): each for each in "0123456789+-.,"}
+_PLAIN_DIGITS = {0x2212: "-"} | {0xFEE0 + ord(each): each for each in "0123456789+-"}
 _SWAP_MARKS = str.maketrans(",.", ".,")
 
 
@@ -37,13 +36,26 @@ class Layout(NamedTuple):
     decimal_comma: bool = False
 
     def table(self, rows: Sequence[str], dtype: DType) -> NDArray[Any] | None:
-        if not all(map(str.isascii, rows)):  # as in text that was typeset, or typed full-width
+        separator = self.separator
+        if self.decimal_comma:
+            # A point, which may stand between thousands here, becomes a comma and so an error.
+            separator = separator and separator.translate(_SWAP_MARKS)
+            rows = [row.translate(_SWAP_MARKS) for row in rows]
+        table = _plain_table(rows, dtype, separator or " ")
+        if table is None and not all(map(str.isascii, rows)):  # typeset, or typed full-width
             rows = [row.translate(_PLAIN_DIGITS) for row in rows]
-        if not self.decimal_comma:
-            return table_of(rows, dtype, self.separator)
-        # A point, which may stand between thousands here, becomes a comma and so an error.
-        separator = self.separator and self.separator.translate(_SWAP_MARKS)
-        return table_of([row.translate(_SWAP_MARKS) for row in rows], dtype, separator)
+        return table_of(rows, dtype, separator) if table is None else table
+
+
+def _plain_table(rows: Sequence[str], dtype: DType, separator: str) -> NDArray[Any] | None:
+    found = scanned(rows, dtype)
+    if found is None or separator == "." or len(found.marks) % len(rows):
+        return None
+    width = len(found.marks) // len(rows)
+    if found.marks.tobytes() != (separator * (width - 1) + "\n").encode() * len(rows):
+        return None
+    numbers = found.at(slice(None), dtype)
+    return None if numbers is None else numbers.reshape(len(rows), width)
 
 
 class Csv(Format):
@@ -53,15 +65,12 @@ class Csv(Format):
         self._shape, self._width, self._dtype = shape, math.prod(shape), dtype
         self._header: list[str] = []
 
-    def rows(self, lines: Iterator[str]) -> tuple[Layout, Iterator[tuple[int, str]]]:
-        texts = map(str.rstrip, lines, itertools.repeat(_PADDING))
-        sample = list(itertools.islice(texts, _SAMPLE))
+    def trimmed(self, lines: list[str]) -> list[str]:
+        return [*map(str.rstrip, lines, itertools.repeat(_PADDING))]
+
+    def examine(self, sample: list[str]) -> tuple[Layout, int]:
         start = self._count_headings(sample)
-        rows: Iterator[tuple[int, str]]
-        rows = enumerate(itertools.chain(sample[start:], texts), start + 1)
-        if headings := set(filter(None, sample[:start])):
-            rows = (row for row in rows if row[1] not in headings)  # Joined files repeat them.
-        return self._layout([*filter(None, sample[start:])]), rows
+        return self._layout([*filter(None, sample[start:])]), start
 
     def _count_headings(self, sample: Sequence[str]) -> int:
         """How many lines it takes to get past the title and the header."""
@@ -104,8 +113,8 @@ class Csv(Format):
         # The first item is bad, or has one cell. This only words the error.
         return Layout(next((mark for mark in present if mark in (";", "\t")), ","))
 
-    def parse(self, runs: Sequence[tuple[Any, list[str]]]) -> list[Storage]:
-        tables = [self._table(layout, rows) for layout, rows in runs]
+    def parse(self, blocks: Sequence[Block]) -> list[Storage]:
+        tables = [self._table(block.layout, block.texts) for block in blocks]
         table = tables[0] if len(tables) == 1 else np.concatenate(tables)
         return [Dense.adopt(table.reshape(len(table), *self._shape))]
 

@@ -1,42 +1,55 @@
-"""Finds the lines of text files that hold items, and turns a batch of them into arrays."""
+"""Reads the lines of text files in blocks, and turns those that hold items into arrays."""
 
 import itertools
-import operator
 import os
 import stat
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TextIO
 
-from opreg.core.errors import OpregError, OpregValueError
+from opreg.core.errors import OpregError, OpregValueError, placed
 from opreg.core.files import PathLike, naming, reading_text
 from opreg.storage import Storage
 
-Line: TypeAlias = tuple["Origin", int, str]
-"""Its file, its number and its text, which is empty for an empty row."""
+_SAMPLE = 100  # the lines in which a file's headings and its way to write numbers are looked for
+_BLOCK = 1 << 16  # characters
 
-text_of = operator.itemgetter(2)
+
+class Block(NamedTuple):
+    """Some lines of one file."""
+
+    path: Path
+    layout: Any
+    """What the format has learnt of the file, such as its separator."""
+    numbers: Sequence[int]
+    texts: list[str]
+
+    def part(self, lines: slice) -> "Block":
+        return Block(self.path, self.layout, self.numbers[lines], self.texts[lines])
+
+    def only(self, kept: Sequence[object]) -> "Block":
+        numbers, texts = itertools.compress(self.numbers, kept), itertools.compress(self.texts, kept)
+        return Block(self.path, self.layout, list(numbers), list(texts))
+
+    def place(self, line: int) -> str:
+        return f"{self.path}: line {self.numbers[line]}"
 
 
 class Format:
-    """A kind of text file. A layout is what it has learnt of one file, such as its separator."""
+    """A kind of text file."""
 
-    def rows(self, lines: Iterator[str]) -> tuple[object, Iterator[tuple[int, str]]]:
-        """A file's layout, and the number and the text of each line but headings and comments."""
+    def trimmed(self, lines: list[str]) -> list[str]:
+        """Without padding and comments. An empty row becomes an empty text."""
         raise NotImplementedError
 
-    def parse(self, runs: Sequence[tuple[object, list[str]]]) -> Sequence[Storage]:
-        """Arrays with a row for each line, given runs of lines with their layouts."""
+    def examine(self, sample: list[str]) -> tuple[Any, int]:
+        """A file's layout, and how many lines its headings take, from its first trimmed lines."""
+        return None, 0
+
+    def parse(self, blocks: Sequence[Block]) -> Sequence[Storage]:
+        """Arrays with a row for each line."""
         raise NotImplementedError
-
-
-class Origin(NamedTuple):
-    path: Path
-    layout: object
-
-
-def place_of(line: Line) -> str:
-    return f"{line[0].path}: line {line[1]}"
 
 
 class Source(NamedTuple):
@@ -45,15 +58,30 @@ class Source(NamedTuple):
     path: PathLike
     format: Format
 
-    def items(self) -> Iterator[Line]:
-        return filter(text_of, self.rows())
-
-    def rows(self) -> Iterator[Line]:
+    def rows(self) -> Iterator[Block]:
+        """All lines below the headings, empty ones included."""
         for path in self._files():
             with reading_text(path) as file:
-                layout, rows = self.format.rows(file)
-                # Python code for each line would cost more than parsing it does.
-                yield from map(operator.add, itertools.repeat((Origin(path, layout),)), rows)
+                sample = self.format.trimmed([*itertools.islice(file, _SAMPLE)])
+                layout, start = self.format.examine(sample)
+                headings, texts = set(filter(None, sample[:start])), sample[start:]
+                while texts or (texts := self.format.trimmed(_next_lines(file))):
+                    block = Block(path, layout, range(start + 1, start + 1 + len(texts)), texts)
+                    if headings and not headings.isdisjoint(texts):  # Joined files repeat them.
+                        block = block.only([text not in headings for text in texts])
+                    yield block
+                    start, texts = start + len(texts), []
+
+    def items(self, first: int = 0, step: int = 1) -> Iterator[Block]:
+        """The lines that hold an item: one in `step`, from the item `first` on."""
+        for block in self.rows():
+            filled = block if all(block.texts) else block.only(block.texts)
+            count = len(filled.texts)
+            if first < count:
+                yield filled.part(slice(first, None, step))
+                first = (first - count) % step
+            else:
+                first -= count
 
     def _files(self) -> list[Path]:
         with naming(self.path):
@@ -66,21 +94,45 @@ class Source(NamedTuple):
                 )
         return [Path(self.path)]
 
-    def parse(self, lines: Sequence[Line]) -> Sequence[Storage]:
+    def parse(self, blocks: Sequence[Block]) -> Sequence[Storage]:
         """Parses all lines at once, and only after a failure each alone, to name the bad one."""
         try:
-            return self._parse(lines)
+            return self.format.parse(blocks)
         except OpregError:
-            for line in lines:
-                try:
-                    self._parse([line])
-                except OpregError as error:
-                    raise error.within(place_of(line)) from None
+            for block in blocks:
+                for line in range(len(block.texts)):
+                    with placed(block.place(line)):
+                        self.format.parse([block.part(slice(line, line + 1))])
             raise
 
-    def _parse(self, lines: Iterable[Line]) -> Sequence[Storage]:
-        runs = itertools.groupby(lines, operator.itemgetter(0))
-        return self.format.parse([(origin.layout, [*map(text_of, own)]) for origin, own in runs])
+
+def _next_lines(file: TextIO) -> list[str]:
+    text = file.read(_BLOCK) + file.readline()
+    return text.removesuffix("\n").split("\n") if text else []
+
+
+class Reader:
+    """Hands out the lines of some blocks, so many at a time."""
+
+    def __init__(self, blocks: Iterator[Block]) -> None:
+        self._blocks, self._used = blocks, 0
+        self._current: Block | None = None
+
+    def take(self, count: int) -> list[Block]:
+        """There are fewer lines only at the end."""
+        taken = []
+        while count:
+            if self._current is None or self._used == len(self._current.texts):
+                self._current, self._used = next(self._blocks, None), 0
+                if self._current is None:
+                    break
+            taken.append(part := self._current.part(slice(self._used, self._used + count)))
+            self._used, count = self._used + len(part.texts), count - len(part.texts)
+        return taken
+
+
+def count_of(blocks: Iterable[Block]) -> int:
+    return sum(len(block.texts) for block in blocks)
 
 
 def check_pairing(data: Source, labels: Source) -> None:
@@ -89,28 +141,34 @@ def check_pairing(data: Source, labels: Source) -> None:
     Empty rows are skipped. If each file has one where the other has none, then each has probably
     lost an item, and between the two places all pairs would be wrong.
     """
-    lone_gaps: dict[int, Line] = {}
-    for pair in itertools.zip_longest(_after_gaps(data), _after_gaps(labels)):
-        if None in pair:
-            line, _ = next(filter(None, pair))
-            raise OpregValueError(f"{place_of(line)}: the other file has ended")
-        (first, first_gap), (second, second_gap) = pair
-        if first_gap != second_gap:
-            side = int(second_gap > first_gap)
-            lone_gaps.setdefault(side, (first, second)[side])
-            if len(lone_gaps) == 2:
-                raise OpregValueError(
-                    f"the data has an empty row before {place_of(lone_gaps[0])}, and the labels "
-                    f"before {place_of(lone_gaps[1])}; fill them, or remove those items from both"
-                )
+    (count, gaps), (label_count, label_gaps) = _survey(data), _survey(labels)
+    if count != label_count:
+        longer = data if count > label_count else labels
+        raise OpregValueError(
+            f"{_place_of(longer, min(count, label_count))}: the other file has ended"
+        )
+    if (lone := gaps - label_gaps) and (lone_labels := label_gaps - gaps):
+        raise OpregValueError(
+            f"the data has an empty row before {_place_of(data, min(lone))}, and the labels before "
+            f"{_place_of(labels, min(lone_labels))}; fill them, or remove those items from both"
+        )
 
 
-def _after_gaps(source: Source) -> Iterator[tuple[Line, int]]:
-    """Each item, with the number of empty rows just before it."""
-    gap = 0
-    for line in source.rows():
-        if text_of(line):
-            yield line, gap
-            gap = 0
-        else:
-            gap += 1
+def _survey(source: Source) -> tuple[int, Counter[int]]:
+    """The number of items, and for each item the number of empty rows just before it."""
+    count, gaps = 0, Counter[int]()
+    for block in source.rows():
+        if all(block.texts):
+            count += len(block.texts)
+            continue
+        for text in block.texts:
+            if text:
+                count += 1
+            else:
+                gaps[count] += 1
+    del gaps[count]  # Empty rows at the end shift nothing.
+    return count, gaps
+
+
+def _place_of(source: Source, item: int) -> str:
+    return next(source.items(item)).place(0)

@@ -1,10 +1,9 @@
 """Batches from text files. Only one batch is in memory at a time."""
 
 import inspect
-import itertools
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from nd.arrays.creation import zeros
 from nd.io.base import BatchIter, DataBatch, DataDesc
 from nd.io.csv import Csv
 from nd.io.libsvm import LibSvm
-from nd.io.lines import Format, Line, Source, check_pairing, place_of
+from nd.io.lines import Block, Format, Reader, Source, check_pairing, count_of
 from nd.ndarray import NDArray, wrap
 from opreg.core.dtypes import FLOAT32, as_dtype
 from opreg.core.errors import OpregTypeError, OpregValueError, did_you_mean
@@ -24,9 +23,6 @@ from opreg.device.context import CPU
 _NO_FILE = "NULL"  # MXNet's spelling
 _SHAPE = Tuple(Int(1))
 _HINTS = {"ctx", "prefetch_buffer"}  # They only tune MXNet's threads.
-
-_Item = tuple[Line, ...]
-"""Its line in each file."""
 
 
 class _TextIter(BatchIter):
@@ -61,13 +57,20 @@ class _TextIter(BatchIter):
         )
         self.hard_reset()
 
-    def _items_from(self, start: int) -> Iterator[_Item]:
-        items = itertools.zip_longest(*(source.items() for source in self._sources))
-        return itertools.islice(items, self._part + start * self._parts, None, self._parts)
+    def _readers_from(self, position: int) -> list[Reader]:
+        first = self._part + position * self._parts
+        return [Reader(source.items(first, self._parts)) for source in self._sources]
 
     def _seek(self, position: int) -> None:
         self._position, self._process = position, os.getpid()
-        self._rest = self._items_from(position)
+        self._readers = self._readers_from(position)
+
+    def _take(self, readers: Sequence[Reader], count: int) -> list[list[Block]]:
+        """The lines of some items in each file."""
+        taken = [reader.take(count) for reader in readers]
+        if count_of(taken[0]) != count_of(taken[-1]):
+            raise OpregValueError(f"{os.fspath(self._sources[0].path)} or its labels have changed")
+        return taken
 
     def reset(self) -> None:
         self._seek(self._borrowed)
@@ -79,25 +82,24 @@ class _TextIter(BatchIter):
     def next(self) -> DataBatch:
         if self._process != os.getpid():  # Reading here would move the parent's place in the file.
             self._seek(self._position)
-        items = list(itertools.islice(self._rest, self.batch_size))
-        if not items and not self._position:
+        lines = self._take(self._readers, self.batch_size)
+        if not (count := count_of(lines[0])):
+            if self._position:
+                raise StopIteration
             raise OpregValueError(f"{os.fspath(self._sources[0].path)}: there are no items")
-        if not items:
-            raise StopIteration
         numbers = np.arange(self._position, self._position + self.batch_size, dtype=np.uint64)
-        self._position += len(items)
-        pad, self._borrowed = self.batch_size - len(items), 0
+        self._position += count
+        pad, self._borrowed = self.batch_size - count, 0
         if pad:  # The position is now the number of items.
             numbers %= self._position
-            filling = itertools.islice(self._items_from(0), pad)
-            items += itertools.islice(itertools.cycle(filling), pad)
-            self._borrowed = pad % self._position if self._rounds else 0
-        if None in items[self.batch_size - pad - 1]:  # A file has changed since it was checked.
-            line = next(filter(None, next(item for item in items if None in item)))
-            raise OpregValueError(f"{place_of(line)}: the other file has ended")
+            rounds, rest = divmod(pad, self._position)
+            whole = self._take(self._readers_from(0), self._position if rounds else 0)
+            start = self._take(self._readers_from(0), rest)
+            lines = [a + b * rounds + c for a, b, c in zip(lines, whole, start, strict=True)]
+            self._borrowed = rest if self._rounds else 0
         arrays = [
-            [*map(wrap, source.parse(lines))]
-            for source, lines in zip(self._sources, zip(*items, strict=True), strict=True)
+            [*map(wrap, source.parse(own))]
+            for source, own in zip(self._sources, lines, strict=True)
         ]
         data, label = arrays[0][0], arrays[1][0] if len(arrays) > 1 else self._label(arrays[0])
         self.current_batch = DataBatch([data], [label], pad, numbers)

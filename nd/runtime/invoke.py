@@ -1,6 +1,7 @@
 """Calls an op on arrays."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ from opreg.tools.reference import dress, signature_of
 
 EXTRAS = ("out", "req", "ctx")
 """The keywords that this front adds to every op."""
+
+_storage_of = operator.attrgetter("_storage")
 
 
 @functools.cache
@@ -64,7 +67,7 @@ def _produce(resolver: Resolver, args: Sequence[Any], keywords: dict[str, Any]) 
         raise OpregValueError(f"{resolver.op.name}: a req other than 'write' needs out")
     params, plan, arrays = resolver.resolve(args, keywords)
     entries = _taped(plan, arrays) if mode.recording or mode.differentiating else None
-    results = [*map(wrap, plan.run(params, [array._storage for array in arrays]))]
+    results = [*map(wrap, plan.run(params, [*map(_storage_of, arrays)]))]
     if entries:
         tape.record_call(resolver.op, params, entries, results)
     return results[0] if plan.visible == 1 else results[: plan.visible]
@@ -113,11 +116,10 @@ def _targets(plan: Plan, out: Any) -> list[Handle]:
 
 def _taped(plan: Plan, arrays: Sequence[Handle]) -> list[Any] | None:
     """Checks the saved values that a call reads. If it is to be recorded, gives its entries."""
-    declared = plan.call.declared
     if mode.differentiating:
-        for item, array in zip(declared, arrays, strict=True):
-            if not item.shape_only:
-                tape.require_intact(array)
+        for at in plan.read:
+            if arrays[at]._entry is not None:
+                tape.require_intact(arrays[at])
     if mode.recording and any(map(tape.is_tracked, arrays)):
-        return tape.inputs_of(plan.call.op, declared, arrays)
+        return tape.inputs_of(plan.call.op, plan.call.declared, arrays)
     return None

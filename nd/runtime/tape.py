@@ -1,9 +1,10 @@
 """The tape: the calls that autograd has recorded, and the mode of the running thread."""
 
 import contextlib
+import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from nd.arrays.handle import Handle
@@ -19,26 +20,34 @@ H = TypeVar("H", bound=Handle)
 class Mode(threading.local):
     """Each thread has its own."""
 
-    recording = False
-    training = False
-    differentiating = False
-    """A backward pass is running, so the values that it reads are checked."""
+    def __init__(self) -> None:
+        self.recording = self.training = False
+        self.differentiating = False
+        """A backward pass is running, so the values that it reads are checked."""
 
 
 mode = Mode()
 
 
-@contextlib.contextmanager
-def switched(**changes: bool) -> Iterator[None]:
+class switched(contextlib.ContextDecorator):  # noqa: N801 - As a generator, it would take longer.
     """Sets fields of the mode for the length of a block."""
-    before = {name: getattr(mode, name) for name in changes}
-    vars(mode).update(changes)
-    try:
-        yield
-    finally:
-        vars(mode).update(before)
+
+    def __init__(self, **changes: bool) -> None:
+        self._changes = changes
+
+    def __enter__(self) -> None:
+        fields = vars(mode)
+        self._before = {name: fields[name] for name in self._changes}
+        fields.update(self._changes)
+
+    def __exit__(self, *error: object) -> None:
+        vars(mode).update(self._before)
+
+    def _recreate_cm(self) -> "switched":
+        return switched(**self._changes)  # Each call of a decorated function has its own past.
 
 
+_version_of = operator.attrgetter("memory.version")
 _NO_PARAMS = Params({})
 # Stands for what arrays do without an op: views, indexing and moves between devices.
 _LINEAR = Op(
@@ -62,10 +71,10 @@ class Taped(Node):
         params: Params = _NO_PARAMS,
         inputs: Sequence["Entry[Taped]"] = (),
     ) -> None:
-        super().__init__(op, params, inputs)
-        self.values = values
-        self.versions = [storage.memory.version for storage in values]
-        self.variables = [node.array() for node, _ in inputs if isinstance(node, Variable)]
+        self.op, self.params, self.values = op, params, values
+        self.inputs: Sequence[Entry[Any]] = inputs
+        self.versions: list[int] = [*map(_version_of, values)]
+        self.variables = [n.array() for n, _ in inputs if type(n) is Variable] if inputs else []
         """Keeps alive the arrays whose gradients a backward pass through here will set."""
 
     def is_stale(self, position: int) -> bool:
@@ -104,8 +113,18 @@ def entry_of(array: Handle) -> Entry[Taped]:
     return entry
 
 
+def variable_at(entry: Entry[Taped]) -> Variable | None:
+    """The variable whose values, old or new, are at a place on the tape."""
+    node = entry.node
+    if node.params is _UNCHANGED and node.inputs:
+        node = node.inputs[0].node
+    return node if isinstance(node, Variable) else None
+
+
 def inputs_of(op: Op, declared: Sequence[Input], arrays: Sequence[Handle]) -> list[Entry[Taped]]:
     """The entries for a call that is about to run. States that it will change are copied."""
+    if not (op.mutated_inputs or op.list_inputs):
+        return [*map(entry_of, arrays)]
     return [
         Entry(Taped([converted(array._storage, array._storage.spec)]))
         if item.mutated and op.gradient

@@ -82,8 +82,8 @@ class _Tensors:
         self._values[entry] = tensor
         return self.value(entry)
 
-    def total(self, parts: Sequence[Any]) -> Any:
-        return self.add_n(*parts)
+    def takes_rows(self, entry: Entry[Any]) -> bool:
+        return False
 
     def zeros(self, entry: Entry[Any]) -> Any:
         return self.zeros_like(self.value(entry))

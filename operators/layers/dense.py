@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 from operators.tensor.common import Data, dense_result
-from operators.tensor.matrices import multiply
+from operators.tensor.matrices import planned_product
 from operators.tensor.products import left_factor, product_gradient, right_factor
-from opreg import Input, Tensor, array_op, parsers, per_input
+from opreg import Input, Tensor, parsers, per_input
 from opreg.core.errors import OpregValueError
 from opreg.core.gradient import Forward
 from opreg.core.inference import Shapes, same_float_type, size_of
 from opreg.core.params import Params
-from opreg.rules.sweep import fill
+from opreg.rules.arrays import planned_op
+from opreg.rules.sweep import planned_fill
+from opreg.runtime.compute import Steps
+from opreg.runtime.planned import Preparer, Slot, when_run
 from opreg.storage import Dense, Storage
 
 
@@ -52,7 +55,7 @@ def _biased(product: Tensor, bias: Tensor) -> Tensor:
     return product + bias
 
 
-@array_op(
+@planned_op(
     infer_shape=_infer_shape,
     infer_type=same_float_type,
     infer_storage=_infer_storage,
@@ -61,27 +64,30 @@ def _biased(product: Tensor, bias: Tensor) -> Tensor:
         _factor_gradient("rhs"),
         lambda forward, grad: grad.sum(axis=-1, exclude=True).reshape_like(forward.bias),
     ),
-    on_storage=True,
 )
 def FullyConnected(
     xp: Any,
     data: Data,
     weight: Annotated[Storage, "One row for each output."],
     bias: Annotated[
-        Storage | None, Input(when=lambda p: not p.no_bias), "One value, or row, for each output."
+        Slot | None, Input(when=lambda p: not p.no_bias), "One value, or row, for each output."
     ],
     *,
     num_hidden: Annotated[int, parsers.Int(1), "The number of outputs."],
     no_bias: Annotated[bool, "Leave the bias out."] = False,
     flatten: Annotated[bool, "All axes but the first are features, not only the last."] = True,
-    out: Dense,
-) -> Dense:
+    out: Slot,
+) -> Preparer:
     """data times the transpose of weight, plus bias. data may be csr, the others row_sparse."""
-    multiply(xp, left_factor(data, False, flatten), right_factor(weight, True), out)
-    if bias is not None and not isinstance(bias, Dense):
-        bias = Dense(bias.to_dense())
-    return (
-        out
-        if bias is None
-        else fill(out, _biased, [out, bias], (), [out.spec.shape, (num_hidden,)])
+    product = planned_product(
+        xp, left_factor(data, False, flatten), right_factor(weight, True), out
     )
+    if bias is None:
+        return product
+    biased = planned_fill(out, _biased, [out, bias], (), [out.spec.shape, (num_hidden,)])
+
+    def with_sparse_bias(operands: Sequence[Any]) -> None:
+        biased([*operands[: bias.at], Dense(operands[bias.at].to_dense()), operands[out.at]])()
+
+    second = biased if bias.spec.stype == "default" else when_run(with_sparse_bias, out)
+    return lambda operands: Steps([product(operands), second(operands)])

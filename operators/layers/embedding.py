@@ -25,12 +25,13 @@ def _infer_type(params: Params, inputs: Types, outputs: Types) -> tuple[Types, T
 def _weight_gradient(forward: Forward, grad: Any) -> Any:
     ops = forward.ops
     rows = ops._sum_slices(ops._row_slices(forward.data, grad, forward.weight))
-    return rows if forward.sparse_grad else ops.cast_storage(rows, stype="default")
+    sparse = forward.sparse_grad or forward.takes_rows(1)
+    return rows if sparse else ops.cast_storage(rows, stype="default")
 
 
 def _from_stored_rows(xp: Any, data: Dense, weight: RowSparse) -> Array:
     found = weight.take(checked_indices(data.array, weight.spec.shape[0], "id"))
-    return found.reshape(*data.spec.shape, weight.spec.width)
+    return found.array.reshape(*data.spec.shape, weight.spec.width)
 
 
 @array_op(

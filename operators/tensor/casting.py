@@ -17,7 +17,7 @@ from opreg.core.errors import OpregValueError
 from opreg.core.gradient import Forward, zero_gradient
 from opreg.core.inference import Types, first_known, same_type_except
 from opreg.core.params import Params
-from opreg.storage import Dense, RowSparse, Spec, Storage, assign, checked_indices
+from opreg.storage import Dense, RowSparse, Spec, Storage, assign, checked_indices, sorted_ids
 
 passed_on = per_input(lambda forward, grad: grad)
 """The gradient of an op that changes no value."""
@@ -113,6 +113,8 @@ def _sparse_retain(
     xp: Any, data: Data, indices: Annotated[Dense, "The rows to keep, in any order."]
 ) -> RowSparse:
     """A row_sparse array of just the listed rows. Those that data lacks are stored as zeros."""
-    rows = xp.unique(checked_indices(indices.array, data.spec.shape[0], "row"))
-    values = data.take(rows) if isinstance(data, RowSparse) else data.buffer()[rows]
-    return RowSparse(Dense.adopt(values), Dense.adopt(rows), data.spec.shape)
+    count = data.spec.shape[0]
+    rows = sorted_ids.distinct(checked_indices(indices.array, count, "row"), count)
+    if isinstance(data, RowSparse):
+        return RowSparse(data.take(rows.array), rows, data.spec.shape)
+    return RowSparse(sorted_ids.gather(data, rows.array), rows, data.spec.shape)

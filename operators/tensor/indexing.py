@@ -34,7 +34,7 @@ from opreg.core.inference import (
     same_type_except,
 )
 from opreg.core.params import Params
-from opreg.storage import Csr, Dense, checked_indices, refuse_rounded
+from opreg.storage import Csr, Dense, RowSparse, checked_indices, refuse_rounded
 
 Indices = Annotated[Array, "The indices, in any dtype."]
 Mode = Annotated[
@@ -56,7 +56,7 @@ def _positions(xp: Any, indices: Array, size: int, mode: str) -> Array:
         return flat.astype(INT64) % size
     if flat.dtype.kind == "f":
         flat = xp.clip(flat, 0, 2.0**62)  # Beyond int64, the conversion loses the sign.
-    return xp.clip(flat.astype(INT64), 0, size - 1)
+    return xp.minimum(xp.maximum(flat.astype(INT64, copy=False), 0), size - 1)  # clip is slower.
 
 
 def _taken_shape(params: Params, a: PartialShape, indices: PartialShape) -> PartialShape:
@@ -101,12 +101,19 @@ def _taken_rows(xp: Any, a: Csr, indices: Dense, *, mode: str) -> Csr:
     return Csr(a.values[places], a.columns[places], indptr, (len(rows), a.spec.shape[1]))
 
 
+def _take_gradient(forward: Forward, grad: Any) -> Any:
+    data, indices = forward.inputs
+    if forward.axis == 0 and forward.takes_rows(0):
+        return forward.ops._take_backward_rows(grad, indices, data, mode=forward.mode)
+    return forward.ops._take_backward(grad, indices, data, **forward.params)
+
+
 @array_op(
     infer_shape=output_shape(_taken_shape, partial=True),
     infer_type=_indexed_type,
     infer_storage=_take_storage,
     sparse=_taken_rows,
-    gradient=_scattering("_take_backward"),
+    gradient=per_input(_take_gradient),
 )
 def take(xp: Any, a: Data, indices: Indices, *, axis: Axis = 0, mode: Mode = "clip") -> Array:
     """The slices of a at some indices along an axis. The rows of a csr matrix stay csr."""
@@ -121,6 +128,23 @@ def _take_backward(
     ids = _positions(xp, indices, like.shape[axis], mode)
     slices = xp.moveaxis(grad.reshape(resized(like.shape, axis, len(ids))), axis, 0)
     return xp.moveaxis(summed_at(slices, ids, like.shape[axis]), 0, axis)
+
+
+@array_op(
+    infer_shape=shape_of_input(2),
+    infer_type=_indexed_type,
+    infer_storage=lambda params, stypes: ["row_sparse"],
+    gradient=None,
+    on_storage=True,
+)
+def _take_backward_rows(
+    xp: Any, grad: Head, indices: Indices, like: Like, *, mode: Mode = "clip"
+) -> RowSparse:
+    """The gradient of take along the first axis, as a row_sparse array."""
+    ids, values = _positions(xp, indices.to_dense(), like.shape[0], mode), grad.to_dense()
+    if values.size != len(ids) * like.width:
+        raise OpregValueError(f"grad has shape {values.shape}, for {len(ids)} rows of {like.shape}")
+    return RowSparse.from_parts(values.reshape(len(ids), *like.shape[1:]), ids, like.shape)
 
 
 def along(xp: Any, ids: Array, axis: int) -> tuple[Array, ...]:

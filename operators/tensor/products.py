@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from operators.tensor.common import Head, Like, shape_of_input, wide
-from operators.tensor.matrices import Factor, matmul, multiply
+from operators.tensor.matrices import Factor, matmul, planned_product
 from opreg import Array, array_op, output_shape, per_input
 from opreg.core.errors import OpregValueError
 from opreg.core.gradient import Forward
 from opreg.core.inference import Conflict, PartialShape, describe, merge_shapes, same_float_type
 from opreg.core.params import Params
+from opreg.rules.arrays import planned_op
+from opreg.runtime.planned import Preparer, Slot
 from opreg.storage import Storage
 
 Left = Annotated[Array, "The left factor."]
@@ -69,11 +71,10 @@ def _dot_gradient(forward: Forward, grad: Any) -> list[Any]:
     ]
 
 
-@array_op(
+@planned_op(
     infer_shape=output_shape(_dot_shape, partial=True),
     infer_storage=_dot_storage,
     gradient=_dot_gradient,
-    on_storage=True,
 )
 def dot(
     xp: Any,
@@ -83,14 +84,14 @@ def dot(
     transpose_a: TransposeA = False,
     transpose_b: TransposeB = False,
     forward_stype: ResultStorage = None,
-    out: Storage,
-) -> Storage:
+    out: Slot,
+) -> Preparer:
     """Contracts the last axis of lhs with the first of rhs; a transpose picks the other end.
 
     csr times dense or row_sparse is dense, or row_sparse with transpose_a. Dense times csr is csr.
     With a csr lhs, the gradient of rhs is row_sparse.
     """
-    return multiply(xp, left_factor(lhs, transpose_a), right_factor(rhs, transpose_b), out)
+    return planned_product(xp, left_factor(lhs, transpose_a), right_factor(rhs, transpose_b), out)
 
 
 def _backward_storage(params: Params, stypes: Sequence[str]) -> list[str] | None:
@@ -111,11 +112,10 @@ def _backward_gradient(forward: Forward, head: Any) -> list[Any]:
     return [product, product_gradient(other_side, forward.grad, lhs, rhs, flags), None]
 
 
-@array_op(
+@planned_op(
     infer_shape=shape_of_input(2),
     infer_storage=_backward_storage,
     gradient=_backward_gradient,
-    on_storage=True,
 )
 def _dot_backward(
     xp: Any,
@@ -127,8 +127,8 @@ def _dot_backward(
     transpose_a: TransposeA = False,
     transpose_b: TransposeB = False,
     flatten: Annotated[bool, "Contract all axes of lhs but the first."] = False,
-    out: Storage,
-) -> Storage:
+    out: Slot,
+) -> Preparer:
     """The gradient of one factor of dot or FullyConnected."""
     lhs, rhs = (out, other) if side == "lhs" else (other, out)
     left, right = left_factor(lhs, transpose_a, flatten), right_factor(rhs, transpose_b)
@@ -142,7 +142,7 @@ def _dot_backward(
     first, second = (head, right.T) if side == "lhs" else (left.T, head)
     if (left if side == "lhs" else right).transposed:
         first, second = second.T, first.T
-    return multiply(xp, first, second, out)
+    return planned_product(xp, first, second, out)
 
 
 def _batch_shape(params: Params, lhs: PartialShape, rhs: PartialShape) -> PartialShape:

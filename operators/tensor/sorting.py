@@ -43,11 +43,34 @@ def _order(xp: Any, lines: Array, ascending: bool, k: int = 0) -> Array:
     keys = wide(lines if ascending else lines[..., ::-1])
     wanted = slice(k) if ascending else slice(size - k, None)
     if 4 * k < size and xp is np:  # A NaN would upset the order in CuPy's argpartition.
-        chosen = xp.sort(xp.argpartition(keys, k - 1 if ascending else size - k)[..., wanted])
+        chosen = np.sort(_extremes(wide(lines), ascending, k))
+        chosen = chosen if ascending else size - 1 - chosen[..., ::-1]
         order = chosen[along(xp, xp.argsort(keys[along(xp, chosen, -1)], kind="stable"), -1)]
     else:
         order = xp.argsort(keys, kind="stable")[..., wanted]
     return order if ascending else size - 1 - order[..., ::-1]
+
+
+def _extremes(lines: Array, ascending: bool, k: int) -> Array:
+    """The indices of the k smallest or largest elements of each line on the CPU, in any order.
+
+    A long line is dealt into groups, and those elements lie in the k groups with the best extremes.
+    Finding these is one pass with vectors, where a partition takes several without.
+    """
+    size = lines.shape[-1]
+    if size < 32 * k or lines.size < 1 << 14:
+        found = np.argpartition(lines, k - 1 if ascending else size - k)
+        return found[..., :k] if ascending else found[..., size - k :]
+    groups = math.isqrt(size * k)
+    dealt = size - size % groups
+    extreme = np.fmin if ascending else np.maximum  # Both take NaN for the largest.
+    stacked = lines[..., :dealt].reshape(*lines.shape[:-1], -1, groups)
+    best = _extremes(extreme.reduce(stacked, -2), ascending, k)
+    members = (best[..., None] + np.arange(0, dealt, groups)).reshape(*best.shape[:-1], -1)
+    rest = np.broadcast_to(np.arange(dealt, size), (*best.shape[:-1], size - dealt))
+    candidates = np.concatenate([members, rest], -1)
+    kept = _extremes(np.take_along_axis(lines, candidates, -1), ascending, k)
+    return np.take_along_axis(candidates, kept, -1)
 
 
 def _kept_shape(params: Params, data: PartialShape) -> PartialShape:

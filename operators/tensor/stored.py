@@ -152,7 +152,7 @@ _on_stored("_scatter_minus_scalar", "-", lambda data, scalar: data - scalar)
 def _stored_quotient(xp: Any, lhs: RowSparse, rhs: Storage) -> Storage:
     rows = lhs.rows.array
     values = lhs.values.array / (
-        rhs.take(rows) if isinstance(rhs, RowSparse) else rhs.to_dense()[rows]
+        rhs.take(rows).array if isinstance(rhs, RowSparse) else rhs.to_dense()[rows]
     )
     return RowSparse(Dense.copy_of(values, lhs.spec.dtype), lhs.rows, lhs.spec.shape)
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias
 
 from opreg.core.errors import OpregValueError
 from opreg.core.graph import Entry, Node, walk
-from opreg.core.params import Params
+from opreg.core.params import FROM_INPUT, Params
 
 Gradient: TypeAlias = Callable[..., Sequence[Any]]
 
@@ -28,12 +28,15 @@ class Front(Protocol):
     def zeros(self, entry: Entry[Any]) -> Any:
         """A gradient of zeros for a forward value."""
 
+    def takes_rows(self, entry: Entry[Any]) -> bool:
+        """Whether a dense value's gradient may be row_sparse, as it is only summed and stored."""
+
 
 class Forward:
     """The call being differentiated. Its inputs and parameters are attributes, by name."""
 
-    def __init__(self, front: Front, node: Node, names: list[str], needed: list[bool]) -> None:
-        self._front, self._node, self._names = front, node, names
+    def __init__(self, front: Front, node: Node, needed: list[bool]) -> None:
+        self._front, self._node = front, node
         self.ops = front.ops
         self.params: Params = node.params
         self.needed = needed
@@ -50,9 +53,16 @@ class Forward:
     def output_at(self, position: int) -> Any:
         return self._front.value(Entry(self._node, position))
 
+    def takes_rows(self, position: int) -> bool:
+        """Whether an input's gradient may be given as row_sparse, whatever the input is."""
+        return self._front.takes_rows(self._node.inputs[position])
+
     def __getattr__(self, name: str) -> Any:
-        if name in self._names:
-            return self._front.value(self._node.inputs[self._names.index(name)])
+        node = self._node
+        if node.op and self.params.get(name, FROM_INPUT) is FROM_INPUT:
+            for item, entry in zip(node.op.inputs_for(self.params), node.inputs, strict=True):
+                if item.name == name:
+                    return self._front.value(entry)
         return getattr(self.params, name)
 
 
@@ -95,74 +105,67 @@ class RunningSum:
     in 16 bits, and would copy a growing row_sparse total n times.
     """
 
-    __slots__ = ("_count", "_front", "_partial")
+    __slots__ = ("_count", "_partial")
 
-    def __init__(self, front: Front) -> None:
-        self._front, self._count = front, 0
+    def __init__(self) -> None:
+        self._count = 0
         self._partial: list[Any] = []
 
-    def add(self, term: Any) -> None:
+    def add(self, front: Front, term: Any) -> None:
         carries = self._count
         while carries % 2:
-            term = self._front.ops.add_n(self._partial.pop(), term)
+            term = front.ops.add_n(self._partial.pop(), term)
             carries //= 2
         self._partial.append(term)
         self._count += 1
 
-    def total(self) -> Any:
+    def total(self, front: Front) -> Any:
         """The sum of the one or more terms so far."""
         total = self._partial[-1]
         for earlier in self._partial[-2::-1]:
-            total = self._front.ops.add_n(earlier, total)
+            total = front.ops.add_n(earlier, total)
         return total
 
 
 def backpropagate(
-    front: Front, seeds: Sequence[tuple[Entry[Any], Any]], wanted: Collection[Entry[Any]]
+    front: Front,
+    seeds: Sequence[tuple[Entry[Any], Any]],
+    wanted: Collection[Entry[Any]],
+    order: Sequence[Node] | None = None,
 ) -> dict[Entry[Any], Any]:
-    """The gradients of the wanted entries, given those of some heads. Zero ones are left out."""
-    order = walk(entry for entry, _ in seeds)
-    wanted = set(wanted)
-    leading: set[Node] = set()  # nodes with a wanted entry behind them
+    """The gradients of the wanted entries, given those of some heads. Zero ones are left out.
 
-    def leads(entry: Entry[Any]) -> bool:
-        return entry in wanted or entry.node in leading
+    order is the walk from the heads, if the caller has it.
+    """
+    listed, wanted = wanted, set(wanted)
+    leading: dict[Node, list[bool]] = {}  # for each input: whether it leads to a wanted entry
+    for node in order or walk(entry for entry, _ in seeds):
+        if node.inputs:
+            needed = [entry in wanted or entry.node in leading for entry in node.inputs]
+            if True in needed:
+                leading[node] = needed
 
-    for node in order:
-        if any(map(leads, node.inputs)):
-            leading.add(node)
-
-    sums: defaultdict[Node, dict[int, RunningSum]] = defaultdict(dict)
-
-    def add(entry: Entry[Any], gradient: Any) -> None:
-        own = sums[entry.node]
-        if entry.position not in own:
-            own[entry.position] = RunningSum(front)
-        own[entry.position].add(gradient)
-
+    sums = defaultdict[tuple[Node, int], RunningSum](RunningSum)
     for entry, seed in seeds:
-        add(entry, seed)
+        sums[entry].add(front, seed)
     found: dict[Entry[Any], Any] = {}
-    for node in reversed(order):
-        totals = {position: each.total() for position, each in sums.pop(node, {}).items()}
-        found.update((Entry(node, at), g) for at, g in totals.items() if Entry(node, at) in wanted)
-        if totals and node in leading:
-            gradients = _differentiate(front, node, totals, list(map(leads, node.inputs)))
-            for entry, gradient in zip(node.inputs, gradients, strict=True):
-                if gradient is not None and leads(entry):
-                    add(entry, gradient)
+    reached = {entry.node for entry, _ in seeds}
+    for node, needed in reversed(leading.items()):
+        if node not in reached:
+            continue
+        op = node.op
+        if op is None or op.gradient is None:
+            raise OpregValueError(f"{op.name if op else node} has no gradient")
+        heads = []
+        for at in range(op.visible_count(node.params)):
+            own = sums.pop((node, at), None)
+            heads.append(own.total(front) if own else front.zeros(Entry(node, at)))
+            if own and (node, at) in wanted:
+                found[Entry(node, at)] = heads[-1]
+        gradients = op.gradient(Forward(front, node, needed), *heads)
+        for entry, gradient, leads in zip(node.inputs, gradients, needed, strict=True):
+            if leads and gradient is not None:
+                sums[entry].add(front, gradient)
+                reached.add(entry.node)
+    found.update((entry, sums[entry].total(front)) for entry in listed if entry in sums)
     return found
-
-
-def _differentiate(
-    front: Front, node: Node, totals: dict[int, Any], needed: list[bool]
-) -> Sequence[Any]:
-    op = node.op
-    if op is None or op.gradient is None:
-        raise OpregValueError(f"{op.name if op else node} has no gradient")
-    heads = [
-        totals[at] if at in totals else front.zeros(Entry(node, at))
-        for at in range(op.visible_count(node.params))
-    ]
-    names = [item.name for item in op.inputs_for(node.params)]
-    return op.gradient(Forward(front, node, names, needed), *heads)

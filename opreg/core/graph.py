@@ -16,7 +16,7 @@ class Node:
         self.op, self.params = op, params
         self.inputs: Sequence[Entry[Self]] = inputs
 
-    def sources(self) -> Iterable["Entry[Any]"]:
+    def sources(self) -> Sequence["Entry[Any]"]:
         """All that must exist before this node runs."""
         return self.inputs
 
@@ -41,8 +41,10 @@ def walk(heads: Iterable[Entry[N]]) -> list[N]:
         for source, _ in pending:
             if source not in seen:
                 seen.add(source)
-                stack.append((source, iter(source.sources())))
-                break
+                if behind := source.sources():
+                    stack.append((source, iter(behind)))
+                    break
+                order.append(source)
         else:
             stack.pop()
             if node is not None:

@@ -160,7 +160,12 @@ class Op:
     def _defaults(self) -> dict[str, Any]:
         return {param.name: param.default for param in self.params}
 
-    @property
+    @functools.cached_property
+    def _has_fixed_inputs(self) -> bool:
+        varying = any(item.variadic or item.when for item in self.inputs)
+        return not (varying or self.list_inputs or any(p.accepts_array for p in self.params))
+
+    @functools.cached_property
     def mutated_inputs(self) -> tuple[str, ...]:
         """The names of the inputs that the op writes to."""
         return tuple(item.name for item in self.inputs if item.mutated)
@@ -205,6 +210,8 @@ class Op:
 
     def inputs_for(self, params: Params) -> list[Input]:
         """The inputs of one call: the declared ones, then the parameters that came as arrays."""
+        if self._has_fixed_inputs:
+            return list(self.inputs)
         found: list[Input] = []
         for item in self.list_inputs(params) if self.list_inputs else self.inputs:
             if item.variadic:

@@ -19,6 +19,7 @@ from opreg.device.context import CPU, Context, activated, array_module
 
 _LINE, _PAGE, _HUGE = 64, 4096, 1 << 22
 _HUGE_PAGES, _MADV_COLLAPSE = Path("/sys/kernel/mm/transparent_hugepage/enabled"), 25
+_addressof, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer
 _MAX_WORK: Any = 1000
 _offsets = itertools.cycle(range(0, 64 * 9 * _LINE, 9 * _LINE))
 _versions = itertools.count(1)
@@ -66,11 +67,10 @@ def allocate(shape: Shape, dtype: DType, ctx: Context, *, zeroed: bool = False) 
     Large host arrays start on a cache line, each at another offset within its page. Otherwise a
     weight, its gradient and its states all compete for the same cache sets.
     """
-    xp = array_module(ctx)
-    make = xp.zeros if zeroed else xp.empty
     if ctx is not CPU:
         with activated(ctx):
-            return make(shape, dtype)
+            return (array_module(ctx).zeros if zeroed else array_module(ctx).empty)(shape, dtype)
+    make = np.zeros if zeroed else np.empty
     size = math.prod(shape) * dtype.itemsize
     if size < _PAGE:
         return make(shape, dtype)
@@ -99,7 +99,7 @@ def address_of(array: Any) -> int:
     if not isinstance(array, np.ndarray):
         return int(array.data.ptr)
     try:  # Several times quicker than NumPy's way, but only for plain, writable memory.
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+        return _addressof(_first_byte(array))  # type: ignore[arg-type]
     except (TypeError, ValueError):
         return int(array.ctypes.data)
 

@@ -62,6 +62,16 @@ def native_indices(ctx: Context) -> Any:
     return getattr(backend(_backend_name(ctx)), "indices", None)
 
 
+def native_routines(name: str, ctx: Context) -> Any:
+    """One of the LLVM back end's modules of routines, or None where that back end is not in use."""
+    return _llvm_module(name) if _backend_name(ctx) == "llvm" else None
+
+
+@functools.cache
+def _llvm_module(name: str) -> Any:
+    return importlib.import_module(f"{_MODULES['llvm']}.{name}")
+
+
 def _backend_name(ctx: Context) -> str:
     return (_override.get() or _default_cpu_backend()) if ctx is CPU else "cuda"
 

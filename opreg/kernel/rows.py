@@ -1,4 +1,4 @@
-"""Two uses of the row driver with no rule at all: gathering rows, and summing them by id."""
+"""Uses of the row driver with no rule at all: gathering rows, summing them by id, and counting."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from opreg.core.dtypes import INT64, DType, widened
 from opreg.kernel.backends import executable_for
 from opreg.kernel.expression import Level
-from opreg.kernel.functions import maximum
+from opreg.kernel.functions import maximum, row_sum, where
 from opreg.kernel.program import Kernel, Launch, Operand, Reach, load
 from opreg.kernel.tracer import Tensor
 
@@ -63,3 +63,17 @@ def sum_rows(
     count, width = groups.starts.spec.size - 1, out.spec.width
     indexes = [groups.rows] * scattered
     Launch(executable, [*filter(None, operands)], _NO_SCALARS, count, width, indexes, groups)()
+
+
+@functools.cache
+def counting_kernel(dtype: DType) -> Kernel:
+    source = Operand(dtype)
+    count = row_sum(where(Tensor(load(0, source)) != 0, 1.0, 0.0))
+    operands = source, Operand(dtype, Level.ROW)
+    return Kernel("count_in_rows", operands, ((1, count.expression),), widened(dtype))
+
+
+def count_in_rows(table: Dense, out: Dense) -> None:
+    """Fills out, which has the table's dtype, with how many elements of each row are not zero."""
+    executable = executable_for(counting_kernel(out.spec.dtype), out.spec.ctx)
+    Launch(executable, (table, out), _NO_SCALARS, out.spec.size, table.spec.width)()

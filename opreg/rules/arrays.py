@@ -8,6 +8,7 @@ from opreg.core.record import Op
 from opreg.core.registry import is_declaring_built_ins, register
 from opreg.rules.schema import schema_of
 from opreg.runtime.compute import array_compute, on_every_device
+from opreg.runtime.planned import planned_compute
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -58,6 +59,28 @@ def array_op(
         read["compute"] = compute
         op = Op(name=name or function.__name__, gradient=gradient, **read | fields)
         register(op, replace=replace)
+        return function
+
+    return declare
+
+
+def planned_op(
+    name: str | None = None, *, gradient: Gradient | None, **fields: Any
+) -> Callable[[F], F]:
+    """As array_op, for a function that `planned_compute` takes. It serves sparse calls too."""
+
+    def declare(function: F) -> F:
+        schema, compute = schema_of(function, skip=1, own=("out",)), planned_compute(function)
+        read: dict[str, Any] = {"doc": schema.doc, "inputs": schema.inputs, "params": schema.params}
+        everywhere = on_every_device(compute, compute)
+        register(
+            Op(
+                name=name or function.__name__,
+                compute=everywhere,
+                gradient=gradient,
+                **read | fields,
+            )
+        )
         return function
 
     return declare

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opreg.device.context import array_module
-from opreg.storage import Csr, Dense, RowSparse, Spec, Storage
+from opreg.storage import Csr, Dense, RowSparse, Spec, Storage, sorted_ids
 
 
 def aligned(inputs: Sequence[Any], spec: Spec) -> tuple[list[Dense], Storage]:
@@ -12,40 +12,60 @@ def aligned(inputs: Sequence[Any], spec: Spec) -> tuple[list[Dense], Storage]:
 
     The sparse inputs have the result's spec, and the dense ones broadcast to it.
     """
-    xp = array_module(spec.ctx)
+    sparse = [each for each in inputs if not isinstance(each, Dense)]
     if len(inputs) == 1:
-        return [Dense(inputs[0].buffer())], _with_pattern_of(inputs[0])
-    stored = [None if isinstance(each, Dense) else _places(each) for each in inputs]
-    patterns = [places for places in stored if places is not None]
-    union = patterns[0] if len(patterns) == 1 else xp.unique(xp.concatenate(patterns))
-    values = [
-        Dense.adopt(_values_at(xp, each, places, union, spec))
-        for each, places in zip(inputs, stored, strict=True)
-    ]
-    unfilled = Dense.empty(values[0].spec)
+        return [_values_of(sparse[0])], _with_pattern_of(sparse[0])
+    union, places = _union([_pattern_of(each) for each in sparse])
+    found = iter(places)
+    values, spare = [], None
+    for each in inputs:
+        if isinstance(each, Dense):
+            spare = _dense_at(each, union, spec)
+            values.append(spare)
+        elif len(own := next(found)) == len(each.buffer()):
+            values.append(_values_of(each))
+        else:
+            spare = sorted_ids.gather(_values_of(each), own)
+            values.append(spare)
+    # An elementwise kernel may write over an input, and one that was made here is in the cache.
+    unfilled = spare or Dense.empty(values[0].spec)
     if spec.stype == "csr":
         return values, Csr.from_cells(unfilled.array, union, spec.shape)
     return values, RowSparse(unfilled, Dense.adopt(union), spec.shape)
 
 
+def _union(patterns: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """All that is in any of some lists, and its places in each."""
+    if len(patterns) == 2:
+        union, *places = sorted_ids.merge(*patterns)
+        return union, places
+    union = _merged(patterns)
+    # Only the number of places is looked at where a list is the whole union.
+    return union, [p if len(p) == len(union) else sorted_ids.locate(p, union) for p in patterns]
+
+
+def _merged(patterns: Sequence[Any]) -> Any:
+    if len(patterns) == 1:
+        return patterns[0]
+    half = len(patterns) // 2
+    return sorted_ids.merge(_merged(patterns[:half]), _merged(patterns[half:]))[0]
+
+
 def _with_pattern_of(model: RowSparse | Csr) -> Storage:
-    unfilled = Dense.empty(Dense(model.buffer()).spec)
+    unfilled = Dense.empty(_values_of(model).spec)
     if isinstance(model, Csr):
         return Csr(unfilled.array, model.columns, model.indptr, model.spec.shape)
     return RowSparse(unfilled, model.rows, model.spec.shape)
 
 
-def _places(storage: RowSparse | Csr) -> Any:
+def _pattern_of(storage: RowSparse | Csr) -> Any:
     return storage.cells() if isinstance(storage, Csr) else storage.rows.array
 
 
-def _values_at(xp: Any, storage: Storage, places: Any, union: Any, spec: Spec) -> Any:
-    values = storage.buffer()
-    if places is None:
-        key = (union // spec.width, union % spec.width) if spec.stype == "csr" else union
-        return xp.broadcast_to(values, spec.shape)[key]
-    if len(places) == len(union):
-        return values
-    padded = xp.zeros((len(union), *values.shape[1:]), spec.dtype)
-    padded[xp.searchsorted(union, places)] = values
-    return padded
+def _values_of(storage: RowSparse | Csr) -> Dense:
+    return Dense(storage.values) if isinstance(storage, Csr) else storage.values
+
+
+def _dense_at(storage: Dense, union: Any, spec: Spec) -> Dense:
+    key = (union // spec.width, union % spec.width) if spec.stype == "csr" else union
+    return Dense.adopt(array_module(spec.ctx).broadcast_to(storage.array, spec.shape)[key])

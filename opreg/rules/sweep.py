@@ -7,6 +7,7 @@ an input with fewer rows than the output is reached through an index.
 import array
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ from opreg.kernel.functions import row_sum
 from opreg.kernel.program import Executable, Kernel, Launch, Operand, Reach, load, scalar
 from opreg.kernel.repeatability import traced_repeatably
 from opreg.kernel.tracer import Tensor, as_expression
+from opreg.runtime.planned import Preparer, Slot
 from opreg.storage import Dense, Spec
 
 Trace = Callable[[Sequence[Tensor]], Tensor | tuple[Tensor, ...]]
@@ -160,6 +162,21 @@ def fill(
     executable = executable_for(sweep.kernel, out.spec.ctx)
     sweep.launch(executable, (*inputs, out, *others), array.array("d", numbers))()
     return out
+
+
+def planned_fill(
+    out: Slot,
+    rule: Callable[..., Tensor],
+    inputs: Sequence[Slot],
+    numbers: Sequence[float],
+    shapes: Sequence[Shape],
+) -> Preparer:
+    """As fill, for a call that is being planned."""
+    dtypes = tuple(each.spec.dtype for each in inputs)
+    sweep = _sweep_of(rule, len(numbers), tuple(shapes), dtypes, out.spec.shape, (out.spec,))
+    executable, scalars = executable_for(sweep.kernel, out.spec.ctx), array.array("d", numbers)
+    chosen = operator.itemgetter(*[each.at for each in (*inputs, out)])
+    return lambda operands: sweep.launch(executable, chosen(operands), scalars)
 
 
 @functools.lru_cache(maxsize=256)

@@ -112,7 +112,7 @@ class _SparseUpdate(DenseUpdate):
 
 
 def _rows_of(weight: Dense | RowSparse, rows: Array) -> Array:
-    return weight.take(rows) if isinstance(weight, RowSparse) else weight.array[rows]
+    return weight.take(rows).array if isinstance(weight, RowSparse) else weight.array[rows]
 
 
 class ListedRowsUpdate(_SparseUpdate):

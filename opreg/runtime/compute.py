@@ -1,9 +1,10 @@
 """What a compute function is, and how to make one from a function on arrays."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -12,11 +13,12 @@ from opreg.core.dtypes import DType, widened
 from opreg.core.errors import OpregError, OpregValueError
 from opreg.core.params import MODE, Params
 from opreg.core.record import COUNT, Input, Op
-from opreg.device.context import Context, activated, array_module
+from opreg.device.context import CPU, Context, activated, array_module
 from opreg.device.memory import overlap
 from opreg.runtime.totals import Part
 from opreg.storage import Dense, Spec, Storage, assign, converted, empty
 
+T = TypeVar("T")
 Step: TypeAlias = Callable[[], None]
 """Work that has been checked, and only needs doing."""
 
@@ -73,12 +75,17 @@ class Runner:
 
     def produce(self, params: Params, inputs: Sequence[Storage]) -> Sequence[Storage]:
         """Computes into fresh storage."""
-        outputs = [empty(spec) for spec in self.call.outputs]
+        outputs = [*map(empty, self.call.outputs)]
         self.prepare(params, inputs, outputs)()
         return outputs
 
 
 Compute: TypeAlias = Callable[[Call], Runner]
+
+
+def quietly(function: Callable[..., T]) -> Callable[..., T]:
+    """The function without NumPy's warnings of overflow and NaN, which kernels do not give."""
+    return np.errstate(all="ignore")(function)
 
 
 def array_compute(
@@ -111,7 +118,7 @@ def array_compute(
     def compute(call: Call) -> Runner:
         narrow = any(_is_narrow(spec.dtype) for spec in (*call.inputs, *call.outputs))
         run = _in_float32(function, call) if widen and narrow and not on_storage else function
-        return _ArrayRunner(call, run, named, takes_all, on_storage)
+        return _ArrayRunner(call, quietly(run), named, takes_all, on_storage)
 
     return compute
 
@@ -160,16 +167,25 @@ class _ArrayRunner(Runner):
         self.function, self.on_storage, self.fills = function, on_storage, "out" in named
         self.extras = {"ctx": call.ctx} if "ctx" in named else {}
         implied = (COUNT, MODE)
-        self.keywords = [
+        self.names = [
             name for name in call.params if name in named or (takes_all and name not in implied)
         ]
+        self.keywords = self._keywords(call.params)
+        self.shape_only = [at for at, item in enumerate(call.declared) if item.shape_only]
         optional = enumerate(call.op.inputs)
         self.absent = [at for at, item in optional if item.when and not item.when(call.params)]
+        self.shapes = [spec.shape for spec in call.outputs]
+        self.xp = array_module(call.ctx)
 
     def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
+        out = self._argument(outputs[0]) if self.fills else None
+        work = self._bound(params, inputs, out)
+
         def step() -> None:
-            out = self._argument(outputs[0]) if self.fills else None
-            for output, result in zip(outputs, self._results(params, inputs, out), strict=True):
+            returned = self._run(work)
+            if returned is out and len(outputs) == 1:
+                return
+            for output, result in zip(outputs, self._checked(returned), strict=True):
                 if result is not out:
                     source = result if isinstance(result, Storage) else Dense(result)
                     assign(output, source, take_over=not _borrowed(source.buffer(), inputs))
@@ -180,7 +196,8 @@ class _ArrayRunner(Runner):
         if self.fills:
             return super().produce(params, inputs)
         outputs: list[Storage] = []
-        for spec, result in zip(self.call.outputs, self._results(params, inputs), strict=True):
+        results = self._checked(self._run(self._bound(params, inputs, None)))
+        for spec, result in zip(self.call.outputs, results, strict=True):
             found = result if isinstance(result, Storage) else Dense.adopt(result)
             fresh = found.spec is spec and not _borrowed(found.buffer(), [*inputs, *outputs])
             outputs.append(found if fresh else converted(found, spec))
@@ -189,27 +206,38 @@ class _ArrayRunner(Runner):
     def _argument(self, storage: Storage) -> Any:
         return storage if self.on_storage else storage.buffer()
 
-    def _results(self, params: Params, inputs: Sequence[Storage], out: Any = None) -> list[Any]:
-        call = self.call
-        arguments = [
-            storage.spec if item.shape_only else self._argument(storage)
-            for item, storage in zip(call.declared, inputs, strict=True)
-        ]
+    def _bound(self, params: Params, inputs: Sequence[Storage], out: Any) -> Callable[[], Any]:
+        """The function with its arguments. Only one on storage is ever given a sparse input."""
+        arguments: list[Any] = list(inputs)
+        if not self.on_storage:
+            arguments = [storage.buffer() for storage in inputs]
+        for position in self.shape_only:
+            arguments[position] = inputs[position].spec
         for position in self.absent:
             arguments.insert(position, None)
-        keywords = {name: params[name] for name in self.keywords} | self.extras
+        keywords = self._keywords(params) if self.call.op.runtime_params else self.keywords
         if self.fills:
-            keywords["out"] = out
+            return functools.partial(self.function, self.xp, *arguments, **keywords, out=out)
+        return functools.partial(self.function, self.xp, *arguments, **keywords)
+
+    def _keywords(self, params: Params) -> dict[str, Any]:
+        return {name: params[name] for name in self.names} | self.extras
+
+    def _run(self, work: Callable[[], Any]) -> Any:
         try:
-            with activated(call.ctx), np.errstate(all="ignore"):
-                returned = self.function(array_module(call.ctx), *arguments, **keywords)
+            if self.call.ctx is CPU:
+                return work()
+            with activated(self.call.ctx):
+                return work()
         except OpregError as error:
-            raise error.within(call.op.name) from None
+            raise error.within(self.call.op.name) from None
+
+    def _checked(self, returned: Any) -> list[Any]:
         results = returned if isinstance(returned, tuple | list) else [returned]
         shapes = [(r.spec if isinstance(r, Storage) else r).shape for r in results]
-        inferred = [spec.shape for spec in call.outputs]
-        if shapes != inferred:
-            raise OpregValueError(f"{call.op.name}: computed {shapes}, but inferred {inferred}")
+        if shapes != self.shapes:
+            name = self.call.op.name
+            raise OpregValueError(f"{name}: computed {shapes}, but inferred {self.shapes}")
         return [np.asarray(r) if isinstance(r, np.generic) else r for r in results]
 
 

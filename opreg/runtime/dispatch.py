@@ -1,6 +1,7 @@
 """The one path from an op and its operands to a compute function. Both fronts use it."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ from opreg.runtime.totals import Part
 from opreg.storage import Spec, Storage, empty, spec_of
 
 MAX_PLANS = 1024  # per op, so that ever-changing shapes do not leak
+_owner_of = operator.attrgetter("owner")
 
 
 class Plan:
@@ -37,6 +39,7 @@ class Plan:
         self.outputs = list(call.outputs)
         self.visible = call.op.visible_count(call.params)
         self.mutated = [at for at, item in enumerate(call.declared) if item.mutated]
+        self.read = [at for at, item in enumerate(call.declared) if not item.shape_only]
         self.warning = runner.warning
         if densified:
             sparse = ", ".join(call.declared[at].name for at in densified)
@@ -87,7 +90,7 @@ class Plan:
             note_writes(
                 [each.memory for each in self.written(inputs, () if request == "null" else outputs)]
             )
-        elif self.warning or self.mutated or not all(storage.owner for storage in inputs):
+        elif self.warning or self.mutated or None in map(_owner_of, inputs):
             outputs = [empty(spec) for spec in self.outputs]
             self.prepare(params, inputs, outputs)()
             note_writes([inputs[at].memory for at in self.mutated])

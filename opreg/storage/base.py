@@ -117,17 +117,23 @@ class Dense(Storage):
         self.owner = self.memory if trusted else None
 
     @classmethod
-    def empty(cls, spec: Spec) -> "Dense":
-        return cls(allocate(spec.shape, spec.dtype, spec.ctx), owned=True)
+    def empty(cls, spec: Spec, *, zeroed: bool = False) -> "Dense":
+        """Every op's result is made here, so it skips what __init__ must find out."""
+        dense = cls.__new__(cls)
+        dense.array = array = allocate(spec.shape, spec.dtype, spec.ctx, zeroed=zeroed)
+        dense.spec = spec if spec.stype == "default" else spec.but(stype="default")
+        dense.address, dense.plain, dense.serial = address_of(array), True, next(_serials)
+        dense.memory = dense.owner = Memory()
+        return dense
 
     @classmethod
     def copy_of(cls, array: Any, dtype: DType | None = None) -> "Dense":
         """Plain storage with the values of a NumPy or CuPy array, on the same device."""
         ctx = context_of(array)
-        copy = allocate(array.shape, as_dtype(array.dtype) if dtype is None else dtype, ctx)
+        copy = cls.empty(_dense_spec(array.shape, array.dtype if dtype is None else dtype, ctx))
         with activated(ctx):
-            copy[...] = array
-        return cls(copy, owned=True)
+            copy.array[...] = array
+        return copy
 
     @classmethod
     def adopt(cls, array: Any) -> "Dense":

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from opreg.core.errors import OpregValueError
-from opreg.device.context import activated, array_module, moved
-from opreg.device.memory import allocate
+from opreg.device.context import CPU, activated, array_module, moved
 from opreg.storage.base import Dense, Spec, Storage
 from opreg.storage.csr import Csr
 from opreg.storage.row_sparse import ORDERED_SLICES, SUMMED_SLICES, RowSlices, RowSparse
@@ -22,6 +21,8 @@ _CLASSES: dict[str, Any] = {
 
 def empty(spec: Spec) -> Storage:
     """New storage: dense with arbitrary values, or sparse with none."""
+    if spec.stype == "default":
+        return Dense.empty(spec)
     if spec.stype not in _CLASSES:
         raise OpregValueError(f"stype must be default, row_sparse or csr, not {spec.stype!r}")
     storage: Storage = _CLASSES[spec.stype].empty(spec)
@@ -31,7 +32,7 @@ def empty(spec: Spec) -> Storage:
 def zeros(spec: Spec) -> Storage:
     if spec.stype != "default":
         return empty(spec)
-    return Dense(allocate(spec.shape, spec.dtype, spec.ctx, zeroed=True), owned=True)
+    return Dense.empty(spec, zeroed=True)
 
 
 def converted(source: Storage, spec: Spec) -> Storage:
@@ -47,6 +48,14 @@ def assign(target: Storage, source: Storage, *, take_over: bool = False) -> None
     With take_over, source is about to be dropped, so sparse parts move without a copy.
     """
     ctx, dtype = target.spec.ctx, target.spec.dtype
+    if source.spec is target.spec:  # With nothing to convert, the usual kinds take a short way.
+        if isinstance(target, Dense) and ctx is CPU:
+            target.array[...] = source.buffer()
+            return
+        if isinstance(target, RowSparse) and isinstance(source, RowSparse):
+            values = source.values if take_over else Dense.copy_of(source.values.array)
+            target.hold(values, source.rows)
+            return
 
     def own(values: Any) -> Any:
         return moved(values, ctx).astype(dtype, copy=not take_over)
@@ -61,8 +70,6 @@ def assign(target: Storage, source: Storage, *, take_over: bool = False) -> None
                 target.array[rows] = values
             case Dense(), _:
                 target.array[...] = moved(source.to_dense(), ctx)
-            case RowSparse(), RowSparse() if take_over and source.spec is target.spec:
-                target.hold(source.values, source.rows)
             case RowSparse(), RowSparse():
                 rows = Dense.adopt(moved(source.rows.array, ctx))
                 target.hold(Dense.adopt(own(source.values.array)), rows)
@@ -91,8 +98,7 @@ def accumulate(target: Storage, source: Storage) -> None:
             case Dense(), _:
                 array_module(target.spec.ctx).add(target.array, source.to_dense(), out=target.array)
             case RowSparse(), RowSparse():
-                values, places = target.placed(source.rows)
-                values.array[places.array] += source.values.array
+                target.add(source)
             case Csr(), Csr():
                 total = Csr.from_matrix(target.matrix() + source.matrix(), target.spec.dtype)
                 assign(target, total, take_over=True)

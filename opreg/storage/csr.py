@@ -8,8 +8,16 @@ from opreg.core.inference import Shape
 from opreg.device.context import CPU, activated, array_module, context_of, sparse_module
 from opreg.device.memory import Memory
 from opreg.storage.base import Dense, Spec, Storage, spec_of
-from opreg.storage.indices import checked_indices
+from opreg.storage.indices import RowGroups, checked_indices
 from opreg.storage.row_sparse import RowSparse
+
+
+def columns_ascend(columns: Any, indptr: Any) -> bool:
+    """Whether they do so within each row, given an indptr that is valid."""
+    rises = array_module(context_of(columns)).ones(len(columns) + 1, bool)
+    rises[1:-1] = columns[1:] > columns[:-1]
+    rises[indptr] = True
+    return bool(rises.all())
 
 
 class Csr(Storage):
@@ -18,13 +26,14 @@ class Csr(Storage):
     The parts are kept apart from the library's matrix, which cannot hold every dtype.
     """
 
-    __slots__ = ("columns", "indptr", "values")
+    __slots__ = ("_bags", "columns", "indptr", "values")
 
     def __init__(self, values: Any, columns: Any, indptr: Any, shape: Shape) -> None:
         """Takes over arrays that are known to be valid. from_parts() is for all others."""
         self.spec = spec_of(shape, as_dtype(values.dtype), "csr", context_of(values))
         self.memory = self.owner = Memory()
         self.values, self.columns, self.indptr = values, columns, indptr
+        self._bags: tuple[Any, Dense, RowGroups] | None = None
 
     @classmethod
     def empty(cls, spec: Spec) -> "Csr":
@@ -49,8 +58,7 @@ class Csr(Storage):
             if indptr[0] != 0 or indptr[-1] != len(values) or (xp.diff(indptr) < 0).any():
                 raise OpregValueError(f"indptr must rise from 0 to {len(values)}")
             matrix = cls(values.astype(spec.dtype), columns, indptr, shape)
-            cells = matrix.cells()
-            return matrix if (xp.diff(cells) > 0).all() else matrix._merged(cells)
+            return matrix if columns_ascend(columns, indptr) else matrix._merged(matrix.cells())
 
     def _merged(self, cells: Any) -> "Csr":
         flat = RowSparse.from_parts(self.values, cells, (self.spec.size,))
@@ -88,9 +96,22 @@ class Csr(Storage):
             parts = (self.values.astype(held, copy=False), self.columns, self.indptr)
             return sparse_module(self.spec.ctx).csr_matrix(parts, shape=self.spec.shape)
 
+    def bags(self) -> tuple[Dense, RowGroups]:
+        """The values, and each row's columns as a group, for the kernel that pools rows."""
+        # Whatever changes the pattern also gives the matrix another array of values.
+        if self._bags is None or self._bags[0] is not self.values:
+            parts = (Dense(each) for each in (self.values, self.columns, self.indptr))
+            values, columns, indptr = (p if p.plain else Dense.copy_of(p.array) for p in parts)
+            if not self.values.flags.c_contiguous:  # A kept copy would miss a write to `data`.
+                return values, RowGroups(columns, columns, indptr)
+            self._bags = self.values, values, RowGroups(columns, columns, indptr)
+        return self._bags[1:]
+
     def row_of_each(self) -> Any:
         """The row of each stored value."""
         xp = array_module(self.spec.ctx)
+        if self.spec.ctx is CPU and self.spec.shape[0] <= 8 * len(self.values):
+            return xp.arange(self.spec.shape[0]).repeat(self.indptr[1:] - self.indptr[:-1])
         return xp.searchsorted(self.indptr, xp.arange(len(self.values)), side="right") - 1
 
     def cells(self) -> Any:

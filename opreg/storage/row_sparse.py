@@ -1,15 +1,19 @@
 """Storage that holds some rows of a table."""
 
+import functools
 from typing import Any
 
-from opreg.core.dtypes import INT64
+import numpy as np
+
+from opreg.core.dtypes import INT64, is_float
 from opreg.core.errors import OpregValueError
 from opreg.core.inference import Shape
-from opreg.device.context import activated, array_module, context_of, moved
+from opreg.device.context import CPU, Context, activated, array_module, context_of, moved
 from opreg.device.memory import Memory, allocate
-from opreg.kernel.rows import sum_rows
+from opreg.kernel.rows import count_in_rows, sum_rows
+from opreg.storage import sorted_ids
 from opreg.storage.base import Dense, Spec, Storage
-from opreg.storage.indices import RowGroups, checked_indices, group_rows
+from opreg.storage.indices import RowGroups, are_ascending, checked_indices, group_rows
 from opreg.storage.keyed import IDS, KeyedRows
 from opreg.storage.rows import Column
 
@@ -43,16 +47,27 @@ class RowSparse(Storage):
     @classmethod
     def from_parts(cls, values: Any, ids: Any, shape: Shape) -> "RowSparse":
         """Checks and copies two arrays, sorting the rows and summing repeated ones."""
+        _check_parts(values.shape, context_of(values), ids, shape)
+        if context_of(ids) is CPU:
+            ids = checked_indices(ids, shape[0], "row")
+            if are_ascending(ids, shape[0]):
+                return cls(Dense.copy_of(values), Dense.adopt(ids), shape)
         return RowSlices.from_parts(Dense(values), ids, shape).summed()
 
     @classmethod
     def from_dense(cls, array: Any) -> "RowSparse":
         """Stores the rows that are not all zero."""
-        spec = Dense(array).spec.but(stype="row_sparse")
+        dense = Dense(array)
+        spec = dense.spec.but(stype="row_sparse")
         with activated(spec.ctx):
-            used = (array != 0).reshape(len(array), spec.width).any(axis=1)
-            rows = array_module(spec.ctx).flatnonzero(used)
-            return cls(Dense.adopt(array[rows]), Dense.adopt(rows), spec.shape)
+            if spec.ctx is CPU and dense.plain and is_float(spec.dtype) and spec.width >= 8:
+                used = Dense.empty(dense.spec.but(shape=spec.shape[:1]))
+                count_in_rows(dense, used)  # NumPy's any() takes long to start each row.
+                rows = np.flatnonzero(used.array != 0)
+            else:
+                found = (array != 0).reshape(len(array), spec.width).any(axis=1)
+                rows = array_module(spec.ctx).flatnonzero(found)
+            return cls(Dense.adopt(array.take(rows, 0)), Dense.adopt(rows), spec.shape)
 
     def hold(self, values: Dense, rows: Dense) -> None:
         """Takes over other valid parts."""
@@ -98,25 +113,16 @@ class RowSparse(Storage):
         if isinstance(held, KeyedRows):
             values = held.columns[_VALUES].dense
             return values.view(values.array[: held.count]), held.locate(rows, add=False)
-        xp, own = array_module(self.spec.ctx), held[1].array
-        if len(own) == self.spec.shape[0]:
+        own = held[1]
+        if own.spec.size == self.spec.shape[0]:
             return held[0], rows
         with activated(self.spec.ctx):
-            if not len(own):
-                return held[0], xp.full(len(rows), -1, INT64)
-            places = xp.minimum(xp.searchsorted(own, rows), len(own) - 1)
-            return held[0], xp.where(own[places] == rows, places, -1)
+            return held[0], sorted_ids.locate(own.array, rows)
 
-    def take(self, rows: Any) -> Any:
-        """A new array with the values of some rows."""
-        values, places = self.find(rows)
-        taken = allocate(
-            (len(rows), *self.spec.shape[1:]), self.spec.dtype, self.spec.ctx, zeroed=True
-        )
+    def take(self, rows: Any) -> Dense:
+        """New storage with the values of some rows."""
         with activated(self.spec.ctx):
-            found = places >= 0
-            taken[found] = values.array[places[found]]
-        return taken
+            return sorted_ids.gather(*self.find(rows))
 
     def placed(self, rows: Dense) -> tuple[Dense, Dense]:
         """As find(), but rows that were absent are added, as zeros."""
@@ -131,6 +137,19 @@ class RowSparse(Storage):
             self._held = held = self._keyed(*held)
         places = held.locate(rows.array)
         return held.columns[_VALUES].dense, Dense.adopt(places)
+
+    def add(self, other: "RowSparse") -> None:
+        """Adds another's rows, at a cost that follows their number and not that of its own."""
+        held, (values, rows) = self._held, other._sorted()
+        if isinstance(held, KeyedRows) or held[1].spec.size > 4 * rows.spec.size:
+            own, places = self.placed(rows)
+            own.array[places.array] += values.array
+            return
+        union, in_own, in_other = sorted_ids.merge(held[1].array, rows.array)
+        if len(union) > held[1].spec.size:
+            self.hold(sorted_ids.gather(held[0], in_own), Dense.adopt(union))
+        total = self.values.array
+        total += sorted_ids.gather(values, in_other).array
 
     def _keyed(self, values: Dense, rows: Dense) -> KeyedRows:
         keyed = KeyedRows(self.spec.ctx, size=rows.spec.size, limit=self.spec.shape[0])
@@ -166,21 +185,14 @@ class RowSlices(Storage):
 
     @classmethod
     def empty(cls, spec: Spec) -> "RowSlices":
-        values, ids = _no_rows(spec)
-        return cls.from_parts(values, ids.array, spec.shape, spec.stype)
+        return cls(_no_rows(spec)[0], _no_groups(spec), spec.shape, spec.stype)
 
     @classmethod
     def from_parts(
         cls, values: Dense, ids: Any, shape: Shape, stype: str = SUMMED_SLICES
     ) -> "RowSlices":
         """Checks and groups the ids. The values are borrowed, if a kernel can walk them."""
-        if not shape or ids.ndim != 1 or values.spec.shape != (len(ids), *shape[1:]):
-            raise OpregValueError(
-                f"values of shape {values.spec.shape} and indices of shape {ids.shape} "
-                f"do not make rows of an array of shape {shape}"
-            )
-        if context_of(ids) != values.spec.ctx:
-            raise OpregValueError(f"values are on {values.spec.ctx}, indices on {context_of(ids)}")
+        _check_parts(values.spec.shape, values.spec.ctx, ids, shape)
         with activated(values.spec.ctx):
             groups = group_rows(checked_indices(ids, shape[0], "row"), shape[0], padded=True)
         return cls(values if values.plain else Dense.copy_of(values.array), groups, shape, stype)
@@ -211,6 +223,23 @@ class RowSlices(Storage):
         return self.values.array
 
 
+def _check_parts(values: Shape, ctx: Context, ids: Any, shape: Shape) -> None:
+    if not shape or ids.ndim != 1 or values != (len(ids), *shape[1:]):
+        raise OpregValueError(
+            f"values of shape {values} and indices of shape {ids.shape} "
+            f"do not make rows of an array of shape {shape}"
+        )
+    if context_of(ids) != ctx:
+        raise OpregValueError(f"values are on {ctx}, indices on {context_of(ids)}")
+
+
+@functools.lru_cache(maxsize=256)  # Parts without elements cannot change, so all may share them.
 def _no_rows(spec: Spec) -> tuple[Dense, Dense]:
     values = spec.but(shape=(0, *spec.shape[1:]), stype="default")
     return Dense.empty(values), Dense.empty(values.but(shape=(0,), dtype=INT64))
+
+
+@functools.lru_cache(maxsize=256)
+def _no_groups(spec: Spec) -> RowGroups:
+    ids = _no_rows(spec)[1]
+    return RowGroups(ids, ids, Dense.empty(ids.spec.but(shape=(1,)), zeroed=True))

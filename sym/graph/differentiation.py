@@ -26,8 +26,8 @@ def gradients(
         totals = []
         for entry in wanted:
             parts = [found[twin] for twin in twins[key_of(entry)] if twin in found]
-            summed = RunningSum(front)
+            summed = RunningSum()
             for part in reversed(parts or [front.zeros(entry)]):
-                summed.add(part)
-            totals.append(summed.total()._heads[0])
+                summed.add(front, part)
+            totals.append(summed.total(front)._heads[0])
     return totals

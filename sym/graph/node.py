@@ -60,7 +60,7 @@ class SymbolNode(Node):
     def visible(self) -> int:
         return self.op.visible_count(self.params) if self.op else self.width
 
-    def sources(self) -> Iterable[Output]:
+    def sources(self) -> Sequence[Output]:
         return (*self.inputs, self.target) if self.target else self.inputs
 
     def rewired(self, inputs: Sequence[Output], target: Output | None, name: str) -> "SymbolNode":

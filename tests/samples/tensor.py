@@ -129,6 +129,7 @@ def selections(rng):
     yield "take", [table, ids], {}
     yield "take", [table, ids], {"axis": 1, "mode": "wrap"}
     yield "_take_backward", [spaced(rng, 2, 2, 4), ids, table], {}
+    yield "_take_backward_rows", [spaced(rng, 2, 2, 4), ids, table], {}
     yield "pick", [table, picks], {"keepdims": True}
     yield "_pick_backward", [spaced(rng, 3), picks, table], {}
     yield "batch_take", [table, picks.astype("int32")], {}

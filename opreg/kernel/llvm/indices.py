@@ -66,15 +66,15 @@ def _checking(dtype: DType, bounds: bool) -> Any:
         elif dtype != INT64:
             index = let(f"sext {element} {given} to i64")
         builder.write("%whole", "i64", at.value, index)
-        faults.value = _counted(builder, faults.value, let(f"icmp uge i64 {index}, %limit"))
+        faults.value = counted(builder, faults.value, let(f"icmp uge i64 {index}, %limit"))
         if bounds:
             falls = let(f"icmp slt i64 {index}, {before.value}")
-            faults.value, before.value = _counted(builder, faults.value, falls), index
+            faults.value, before.value = counted(builder, faults.value, falls), index
     if bounds:
         builder.write("%whole", "i64", "%count", let("sub i64 %limit, 1"))
         first = builder.read("%whole", "i64", 0)
-        faults.value = _counted(builder, faults.value, let(f"icmp ne i64 {first}, 0"))
-    return _compiled(builder, "check", ("given", "whole"), ("count", "limit"), faults.value)
+        faults.value = counted(builder, faults.value, let(f"icmp ne i64 {first}, 0"))
+    return routine(builder, "check", ("given", "whole"), ("count", "limit"), faults.value)
 
 
 @functools.cache
@@ -118,7 +118,7 @@ def _ranking(in_bags: bool) -> Any:
         places = [_raised(builder, ends, let(f"lshr i64 {key}, %shift")) for _, key in batch]
         for place, (_, key) in zip(places, batch, strict=True):
             write("%order", "i64", place, let(f"and i64 {key}, {low}"))
-    return _compiled(builder, "rank", *_GROUPING, found.value)
+    return routine(builder, "rank", *_GROUPING, found.value)
 
 
 @functools.cache
@@ -135,10 +135,10 @@ def _sorting(passes: int, in_bags: bool) -> Any:
             # Each is written as if it began a group, which spares a branch that is hard to predict.
             write("%rows", "i64", found.value, row)
             write("%starts", "i64", found.value, at)
-            found.value = _counted(builder, found.value, let(f"icmp ne i64 {row}, {before.value}"))
+            found.value = counted(builder, found.value, let(f"icmp ne i64 {row}, {before.value}"))
             before.value = row
     write("%starts", "i64", found.value, "%count")
-    return _compiled(builder, "sort", *_GROUPING, found.value)
+    return routine(builder, "sort", *_GROUPING, found.value)
 
 
 def _sorted(builder: Builder, passes: int, in_bags: bool) -> str:
@@ -216,11 +216,11 @@ def _batches(builder: Builder, keys: str, *carried: Carried) -> Iterator[list[tu
         start = first.value
 
 
-def _counted(builder: Builder, count: str, truth: str) -> str:
+def counted(builder: Builder, count: str, truth: str) -> str:
     return builder.let(f"add i64 {count}, {builder.let(f'zext i1 {truth} to i64')}")
 
 
-def _compiled(
+def routine(
     builder: Builder, name: str, pointers: tuple[str, ...], words: tuple[str, ...], result: str
 ) -> Any:
     symbol = fresh_symbol(name)

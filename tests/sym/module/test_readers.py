@@ -196,3 +196,47 @@ def test_prefetching_joins_batches_and_passes_errors_on(saved):
         both.next()
     with pytest.raises(mx.OpregError, match="line 2"):
         rows(mx.io.PrefetchingIter(mx.io.CSVIter(saved("1\nx\n"), (1,), batch_size=1)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("form", ["%.18e", "%r", "%.3f", "%+.9g", " %.0f", "%.15E"])
+def test_numbers_are_rounded_as_python_rounds_them(saved, dtype, form):
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(400, 5)) * 10.0 ** rng.integers(-9, 9, (400, 5))
+    values[-1] = 2**24 + 1, 1 + 2.0**-24, 1e-40, 1e38, -0.0  # ties, and the ends of float32
+    cells = [[form % value for value in row] for row in values.tolist()]
+    path = saved("\n".join(map(",".join, cells)))
+    found = np.array(rows(mx.io.CSVIter(path, (5,), batch_size=50, dtype=dtype)), dtype)
+    assert found.tobytes() == np.array([[*map(float, row)] for row in cells], dtype).tobytes()
+
+
+@pytest.mark.parametrize(
+    "bad",
+    ["1,2,", "1", "1,2,3", "1,.", "1,-", "1,2e", "1,2e+", "1,2.5.1", "1,0x1", "1,2 3", "1,2:"],
+)
+def test_a_bad_cell_among_many_plain_ones_is_named(saved, bad):
+    text = "10,20\n" * 150 + bad.replace("2,", "2,,4") + "\n" + "30,40\n" * 49
+    with pytest.raises(mx.OpregError, match="line 151: expected 2 numbers"):
+        mx.io.CSVIter(saved(text), (2,), batch_size=200)
+
+
+@pytest.mark.parametrize("bad", ["1 1", "1 1: 2", "1 1.0:1", "1 1:2:3 0", "1 1:1,2:1", "1 9:1"])
+def test_a_bad_feature_among_many_plain_ones_is_named(saved, bad):
+    with pytest.raises(mx.OpregError, match="line 100: "):
+        mx.io.LibSVMIter(saved("1 0:1 2:.5\n" * 99 + bad), (3,), batch_size=100)
+
+
+@pytest.mark.parametrize("query", [False, True])
+def test_a_long_libsvm_file_in_parts(saved, query):
+    rng = np.random.default_rng(0)
+    table = rng.integers(-9, 9, (3000, 20)) / 4 * (rng.random((3000, 20)) < 0.3)
+    lines = [
+        " ".join(
+            [str(at), *[f"qid:{at // 7}"] * query, *(f"{k}:{row[k]}" for k in row.nonzero()[0])]
+        )
+        for at, row in enumerate(table)
+    ]
+    path = saved("\n".join(lines))
+    batches = list(mx.io.LibSVMIter(path, (20,), num_parts=3, part_index=2, batch_size=250))
+    assert rows(batches) == table[2::3].tolist()
+    assert np.concatenate([each.label[0] for each in batches]).tolist() == [*range(2, 3000, 3)]
