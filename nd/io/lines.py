@@ -29,7 +29,10 @@ class Block(NamedTuple):
         return Block(self.path, self.layout, self.numbers[lines], self.texts[lines])
 
     def only(self, kept: Sequence[object]) -> "Block":
-        numbers, texts = itertools.compress(self.numbers, kept), itertools.compress(self.texts, kept)
+        numbers, texts = (
+            itertools.compress(self.numbers, kept),
+            itertools.compress(self.texts, kept),
+        )
         return Block(self.path, self.layout, list(numbers), list(texts))
 
     def place(self, line: int) -> str:

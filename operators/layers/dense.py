@@ -89,5 +89,5 @@ def FullyConnected(
     def with_sparse_bias(operands: Sequence[Any]) -> None:
         biased([*operands[: bias.at], Dense(operands[bias.at].to_dense()), operands[out.at]])()
 
-    second = biased if bias.spec.stype == "default" else when_run(with_sparse_bias, out)
+    second = biased if bias.spec.stype == "default" else when_run(with_sparse_bias, out.spec.ctx)
     return lambda operands: Steps([product(operands), second(operands)])

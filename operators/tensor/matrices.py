@@ -87,7 +87,7 @@ def planned_product(xp: Any, left: Factor, right: Factor, out: Slot) -> Preparer
         factors = Factor(own[first], *left[1:]), Factor(own[second], *right[1:])
         multiply(xp, *factors, own[-1])
 
-    return when_run(in_general, out)
+    return when_run(in_general, spec.ctx)
 
 
 def _viewer(factor: Factor) -> Callable[[Dense], Array]:

@@ -17,7 +17,7 @@ from operators.tensor.common import (
     wide,
     written,
 )
-from operators.tensor.sums import SHORT, add_up, totals
+from operators.tensor.sums import SHORT, planned_sums, totals
 from opreg import Array, Tensor, array_op, get_op, output_shape, parsers, per_input
 from opreg.core.dtypes import FLOAT32, DType, is_float
 from opreg.core.errors import OpregValueError
@@ -25,9 +25,11 @@ from opreg.core.gradient import Forward, zero_gradient
 from opreg.core.inference import PartialShape, Shape, Shapes, Types, describe, same_float_type
 from opreg.core.params import Params
 from opreg.kernel import row_max
-from opreg.rules.sweep import Formula, fill
+from opreg.rules.arrays import planned_op
+from opreg.rules.sweep import Formula, planned_fill
 from opreg.runtime.compute import Call
-from opreg.storage import Dense, Storage
+from opreg.runtime.planned import Preparer, Slot, when_run
+from opreg.storage import Dense, Spec
 
 Axes = Annotated[tuple[int, ...] | None, "The axes to reduce; by default all."]
 KeepDims = Annotated[bool, "Keep the reduced axes, with size 1."]
@@ -35,8 +37,8 @@ Exclude = Annotated[bool, "Reduce the axes that are not listed instead."]
 
 _SHORT_ROW = 512
 
-Reducer = Callable[[Any, Storage, tuple[int, ...], Dense], Any]
-"""Fills out, given (xp, data, axes, out)."""
+Reducer = Callable[[Any, Spec, tuple[int, ...], Spec], Preparer]
+"""Plans a reduction, given (xp, data, axes, out)."""
 
 
 def reduced_axes(axis: Sequence[int] | int | None, exclude: bool, rank: int) -> tuple[int, ...]:
@@ -94,7 +96,7 @@ def _reduce_again(forward: Forward, grad: Any) -> Any:
     return (forward.ops.mean if forward.average else forward.ops.sum)(grad, **_options(forward))
 
 
-@array_op(infer_shape=_unreduce_shape, gradient=per_input(_reduce_again), on_storage=True)
+@planned_op(infer_shape=_unreduce_shape, gradient=per_input(_reduce_again))
 def _unreduce(
     xp: Any,
     grad: Head,
@@ -104,11 +106,11 @@ def _unreduce(
     keepdims: KeepDims = False,
     exclude: Exclude = False,
     average: Annotated[bool, "Divide by the number of repeats."] = False,
-    out: Dense,
-) -> Dense:
+    out: Slot,
+) -> Preparer:
     """The gradient of sum or mean: repeats grad along the axes that were reduced."""
-    count = like.size // max(grad.spec.size, 1) if average else 1
-    return fill(out, _share, [grad], [count], [_kept(like.shape, axis, exclude)])
+    count = out.spec.size // max(grad.spec.size, 1) if average else 1
+    return planned_fill(out, _share, [grad], [count], [_kept(out.spec.shape, axis, exclude)])
 
 
 def _unreduce_formula(call: Call) -> Formula:
@@ -139,23 +141,30 @@ def _reduction(
         axis: Axes = None,
         keepdims: KeepDims = False,
         exclude: Exclude = False,
-        out: Dense,
-    ) -> Dense:
-        reducer(xp, data, reduced_axes(axis, exclude, len(data.spec.shape)), out)
-        return out
+        out: Slot,
+    ) -> Preparer:
+        return reducer(xp, data.spec, reduced_axes(axis, exclude, len(data.spec.shape)), out.spec)
 
     fields.setdefault("infer_shape", output_shape(result_shape, partial=True))
-    array_op(name, doc=doc, gradient=per_input(slope), on_storage=True, **fields)(function)
+    planned_op(name, doc=doc, gradient=per_input(slope), **fields)(function)
 
 
-def _mean(xp: Any, data: Storage, axes: tuple[int, ...], out: Dense) -> None:
-    add_up(xp, data, axes, out, math.prod(data.spec.shape[axis] for axis in axes))
+def _sum(xp: Any, data: Spec, axes: tuple[int, ...], out: Spec) -> Preparer:
+    return planned_sums(xp, data, axes, out, 1)
+
+
+def _mean(xp: Any, data: Spec, axes: tuple[int, ...], out: Spec) -> Preparer:
+    return planned_sums(xp, data, axes, out, math.prod(data.shape[axis] for axis in axes))
 
 
 def _library(name: str) -> Reducer:
-    return lambda xp, data, axes, out: written(
-        out.array, getattr(xp, name)(wide(data.buffer()), axis=axes)
-    )
+    def reducer(xp: Any, data: Spec, axes: tuple[int, ...], out: Spec) -> Preparer:
+        def reduce(own: Sequence[Dense]) -> None:
+            written(own[1].array, getattr(xp, name)(wide(own[0].array), axis=axes))
+
+        return when_run(reduce, out.ctx)
+
+    return reducer
 
 
 def _row_min(x: Tensor) -> Tensor:
@@ -166,14 +175,12 @@ def _extreme_of(name: str) -> Reducer:
     """NumPy is slow along short rows, so those take a kernel."""
     rule, library = row_max if name == "max" else _row_min, _library(name)
 
-    def reducer(xp: Any, data: Storage, axes: tuple[int, ...], out: Dense) -> None:
-        spec, rank = data.spec, len(data.spec.shape)
-        rows = out.spec.size, math.prod(spec.shape[axis] for axis in axes)
+    def reducer(xp: Any, data: Spec, axes: tuple[int, ...], out: Spec) -> Preparer:
+        rank, rows = len(data.shape), (out.size, math.prod(data.shape[axis] for axis in axes))
         trailing = axes == tuple(range(rank - len(axes), rank))
-        if trailing and isinstance(data, Dense) and is_float(spec.dtype) and rows[1] <= _SHORT_ROW:
-            fill(out, rule, [data], shapes=[rows], domain=rows)
-        else:
-            library(xp, data, axes, out)
+        if trailing and is_float(data.dtype) and rows[1] <= _SHORT_ROW:
+            return planned_fill(Slot(out, 1), rule, [Slot(data, 0)], (), [rows], rows)
+        return library(xp, data, axes, out)
 
     return reducer
 
@@ -198,7 +205,7 @@ def _nanprod_gradient(forward: Forward, grad: Any) -> Any:
     return _product_gradient(forward, grad, factors) * is_number
 
 
-_reduction("sum", "The sum.", add_up, _spread, aliases=("sum_axis",), infer_storage=dense_result)
+_reduction("sum", "The sum.", _sum, _spread, aliases=("sum_axis",), infer_storage=dense_result)
 _reduction(
     "mean",
     "The mean. That of integers is truncated.",

@@ -6,16 +6,24 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from operators.tensor.common import summed_at, wide, written
 from opreg import Array, Tensor
 from opreg.core.dtypes import FLOAT64, INT64, DType, is_float, widened
+from opreg.device.context import CPU
 from opreg.kernel import row_sum
 from opreg.kernel.backends import executable_for
 from opreg.kernel.expression import Level
 from opreg.kernel.program import Kernel, Launch, Operand, load, scalar
-from opreg.storage import Csr, Dense, RowSparse, Storage
+from opreg.kernel.rows import pooling_kernel
+from opreg.runtime.planned import Preparer, when_run
+from opreg.storage import Csr, Dense, RowGroups, RowSparse, Spec, Storage
 
 SHORT = 4096  # So many float32 terms can be added one after another with little loss.
+_NARROW = (
+    1024  # Down so few columns, a kernel is quicker than NumPy, which starts anew in each row.
+)
 
 
 @functools.cache
@@ -28,20 +36,39 @@ def row_sum_kernel(dtype: DType) -> Kernel:
 
 def add_up(xp: Any, data: Storage, axes: Sequence[int], out: Dense, divisor: int = 1) -> Dense:
     """Fills out with the sums along some ascending axes, each divided by divisor."""
-    spec = data.spec
-    terms = math.prod(spec.shape[axis] for axis in axes)
-    in_rows = 1 < terms <= SHORT and terms == math.prod(spec.shape[axes[0] :])
-    if isinstance(data, Dense) and in_rows and is_float(spec.dtype):
-        executable = executable_for(row_sum_kernel(spec.dtype), spec.ctx)
-        Launch(executable, (data, out), array.array("d", [divisor]), out.spec.size, terms)()
-    else:
-        sums = totals(xp, data, axes)
+    planned_sums(xp, data.spec, tuple(axes), out.spec, divisor)([data, out])()
+    return out
+
+
+def planned_sums(xp: Any, data: Spec, axes: tuple[int, ...], out: Spec, divisor: int) -> Preparer:
+    """What add_up does, on the operands data and out."""
+    terms = math.prod(data.shape[axis] for axis in axes)
+    if data.stype == "default" and is_float(data.dtype) and 1 < terms <= SHORT:
+        if terms == math.prod(data.shape[axes[0] :]):
+            executable = executable_for(row_sum_kernel(data.dtype), data.ctx)
+            scalars = array.array("d", [divisor])
+            return lambda own: Launch(executable, own, scalars, out.size, terms)
+        leading = terms == math.prod(data.shape[: axes[-1] + 1])
+        if leading and divisor == 1 and data.ctx is CPU and 0 < out.size <= _NARROW:
+            pooling = executable_for(pooling_kernel(data.dtype, False, False), CPU)
+            scalars, group = array.array("d"), _one_group(terms)
+            return lambda own: Launch(pooling, own, scalars, 1, out.size, (), group)
+
+    def by_library(own: Sequence[Storage]) -> None:
+        sums = totals(xp, own[0], axes)
         if divisor > 1 and not is_float(sums.dtype):  # towards zero, and without a float
             sums = xp.sign(sums) * (abs(sums) // divisor)
         elif divisor != 1:
             sums = sums / divisor
-        written(out.array, sums)
-    return out
+        written(own[1].buffer(), sums)
+
+    return when_run(by_library, out.ctx)
+
+
+@functools.lru_cache(maxsize=64)
+def _one_group(count: int) -> RowGroups:
+    starts = Dense.adopt(np.array([0, count], INT64))
+    return RowGroups(starts, Dense.adopt(np.arange(count, dtype=INT64)), starts)
 
 
 def totals(

@@ -170,10 +170,13 @@ def planned_fill(
     inputs: Sequence[Slot],
     numbers: Sequence[float],
     shapes: Sequence[Shape],
+    domain: Shape | None = None,
 ) -> Preparer:
     """As fill, for a call that is being planned."""
     dtypes = tuple(each.spec.dtype for each in inputs)
-    sweep = _sweep_of(rule, len(numbers), tuple(shapes), dtypes, out.spec.shape, (out.spec,))
+    sweep = _sweep_of(
+        rule, len(numbers), tuple(shapes), dtypes, domain or out.spec.shape, (out.spec,)
+    )
     executable, scalars = executable_for(sweep.kernel, out.spec.ctx), array.array("d", numbers)
     chosen = operator.itemgetter(*[each.at for each in (*inputs, out)])
     return lambda operands: sweep.launch(executable, chosen(operands), scalars)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from opreg.core.params import Params
-from opreg.device.context import activated, array_module
+from opreg.device.context import Context, activated, array_module
 from opreg.runtime.compute import Call, Compute, Runner, Step, quietly
 from opreg.storage import Outline, Spec, Storage, empty
 
@@ -28,9 +28,8 @@ def planned_compute(function: Callable[..., Preparer]) -> Compute:
     return lambda call: _PlannedRunner(call, function)
 
 
-def when_run(function: Callable[[Sequence[Any]], object], out: Slot) -> Preparer:
+def when_run(function: Callable[[Sequence[Any]], object], ctx: Context) -> Preparer:
     """For work on the operands that cannot be prepared, such as any on what sparse ones store."""
-    ctx = out.spec.ctx
 
     @quietly
     def run(operands: Sequence[Any]) -> None:
