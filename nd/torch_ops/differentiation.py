@@ -26,8 +26,9 @@ from opreg.core.registry import get_op
 Run = Callable[[Op, Bound], Sequence[Any]]
 """Gives the visible outputs of a call."""
 
-_pack: Callable[..., torch.Tensor] = forward_ad.make_dual
-_unpack: Callable[[torch.Tensor], forward_ad.UnpackedDualTensor] = forward_ad.unpack_dual
+# PyTorch has only this level of forward mode, and compiled code enters it without telling Python.
+_pack = functools.partial(forward_ad.make_dual, level=0)
+_unpack = functools.partial(forward_ad.unpack_dual, level=0)
 
 
 class _Value(Arithmetic):
@@ -151,6 +152,11 @@ def register_gradient(custom: Any, signature: Signature, run: Run) -> None:
     custom.register_autograd(backward, setup_context=setup_context)
 
 
+def _has_tangent(value: object) -> bool:
+    dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
+    return dense and _unpack(value).tangent is not None
+
+
 def register_forward_mode(custom: Any, signature: Signature, run: Run) -> None:
     """Gives a custom op's outputs their tangents, which PyTorch would take for zero."""
     op, overload = signature.op, custom._opoverload
@@ -172,10 +178,9 @@ def register_forward_mode(custom: Any, signature: Signature, run: Run) -> None:
         return _pytree.tree_unflatten(outputs, layout)
 
     def autograd(reverse_mode: Any, keys: Any, *args: Any) -> Any:
-        if forward_ad._current_level >= 0:
-            tangents = [_unpack(each).tangent for each in signature.bind(args).inputs]
-            if any(tangent is not None for tangent in tangents):
-                return with_tangents(args, tangents)
+        tensors = (each for arg in args for each in (arg if isinstance(arg, list) else [arg]))
+        if any(map(_has_tangent, tensors)):
+            return with_tangents(args, [_unpack(x).tangent for x in signature.bind(args).inputs])
         return reverse_mode.call_boxed(keys, *args)
 
     for key in ("AutogradCPU", "AutogradCUDA"):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils import _pytree
 
 from nd.torch_ops.differentiation import register_forward_mode, register_gradient
 from nd.torch_ops.kernels import computed, inferred
@@ -48,6 +49,8 @@ class _Registration:
         )
         self.libraries.append(custom._lib)
         custom.register_fake(functools.partial(run, inferred))
+        if self.signature.listed and not (mutating and self.signature.mutated):
+            custom.register_vmap(functools.partial(_one_by_one, custom))
         if self.op.gradient:
             register_gradient(custom, self.signature, _run)
         register_forward_mode(custom, self.signature, _run)
@@ -71,6 +74,19 @@ class _Registration:
             given[at].copy_(state.detach())
         visible = results[: self.op.visible_count(call.params)]
         return visible[0] if len(visible) == 1 else tuple(visible)
+
+
+def _one_by_one(function: Function, info: Any, axes: Any, *args: Any) -> tuple[Any, Any]:
+    """For vmap, whose own loop refuses lists of tensors, such as derived gradients take."""
+
+    def item(at: int, value: Any, axis: Any) -> Any:
+        if isinstance(axis, list | tuple):
+            return [item(at, *pair) for pair in zip(value, axis, strict=True)]
+        return value if axis is None else value.select(axis, at)
+
+    results = [function(*item(at, args, axes)) for at in range(info.batch_size)]
+    stacked = _pytree.tree_map(lambda *parts: torch.stack(parts), *results)
+    return stacked, _pytree.tree_map(lambda _: 0, stacked)
 
 
 def _states(call: Bound) -> list[int]:

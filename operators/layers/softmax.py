@@ -135,6 +135,8 @@ def _softmax_op(
         out: Array,
     ) -> Array:
         axis, scale = axis_in(axis, data.ndim), [sign / (temperature or 1)]
+        if length is None and scale == [1]:
+            return along(axis, rule, [data], out=out)[0]
         if length is None:
             return along(axis, softmax, [data], scale, out=out)[0]
         places = xp.arange(data.shape[axis]).reshape(resized((1,) * data.ndim, axis, -1))

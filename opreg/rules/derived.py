@@ -72,7 +72,7 @@ class Derivatives:
         ]
 
     def _inputs(self, params: Params) -> list[Input]:
-        inputs = self._forward.inputs_for(params)
+        inputs = [Input(item.name, item.doc) for item in self._forward.inputs_for(params)]
         if not params[BY] or any(by >= len(inputs) + at for at, by in enumerate(params[BY])):
             raise OpregValueError(f"{self.op.name}: {BY}={params[BY]} does not number its inputs")
         return [*inputs, *(Input(f"_head{at}") for at in range(len(params[BY])))]

@@ -147,6 +147,24 @@ def test_forward_mode_gives_pytorchs_derivatives(ours, theirs):
         torch.testing.assert_close(tuple(torch.autograd.forward_ad.unpack_dual(dual)), expected)
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_forward_mode_can_be_compiled(backend):
+    sine, x = torch_ops.sin, torch.tensor([1.0, 2.0])
+    slope = torch.compile(lambda x: torch.func.jvp(sine, (x,), (2 * x,))[1], backend=backend)
+    torch.testing.assert_close(slope(x), 2 * x * x.cos())
+
+
+def test_forward_mode_gives_a_jacobian():
+    x = torch.tensor([1.0, 2.0])
+    torch.testing.assert_close(torch.func.jacfwd(torch_ops.sin)(x), x.cos().diag())
+
+
+def test_inference_tensors_go_with_others():
+    with torch.inference_mode():
+        frozen = torch.ones(2)
+    assert torch_ops.elemwise_add(frozen, torch.ones(2)).tolist() == [2, 2]
+
+
 def test_forward_mode_can_be_nested():
     def slope(function):
         return lambda x: torch.func.jvp(function, (x,), (torch.ones(2),))[1]

@@ -137,3 +137,11 @@ def test_a_call_of_an_op_that_has_been_replaced_does_not_get_the_new_gradient():
     declared(lambda x: 3 * x)
     with pytest.raises(opreg.OpregError, match="replaced since"):
         out.backward()
+
+
+def test_any_number_of_inputs_and_a_tuple_of_numbers():
+    @elementwise_op(replace=True)
+    def derived_here(*terms: Tensor, factors: tuple[float, float]) -> Tensor:
+        return factors[0] * terms[0] * terms[1] + factors[1] * terms[2]
+
+    check_op("derived_here", factors=(3, 4))
