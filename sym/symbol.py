@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from operators.syntax import Arithmetic
+from opreg.core import registry
 from opreg.core.binding import bind
 from opreg.core.dtypes import as_dtype
 from opreg.core.errors import (
@@ -29,7 +30,7 @@ from sym.execution.binding import bound_executor, simple_executor
 from sym.execution.executor import Executor
 from sym.graph import attributes
 from sym.graph.composition import call_node, substituted
-from sym.graph.differentiation import gradients
+from sym.graph.differentiation import BackwardGraph, backward_graph, gradients
 from sym.graph.inference import Knowledge, check_names, key_of, storage_types
 from sym.graph.node import Output, runnable, split_variables, variables_of
 
@@ -55,17 +56,25 @@ class Symbol(Arithmetic):
         (8, 3)
     """
 
-    __slots__ = ("_heads",)
+    __slots__ = ("_backward", "_heads")
     _broadcasts = False
 
     def __init__(self, heads: Iterable[Output]) -> None:
         self._heads = tuple(heads)
+        self._backward: tuple[int, BackwardGraph] | None = None
 
     def _apply(self, op_name: str, *args: Any, **params: Any) -> Symbol:
         return compose(get_op(op_name), op_name, (self, *args), params)
 
     def _gradients(self, seeds: Sequence[Output | None], wanted: Sequence[Output]) -> list[Output]:
         return gradients(_Symbols(), self._heads, seeds, wanted)
+
+    def _backward_graph(self, names: tuple[str, ...]) -> BackwardGraph:
+        """Is kept for the next binding, to other shapes or devices, until an op is replaced."""
+        kept, edition = self._backward, registry.edition()
+        if kept is None or kept[0] != edition or kept[1].names != names:
+            kept = self._backward = edition, backward_graph(_Symbols(), self._heads, names)
+        return kept[1]
 
     def __repr__(self) -> str:
         if self.name is not None:

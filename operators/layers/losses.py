@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from operators.layers.softmax import log_probabilities, probabilities
+from operators.layers.softmax import log_probabilities, planned_probabilities
 from operators.tensor import unary
 from operators.tensor.common import (
     Data,
@@ -19,6 +19,7 @@ from opreg.core.gradient import Forward
 from opreg.core.inference import (
     InferShape,
     PartialShape,
+    Shape,
     Shapes,
     Types,
     common_shape,
@@ -29,7 +30,9 @@ from opreg.core.inference import (
     size_of,
 )
 from opreg.core.params import Params
+from opreg.rules.arrays import planned_op
 from opreg.rules.sweep import fill
+from opreg.runtime.planned import Preparer, Slot
 from opreg.storage import Dense, checked_indices
 
 GradScale = Annotated[float, "Multiplies the gradient."]
@@ -134,13 +137,13 @@ def _label_type(params: Params, inputs: Types, outputs: Types) -> tuple[Types, T
     return [data, data if inputs[1] is None else inputs[1]], outputs
 
 
-def _by_class(data: Array, multi_output: bool, preserve_shape: bool) -> Array:
-    """data with the axes (sample, class, position)."""
+def _by_class(shape: Shape, multi_output: bool, preserve_shape: bool) -> Shape:
+    """The numbers of samples, of classes and of positions."""
     if multi_output:
-        return data.reshape(*data.shape[:2], math.prod(data.shape[2:]))
+        return (*shape[:2], math.prod(shape[2:]))
     if preserve_shape:
-        return data.reshape(math.prod(data.shape[:-1]), data.shape[-1], 1)
-    return data.reshape(len(data), math.prod(data.shape[1:]), 1)
+        return math.prod(shape[:-1]), shape[-1], 1
+    return shape[0], math.prod(shape[1:]), 1
 
 
 def _softmax_output_gradient(forward: Forward, grad: Any) -> Any:
@@ -155,7 +158,7 @@ _CLASSIFYING: dict[str, Any] = {
 }
 
 
-@array_op(aliases=("Softmax",), gradient=per_input(_softmax_output_gradient), **_CLASSIFYING)
+@planned_op(aliases=("Softmax",), gradient=per_input(_softmax_output_gradient), **_CLASSIFYING)
 def SoftmaxOutput(
     xp: Any,
     data: Data,
@@ -169,10 +172,12 @@ def SoftmaxOutput(
     normalization: Normalization = "null",
     out_grad: Annotated[bool, "Multiply the gradient by the head, rather than ignore it."] = False,
     smooth_alpha: Smoothing = 0.0,
-    out: Array,
-) -> Array:
+    out: Slot,
+) -> Preparer:
     """The softmax, trained on cross-entropy. In training, a label that is no class is an error."""
-    return probabilities(_by_class(data, multi_output, preserve_shape), 1, out)
+    return planned_probabilities(
+        data, _by_class(data.spec.shape, multi_output, preserve_shape), out
+    )
 
 
 @array_op(gradient=None, **_CLASSIFYING)
@@ -191,7 +196,7 @@ def _softmax_output_backward(
     out: Array,
 ) -> Array:
     """The gradient of SoftmaxOutput."""
-    predicted = wide(_by_class(output, multi_output, preserve_shape))
+    predicted = wide(output.reshape(_by_class(output.shape, multi_output, preserve_shape)))
     samples, classes, positions = predicted.shape
     others = smooth_alpha / max(classes - 1, 1)
     grad, share = predicted - others, 1 - smooth_alpha - others
@@ -206,7 +211,10 @@ def _softmax_output_backward(
     label = wide(label).reshape(samples, positions)
     counts = label != ignore_label
     ids = checked_indices(xp.where(counts, label, 0) if use_ignore else label, classes, "label")
-    grad[xp.arange(samples)[:, None], ids.reshape(label.shape), xp.arange(positions)] -= share
+    if positions == 1:  # One index array costs far less than three.
+        grad.reshape(-1)[ids + xp.arange(samples) * classes] -= share
+    else:
+        grad[xp.arange(samples)[:, None], ids.reshape(label.shape), xp.arange(positions)] -= share
     if use_ignore:
         grad = xp.where(counts[:, None], grad, 0)
     divisor = positions * (samples if normalization == "batch" else 1)

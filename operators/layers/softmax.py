@@ -10,14 +10,15 @@ from opreg import Array, Input, Tensor, array_op, per_input
 from opreg.core.dtypes import DType
 from opreg.core.errors import OpregValueError
 from opreg.core.gradient import Forward
-from opreg.core.inference import Shapes, Types, common_shape, same_type_except
+from opreg.core.inference import Shape, Shapes, Types, common_shape, same_type_except
 from opreg.core.params import Params
 from opreg.kernel import exp, log, row_max, row_sum, where
 from opreg.kernel.program import scalar
 from opreg.rules.along import along
 from opreg.rules.elementwise_runners import ElementwiseRunner
-from opreg.rules.sweep import Formula
+from opreg.rules.sweep import Formula, planned_fill
 from opreg.runtime.compute import Call, Runner, Step, array_compute, on_every_device
+from opreg.runtime.planned import Preparer, Slot, when_run
 
 
 def _shifted(scores: Tensor) -> Tensor:
@@ -42,6 +43,16 @@ def probabilities(scores: Array, axis: int, out: Array) -> Array:
     """Fills out, which has as many elements, with the softmax."""
     along(axis, _softmax, [scores], out=out.reshape(scores.shape))
     return out
+
+
+def planned_probabilities(scores: Slot, shape: Shape, out: Slot) -> Preparer:
+    """The softmax along the middle axis, for scores that are seen with a shape of three sizes."""
+    if shape[2] == 1:
+        return planned_fill(out, _softmax, [scores], (), [shape[:2]], shape[:2])
+    return when_run(
+        lambda own: probabilities(own[scores.at].array.reshape(shape), 1, own[out.at].array),
+        out.spec.ctx,
+    )
 
 
 def log_probabilities(scores: Array, axis: int) -> Array:

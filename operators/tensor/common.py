@@ -111,7 +111,7 @@ def exact_indices(indices: Array, dtype: DType, size: int) -> Array:
 def element(value: float, dtype: DType) -> Any:
     """A parameter as it is to be stored in an array. No integer changes in silence."""
     if is_float(dtype) or dtype.kind == "b":
-        if isinstance(value, int) and abs(value) < 2**63:
+        if isinstance(value, int) and 1 < abs(value) < 2**63:
             report_changes(np.array(value), dtype)
         return float(value)
     try:

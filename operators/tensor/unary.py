@@ -82,7 +82,7 @@ _EXACT: list[_Row] = [
     ("negative", lambda x: -x, lambda f, g: -g, "-x."),
     ("abs", kernel.abs, lambda f, g: g * f.data.sign(), "The absolute value."),
     ("sign", kernel.sign, None, "-1, 0 or 1. The sign of NaN is 0."),
-    ("square", kernel.square, lambda f, g: g * (2 * f.data), "x * x."),
+    ("square", kernel.square, DERIVED, "x * x."),
     ("relu", relu, lambda f, g: f.ops._backward_relu(g, f.output),
      "max(x, 0). At 0 its gradient is 0."),
     ("floor", kernel.floor, None, "Rounds down."),

@@ -36,6 +36,8 @@ class Forward:
     """The call being differentiated. Its inputs and parameters are attributes, by name."""
 
     def __init__(self, front: Front, node: Node, needed: list[bool]) -> None:
+        if node.op and node.op.has_fixed_inputs:  # __getattr__ would take far longer.
+            vars(self).update(vars(node.params))
         self._front, self._node = front, node
         self.ops = front.ops
         self.params: Params = node.params
@@ -145,7 +147,7 @@ def backpropagate(
             if True in needed:
                 leading[node] = needed
 
-    sums = defaultdict[tuple[Node, int], RunningSum](RunningSum)
+    sums: defaultdict[tuple[Node, int], RunningSum] = defaultdict(RunningSum)
     for entry, seed in seeds:
         sums[entry].add(front, seed)
     found: dict[Entry[Any], Any] = {}

@@ -3,7 +3,7 @@
 import array
 import enum
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import ItemsView, Iterator, KeysView, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,10 +53,10 @@ class Param:
 class Params(Mapping[str, Any]):
     """Every parameter of a call, defaults included. Read them as attributes or items."""
 
-    __slots__ = ("_values", "scalars", "static")
+    __slots__ = ("__dict__", "_values", "scalars", "static")
 
     def __init__(self, values: dict[str, Any], runtime: tuple[str, ...] = ()) -> None:
-        self._values = values
+        self._hold(values)
         numbers = {name: values[name] for name in runtime if values[name] not in (None, FROM_INPUT)}
         lengths = {
             name: (RUNTIME, len(each)) for name, each in numbers.items() if type(each) is tuple
@@ -68,6 +68,11 @@ class Params(Mapping[str, Any]):
         singles = [0.0 if type(value) is tuple else value for value in listed]
         self.scalars = array.array("d", itertools.chain(singles, *tuples))
         """The run-time numbers in their declared order, as kernels take them; then the tuples'."""
+
+    def _hold(self, values: dict[str, Any]) -> None:
+        self._values = values
+        if _METHODS.isdisjoint(values):  # Python reaches __getattr__ only by way of an exception.
+            self.__dict__ = values
 
     def place_of(self, name: str, runtime: tuple[str, ...]) -> int:
         """Where in `scalars` a run-time number is, or a tuple of them starts."""
@@ -82,7 +87,8 @@ class Params(Mapping[str, Any]):
         if tuple in map(type, numbers.values()):
             return Params(self._values | numbers, runtime)
         copy = Params.__new__(Params)
-        copy._values, copy.static = self._values | numbers, self.static
+        copy._hold(self._values | numbers)
+        copy.static = self.static
         copy.scalars = self.scalars[:]
         for name, number in numbers.items():
             copy.scalars[runtime.index(name)] = number
@@ -93,6 +99,12 @@ class Params(Mapping[str, Any]):
 
     def get(self, name: str, default: Any = None) -> Any:
         return self._values.get(name, default)
+
+    def keys(self) -> KeysView[str]:
+        return self._values.keys()
+
+    def items(self) -> ItemsView[str, Any]:
+        return self._values.items()
 
     def __contains__(self, name: object) -> bool:
         return name in self._values
@@ -110,3 +122,6 @@ class Params(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"Params({self._values})"
+
+
+_METHODS = frozenset(dir(Params))

@@ -142,6 +142,7 @@ class Op:
     rule: Any = None
     storage_by_value: bool = False
     plans: dict[Any, Any] = field(default_factory=dict, init=False)
+    inferences: dict[Any, Any] = field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
         return f"<Op {self.name}>"
@@ -161,7 +162,8 @@ class Op:
         return {param.name: param.default for param in self.params}
 
     @functools.cached_property
-    def _has_fixed_inputs(self) -> bool:
+    def has_fixed_inputs(self) -> bool:
+        """Whether every call has just the declared inputs."""
         varying = any(item.variadic or item.when for item in self.inputs)
         return not (varying or self.list_inputs or any(p.accepts_array for p in self.params))
 
@@ -210,7 +212,7 @@ class Op:
 
     def inputs_for(self, params: Params) -> list[Input]:
         """The inputs of one call: the declared ones, then the parameters that came as arrays."""
-        if self._has_fixed_inputs:
+        if self.has_fixed_inputs:
             return list(self.inputs)
         found: list[Input] = []
         for item in self.list_inputs(params) if self.list_inputs else self.inputs:

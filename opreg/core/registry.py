@@ -17,6 +17,7 @@ RESERVED = frozenset({"out", "req", "ctx", "name", "attr"})
 _SPARSE = "_sparse_"
 
 _ops: dict[str, Op] = {}
+_replaced: list[str] = []
 _lock = forkable_lock()
 _started: set[str] = set()
 _built_in = contextvars.ContextVar("declaring built-ins", default=False)
@@ -49,10 +50,16 @@ def register(op: Op, *, replace: bool = False) -> Op:
         taken = [name for name in names if name in _ops]
         if taken and not replace:
             raise OpregValueError(f"an op named {taken[0]!r} exists; pass replace=True to swap it")
+        _replaced.extend(taken)
         _ops.update(dict.fromkeys(names, op))
         for watcher in watchers:
             watcher()
     return op
+
+
+def edition() -> int:
+    """A number that changes whenever a name comes to mean another op."""
+    return len(_replaced)
 
 
 def is_declaring_built_ins() -> bool:

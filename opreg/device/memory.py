@@ -72,7 +72,7 @@ def allocate(shape: Shape, dtype: DType, ctx: Context, *, zeroed: bool = False) 
             return (array_module(ctx).zeros if zeroed else array_module(ctx).empty)(shape, dtype)
     make = np.zeros if zeroed else np.empty
     size = math.prod(shape) * dtype.itemsize
-    if size < _PAGE:
+    if size < 4 * _PAGE:
         return make(shape, dtype)
     slack = _PAGE if size >= 16 * _PAGE else _LINE
     raw = make(size + slack, np.uint8)

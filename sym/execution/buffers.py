@@ -13,7 +13,9 @@ def assign_buffers(listing: Listing, *, reuse: bool) -> dict[Value, Storage]:
     storages: dict[Value, Any] = {value: value.home for value in listing.results if value.home}
     free: dict[Any, list[Dense]] = collections.defaultdict(list)
     for each in listing.instructions:
-        storages.update((value, value.home) for value in each.inputs if value.home)
+        for value in each.inputs:
+            if value.home:
+                storages[value] = value.home
         dying = deaths.get(each, [])
         for at, value in enumerate(each.outputs):
             spec, donors = value.spec, [] if at else _overwritable(each, dying)
@@ -39,9 +41,10 @@ def _size_class(value: Value) -> tuple[Any, ...]:
 
 def _overwritable(each: Instruction, dying: list[Value]) -> list[Value]:
     """The inputs that the first output may take the place of."""
-    if any(value.spec.stype in RowSlices.STYPES for value in each.inputs):
-        return []  # They may have borrowed it.
     allowed = next(iter(each.plan.runner.in_place), ())
+    # Row slices may have borrowed it.
+    if not (allowed and dying) or any(v.spec.stype in RowSlices.STYPES for v in each.inputs):
+        return []
     safe = [each.inputs[at] for at in allowed]
     unsafe = [v for at, v in enumerate(each.inputs) if at not in allowed]
     return [v for v in safe if v in dying and v not in unsafe and v.spec is each.outputs[0].spec]
@@ -54,12 +57,17 @@ def _dying(listing: Listing) -> dict[Instruction, list[Value]]:
     borrowed: dict[Value, list[Value]] = {}  # Row slices go on reading what they were made of.
     kept = set(listing.results)
     for each in listing.instructions:
-        read = [*each.inputs, *(v for value in each.inputs for v in borrowed.get(value, ()))]
-        borrowed.update((v, read) for v in each.outputs if v.spec.stype in RowSlices.STYPES)
-        phases.update(dict.fromkeys(each.outputs, each.phase))
-        last.update(dict.fromkeys([*read, *each.outputs], each))
-        # backward() may run twice on one forward pass.
-        kept.update(value for value in read if phases.get(value) != each.phase)
+        read = each.inputs
+        if borrowed:
+            read = [*read, *(v for value in read for v in borrowed.get(value, ()))]
+        for value in read:
+            last[value] = each
+            if phases.get(value) != each.phase:  # backward() may run twice on one forward pass.
+                kept.add(value)
+        for value in each.outputs:
+            last[value], phases[value] = each, each.phase
+            if value.spec.stype in RowSlices.STYPES:
+                borrowed[value] = read
     kept.update(v for value in listing.results for v in borrowed.get(value, ()))
     dying = collections.defaultdict(list)
     for value, each in last.items():

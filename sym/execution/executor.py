@@ -10,8 +10,7 @@ from nd.arrays.aliasing import clashes, read_first
 from nd.arrays.conversion import assign_exactly, overwrite
 from nd.ndarray import NDArray, storage_of, wrap
 from nd.runtime import tape
-from opreg.core.errors import OpregError, OpregRuntimeError, OpregValueError, listed, placed
-from opreg.core.graph import Entry
+from opreg.core.errors import OpregRuntimeError, OpregValueError, listed, placed
 from opreg.core.inference import SHAPE
 from opreg.core.params import MODE
 from opreg.device.context import Context
@@ -22,7 +21,7 @@ from sym.execution.lowering import Lowering
 from sym.execution.program import Program
 from sym.graph.attributes import partial_shape
 from sym.graph.inference import Knowledge, check_names
-from sym.graph.node import Output, SymbolNode, runnable, split_variables
+from sym.graph.node import runnable, split_variables
 
 if TYPE_CHECKING:
     from sym.symbol import Symbol
@@ -67,17 +66,8 @@ class Executor:
         self._last: Program | None = None
         self._seconds: dict[str, float] | None = None
 
-        # Each output's gradient comes in through a variable whose name no user can have given.
-        self._seeds = [Entry(SymbolNode(f"\0head{at}", {})) for at in range(len(heads))]
         self._seed_arrays: list[NDArray] = []
-        self._gradients: list[Output] = []
-        self._no_backward = ""
-        if requests:
-            variables = {node.name: Entry(node) for node in self._nodes if node.is_variable}
-            try:
-                self._gradients = heads._gradients(self._seeds, [variables[n] for n in requests])
-            except OpregError as error:  # simple_bind asks by default, even of an update.
-                self._no_backward = str(error)
+        self._backward = heads._backward_graph(tuple(requests))
         self._outputs = [wrap(storage) for storage in self._program(bool(requests)).outputs]
         self._grads = BoundDict(self._grads)
         self._needs_seed = [
@@ -91,7 +81,7 @@ class Executor:
             storages = {name: storage_of(array) for name, array in self._arrays.items()}
             lowering = Lowering(storages, self._ctx, is_train)
             results = lowering.add(self._heads, FORWARD)
-            if self._gradients:
+            if self._backward.gradients:
                 self._add_backward(lowering, results)
             shared = next((program.outputs for program in self._programs.values()), None)
             listing = Listing(lowering.instructions, results)
@@ -101,9 +91,11 @@ class Executor:
     def _add_backward(self, lowering: Lowering, results: Sequence[Value]) -> None:
         if not self._seed_arrays:
             self._seed_arrays = [wrap(empty(value.spec.but(stype="default"))) for value in results]
-        for seed, storage in zip(self._seeds, map(storage_of, self._seed_arrays), strict=True):
+        for seed, storage in zip(
+            self._backward.seeds, map(storage_of, self._seed_arrays), strict=True
+        ):
             lowering.values[seed.node.name] = Value(storage.spec, storage)
-        values = lowering.add(self._gradients, BACKWARD)
+        values = lowering.add(self._backward.gradients, BACKWARD)
         bound = set(map(storage_of, self._arrays.values()))
         others = overlapping([*bound, *(g._storage for g in self.grad_arrays if g is not None)])
         for (name, request), value in zip(self._requests.items(), values, strict=True):
@@ -181,8 +173,8 @@ class Executor:
                 such as `SoftmaxOutput` need none.
             is_train: False is refused if `forward` ran ops such as Dropout as in training.
         """
-        if self._no_backward or not self._last:
-            raise OpregRuntimeError(f"backward: {self._no_backward or 'forward() must run first'}")
+        if (problem := self._backward.problem) or not self._last:
+            raise OpregRuntimeError(f"backward: {problem or 'forward() must run first'}")
         if not is_train and self._last is self._programs.get(True):
             raise OpregValueError("backward: for is_train=False, give that to forward() too")
         if not self._requests:

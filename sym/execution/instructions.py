@@ -1,6 +1,7 @@
 """The list of instructions that the passes work on. Each value is written once."""
 
 import collections
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from opreg.runtime.dispatch import Plan, plan_for
 from opreg.storage import Spec, Storage
 
 FORWARD, BACKWARD = 0, 1
+_home_of = operator.attrgetter("home")
 
 
 @dataclass(eq=False, slots=True)
@@ -51,7 +53,9 @@ class Instruction:
 
     def has_effects(self) -> bool:
         """Whether running it more or less often would show."""
-        return bool(self.op.random or self.plan.mutated or any(v.home for v in self.outputs))
+        if self.plan.call.op.random or self.plan.mutated:
+            return True
+        return any(map(_home_of, self.outputs))
 
 
 @dataclass
@@ -70,4 +74,4 @@ def readers_of(instructions: Iterable[Instruction]) -> dict[Value, list[Instruct
 
 
 def replaced(values: Sequence[Value], replacements: dict[Value, Value]) -> list[Value]:
-    return [replacements.get(value, value) for value in values]
+    return [*map(replacements.get, values, values)]

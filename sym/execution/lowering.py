@@ -62,12 +62,13 @@ class Lowering:
             shape = tuple(given if size is None else size for size, given in sizes)
             params = Params({**params, "shape": shape}, op.runtime_params)
         instruction = Instruction.of(node.name, op, params, list(inputs), phase, self.ctx)
-        if not all(map(lives_in_variable, [*node.mutated(), *filter(None, [node.target])])):
+        written = [*node.mutated(), node.target] if node.target else node.mutated()
+        if not all(map(lives_in_variable, written)):
             raise OpregValueError("only a variable can be written in place")
         for at, item in enumerate(instruction.plan.call.declared):
             if item.shape_only:
                 instruction.inputs[at] = Value(inputs[at].spec, Outline(inputs[at].spec))
-        whole = re.fullmatch(r"-?\d{1,19}", node.attrs.get("scalar", ""))
+        whole = "scalar" in node.attrs and re.fullmatch(r"-?\d{1,19}", node.attrs["scalar"])
         if whole and not EXACT_SCALARS.isdisjoint([op.name, *op.aliases]):
             warn_of_rounding(int(whole[0]), inputs[0].spec.dtype)  # Only now is that known.
         if op is AFTER:

@@ -46,7 +46,8 @@ class Program:
                 each.plan, each.params, inputs, outputs, each.request, f"node {each.name!r}"
             )
             self._works[each.phase].append((each.name, work))
-        self._phases = [self._prepared(phase) for phase in (FORWARD, BACKWARD)]
+        # simple_bind asks for gradients by default, so many a backward pass never runs.
+        self._phases = {FORWARD: self._prepared(FORWARD)}
 
     def _prepared(self, phase: int) -> Step:
         """A GPU is waited for once, for the checks of all ids, before any array is overwritten."""
@@ -64,6 +65,8 @@ class Program:
     def run(self, phase: int, seconds: dict[str, float] | None = None) -> None:
         """Runs one phase. Given seconds, adds each step's time to it."""
         if seconds is None:
+            if phase not in self._phases:
+                self._phases[phase] = self._prepared(phase)
             self._phases[phase]()
             return
         devices = {each.plan.call.ctx for each in self._instructions}

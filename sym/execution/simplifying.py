@@ -14,10 +14,10 @@ def merge_repeats(listing: Listing) -> None:
     same: dict[Value, Value] = {}
     kept, results = [], set(listing.results)
     for instruction in listing.instructions:
-        instruction.inputs = replaced(instruction.inputs, same)
-        instruction.waits = replaced(instruction.waits, same)
-        declared = zip(instruction.plan.call.declared, instruction.inputs, strict=True)
-        read = [value for item, value in declared if not item.shape_only]
+        if same:
+            instruction.inputs = replaced(instruction.inputs, same)
+            instruction.waits = replaced(instruction.waits, same)
+        read = map(instruction.inputs.__getitem__, instruction.plan.read)
         key = (instruction.plan, instruction.params.scalars.tobytes(), *read)
         twin = instruction if instruction.has_effects() else first.setdefault(key, instruction)
         # Users may write to one output, so two never share an array.
@@ -40,11 +40,12 @@ def drop_dead(listing: Listing) -> None:
 
 def feed_slices_to_updates(listing: Listing) -> None:
     """Lets an update sum a lookup's gradient as it goes, so that the gradient is never stored."""
-    readers = readers_of(listing.instructions)
-    for summing in listing.instructions:
-        if summing.op.name != "_sum_slices" or summing.outputs[0] in listing.results:
+    sums = [each for each in listing.instructions if each.op.name == "_sum_slices"]
+    readers = readers_of(listing.instructions) if sums else {}
+    for summing in sums:
+        if summing.outputs[0] in listing.results:
             continue
-        total, updates = summing.outputs[0], readers[summing.outputs[0]]
+        total, updates = summing.outputs[0], readers.get(summing.outputs[0], [])
         # Summing on the way skips a rounding, which would show in 16 bits.
         if total.spec.dtype.itemsize > 2 and all(_is_gradient(total, each) for each in updates):
             for update in updates:

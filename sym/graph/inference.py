@@ -1,15 +1,18 @@
 """Spreads what is known of shapes, dtypes and storage types over a whole graph."""
 
 import collections
+import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from opreg.core.errors import OpregError, OpregValueError, did_you_mean, listed
 from opreg.core.graph import Entry
 from opreg.core.inference import SHAPE, TYPE, Aspect, describe, refine
+from opreg.core.record import Op
 from sym.graph import attributes
 from sym.graph.node import Output, SymbolNode, variables_of
 
+_MAX_ANSWERS = 1024  # per op, so that ever-changing shapes do not leak
 _DECLARED: dict[Aspect, Callable[[Mapping[str, str]], Any]] = {
     SHAPE: attributes.declared_shape,
     TYPE: attributes.declared_dtype,
@@ -33,7 +36,6 @@ class Knowledge:
         self._calls = [node for node in nodes if node.op]
         self._touching: dict[Any, list[SymbolNode]] = collections.defaultdict(list)
         self._keys: dict[SymbolNode, list[Any]] = {}
-        self._answers: dict[Any, list[Any]] = {}  # Large graphs ask the same question often.
         for node in self._calls:
             outputs: list[Any] = [Entry(node, position) for position in range(node.width)]
             if node.target:  # It and the result are one array.
@@ -71,7 +73,7 @@ class Knowledge:
     def _learn(self, key: Any, value: Any) -> bool:
         """Knowledge only grows. A conflict is left for the node's next visit to put into words."""
         old = self.values.get(key)
-        if value is None or (old is not None and _detail(value) <= _detail(old)):
+        if value is None or value is old or (old is not None and _detail(value) <= _detail(old)):
             return False
         self.values[key] = value
         return True
@@ -83,22 +85,22 @@ class Knowledge:
             known[count] = self[node.target]
         if self.aspect is SHAPE and (shape := node.open_shape()):
             return [(keys[0], shape)]
-        question = (node.op, node.params.static, *known)
-        if question not in self._answers and node.op:
+        # Graphs ask the same questions again and again, so each op keeps its answers.
+        op, question = typing.cast(Op, node.op), (self.aspect.noun, node.params.static, *known)
+        if (answer := op.inferences.get(question)) is None:
             try:
-                inputs, outputs = refine(
-                    self.aspect, node.op, node.params, known[:count], known[count:]
-                )
+                inputs, outputs = refine(self.aspect, op, node.params, known[:count], known[count:])
             except OpregError as error:
                 raise failure(node, error, known[:count], self.unknown()) from None
-            self._answers[question] = inputs + outputs
-        answer = self._answers[question]
+            if len(op.inferences) >= _MAX_ANSWERS:
+                op.inferences.clear()
+            answer = op.inferences[question] = inputs + outputs
         found = list(zip(keys, answer, strict=True))
         return [*found, (key_of(node.target), answer[count])] if node.target else found
 
 
 def _detail(value: Any) -> int:
-    return sum(size is not None for size in value) if isinstance(value, tuple) else 0
+    return len(value) - value.count(None) if isinstance(value, tuple) else 0
 
 
 def failure(

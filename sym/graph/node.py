@@ -31,7 +31,7 @@ class SymbolNode(Node):
     unread   for a call that we cannot run: the rest of its JSON, to be saved as it came
     """
 
-    __slots__ = ("attrs", "name", "op_name", "problem", "target", "unread", "width")
+    __slots__ = ("attrs", "is_variable", "name", "op_name", "problem", "target", "unread", "width")
 
     def __init__(
         self,
@@ -50,11 +50,8 @@ class SymbolNode(Node):
         super().__init__(op, params, inputs)
         self.name, self.attrs, self.target, self.problem = name, attrs, target, problem
         self.op_name, self.unread = op.name if op else op_name, unread
+        self.is_variable = self.op_name == VARIABLE
         self.width = len(op.outputs_for(params)) if op else width
-
-    @property
-    def is_variable(self) -> bool:
-        return self.op_name == VARIABLE
 
     @property
     def visible(self) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import ctypes
 import functools
+import operator
 import re
 import struct
 import typing
@@ -28,6 +29,8 @@ if typing.TYPE_CHECKING:
 CHUNK = 1 << 14  # the fewest elements that a thread claims at a time
 NARROW = 256  # Up to this width, the loops along a listed row cost as much as its arithmetic.
 
+_HEAD = struct.Struct("8q")
+_address = operator.attrgetter("address")
 _word = ctypes.c_int64
 _KernelFunction = ctypes.CFUNCTYPE(None, ctypes.c_char_p, _word, _word)  # ctypes drops the GIL.
 _function_at = functools.cache(_KernelFunction)
@@ -122,7 +125,8 @@ class Compiled(Native):
         self._unrolls = listed or (reduces and not kernel.ragged)
         self._addresses: dict[int, int] = {}
         self._length = len(Word) + len(kernel.operands) + len(kernel.indexed)
-        self._pack = struct.Struct(f"{self._length}q").pack
+        self._pack = struct.Struct(f"{self._length - _HEAD.size // 8}q").pack
+        self._small_heads: dict[tuple[int, ...], bytes] = {}
 
     def address_for(self, launch: Launch) -> int:
         """Many narrow rows that are listed or reduced get code for their width."""
@@ -134,9 +138,24 @@ class Compiled(Native):
         return self._addresses[width]
 
     def task(self, launch: Launch) -> bytes:
-        groups, depth = launch.groups, launch.depth
+        groups, sizes = launch.groups, (launch.count, launch.width, launch.depth, launch.lacking)
+        if (head := self._small_heads.get(sizes)) is None:
+            head = self._head(launch)
+            if launch.count * launch.width < CHUNK and len(self._small_heads) < 256:
+                self._small_heads[sizes] = head
+        return head + self._pack(
+            scalars_address(launch),
+            groups.order.address if groups else 0,
+            groups.starts.address if groups else 0,
+            *map(_address, launch.operands),
+            *map(_address, launch.indexes),
+        )
+
+    def _head(self, launch: Launch) -> bytes:
+        """The words of a task that follow from its sizes."""
+        depth = launch.depth
         grain = (_chunk_for(launch) // (launch.width * depth or 1) or 1) * depth
-        return self._pack(
+        return _HEAD.pack(
             self._length,
             self.address_for(launch),
             launch.count,
@@ -145,10 +164,6 @@ class Compiled(Native):
             launch.width,
             depth,
             launch.count * launch.width - launch.lacking,
-            scalars_address(launch),
-            groups.order.address if groups else 0,
-            groups.starts.address if groups else 0,
-            *[storage.address for storage in (*launch.operands, *launch.indexes)],
         )
 
     def run_on_sparse(self, launch: Launch, number: int, sparse: RowSparse | RowSlices) -> None:
