@@ -25,9 +25,9 @@ from nd.kvstore.shards import (
     write_shard,
 )
 from nd.kvstore.tables import ShardedTable
-from nd.tables.keyed.core import KeyedTable
-from nd.tables.keyed.saves import files_of, remove_other_rows, taking_turns
-from nd.tables.keyed.stored import check_metadata, note_saved
+from nd.tables.core import TableCore
+from nd.tables.stored.checkpoint import check_metadata, note_saved
+from nd.tables.stored.saves import files_of, remove_other_rows, taking_turns
 from opreg.core.errors import OpregOSError, OpregTypeError, OpregValueError, placed
 from opreg.core.files import PathLike, naming, reading, replacing, sync
 from opreg.core.text import parse_json
@@ -91,7 +91,7 @@ def _guarded(parts: Mapping[str, Part]) -> Iterator[contextlib.ExitStack]:
 
 def _write(
     world: World, shards: Path, parts: Mapping[str, Part]
-) -> tuple[list[Path], list[tuple[KeyedTable, list[Save]]]]:
+) -> tuple[list[Path], list[tuple[TableCore, list[Save]]]]:
     """Returns all ranks' files, and this rank's saves of rows. If any rank fails, none stays."""
     names, saves = [], []
     try:

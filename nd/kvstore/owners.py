@@ -10,7 +10,7 @@ import numpy as np
 from nd.arrays.creation import array
 from nd.distributed.routing import Share
 from nd.ndarray import NDArray, storage_of, wrap
-from nd.tables.keyed.files import Options
+from nd.tables.stored.opening import Options
 from nd.tables.table import Table
 from opreg import Array
 from opreg.core.errors import OpregValueError

@@ -24,9 +24,10 @@ from nd.kvstore.parallel import DataParallel
 from nd.kvstore.tables import ShardedTable
 from nd.ndarray import NDArray, storage_of
 from nd.optim import checkpoint, saved
-from nd.tables.keyed import stored
-from nd.tables.keyed.core import KeyedTable
-from nd.tables.keyed.head import CHECKPOINT, STATE, Head, read_head
+from nd.tables.core import TableCore
+from nd.tables.states import STATE
+from nd.tables.stored import checkpoint as stored
+from nd.tables.stored.head import CHECKPOINT, Head, read_head
 from nd.update.members import STEP
 from opreg.core.annotations import Array
 from opreg.core.dtypes import DType
@@ -76,13 +77,13 @@ def write_shard(folder: Path, number: int, part: Part) -> list[str]:
     return [path.name for path in written]
 
 
-def keyed_table(part: Part) -> KeyedTable | None:
+def keyed_table(part: Part) -> TableCore | None:
     return part._keyed if isinstance(part, ShardedTable) else None
 
 
 @contextlib.contextmanager
 def keyed_shard(
-    folder: Path, number: int, part: Part, table: KeyedTable
+    folder: Path, number: int, part: Part, table: TableCore
 ) -> Iterator[tuple[list[str], Head]]:
     """Writes this rank's files, and gives their names. If the block fails, its new rows go."""
     paths = [_path(folder, number, kind, part._world.rank) for kind in ("optimizer", "table")]

@@ -12,10 +12,13 @@ from nd.kvstore.parallel import check_optimizer, options_of, progress_of, refuse
 from nd.kvstore.store import KVStore, world_of
 from nd.ndarray import NDArray, storage_of, wrap
 from nd.optim import Optimizer
-from nd.tables.keyed.core import KeyedTable
-from nd.tables.keyed.files import Options, close
-from nd.tables.reach import mixes_rows
+from nd.tables.core import TableCore
+from nd.tables.lookup import Lookup, catch_up
+from nd.tables.stored.describing import stored_part
+from nd.tables.stored.opening import Options, close
 from nd.tables.table import Table
+from nd.update.members import STEP, count_of
+from nd.update.reach import mixes_rows
 from opreg import Array
 from opreg.core.dtypes import as_dtype
 from opreg.core.errors import OpregValueError
@@ -102,10 +105,10 @@ class ShardedTable:
         self._fact += f" (number {world.tables})"
 
     @property
-    def _keyed(self) -> KeyedTable | None:
+    def _keyed(self) -> TableCore | None:
         """What is behind the shard, if that is keyed or in files."""
         table = self.shard._table if isinstance(self.shard, Table) else None
-        return table if isinstance(table, KeyedTable) else None
+        return table if table and table.states else None
 
     def _check_rule(self) -> None:
         method, spec = self.optimizer._method, self._spec.but(shape=self.shard.shape)
@@ -119,8 +122,7 @@ class ShardedTable:
         """Ranks that stopped at different steps must not go on from their files."""
         if not self._keyed:
             return "rows in memory"
-        stored, _ = self._keyed.states.described()
-        return progress(stored.step if stored else 0)
+        return progress(count_of(stored_part(self._keyed).entries.get(STEP, 0)))
 
     def _owners_agree(self, action: str) -> contextlib.AbstractContextManager[object]:
         """Surrounds work on an owner's rows, which can lack capacity or disk on one rank alone."""
@@ -148,11 +150,11 @@ class ShardedTable:
     def _rows_of(self, ids: Array, training: bool) -> Array:
         if not isinstance(self.shard, Table):
             return storage_of(self.shard).buffer()[ids]
-        table = self.shard._table
-        places = table.locate(ids, training)
-        rows = table.weight.array[places.clip(0)]
-        rows[places < 0] = 0
-        return rows
+        with (table := self.shard._table).guard:
+            table.index.forget_gradients()
+            catch_up([lookup := Lookup(table, ids, training=training, writing=training)])
+            source, places = lookup.source()
+            return source.array[places]
 
     def update(self, ids: NDArray, grad: NDArray) -> None:
         """Steps by the mean of the ranks' gradients. grad is that of lookup(ids)."""
@@ -185,8 +187,7 @@ class ShardedTable:
             rows = self._share.own_ids(route.ids)
             with self._owners_agree("ShardedTable.update"):
                 if table := self._keyed:
-                    places = table.locate(rows)
-                    rows = table.gradient_rows(places)(places)
+                    rows = Lookup(table, rows, training=True, writing=True).gradient_bags().ids
             return wrap(RowSparse.from_parts(shares, rows, self.shard.shape))
 
     def _summed(self, ids: Array, values: Array) -> tuple[Array, Array]:

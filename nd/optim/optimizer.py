@@ -1,5 +1,6 @@
 """The base class of the optimizers on NDArrays."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -11,7 +12,7 @@ from nd.update.engine import Engine
 from nd.update.members import STEP, check_weight
 from nd.update.method import HasMethod, refuse_unknown
 from nd.update.parameters import label_of
-from nd.update.states import States
+from nd.update.states import States, StatesOf
 from operators.schedules.policies import Schedule
 from opreg.core.dtypes import DType
 from opreg.core.errors import OpregRuntimeError, OpregTypeError, OpregValueError, placed
@@ -61,7 +62,7 @@ optimizer = nd.optim.{name}([weight])"""
 
     def __init__(self, /, params: Iterable[Any], *args: Any, **options: Any) -> None:
         self.param_groups: list[dict[str, Any]] = []
-        self.state: dict[NDArray, dict[str, Any]] = States()
+        self.state: StatesOf[NDArray] = States()
         self.skipped_steps = 0
         with placed(type(self).__name__):
             self.defaults = self._bound(args, options)
@@ -75,6 +76,11 @@ optimizer = nd.optim.{name}([weight])"""
             self.add_param_group(group)
         self._listed = None
 
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name == "state" and "_engine" in vars(self):
+            self._engine.attach(self.param_groups, self.state)
+
     def __repr__(self) -> str:
         count = sum(len(group["params"]) for group in self.param_groups)
         return f"<{type(self).__name__}: {count} parameters in {len(self.param_groups)} groups>"
@@ -85,7 +91,7 @@ optimizer = nd.optim.{name}([weight])"""
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields, _engine=Engine(self._method, _ARRAYS))
-        self._engine.enrol(self.param_groups, self.state)
+        self._engine.attach(self.param_groups, self.state)
 
     @property
     def grad_norm(self) -> float | None:
@@ -108,10 +114,11 @@ optimizer = nd.optim.{name}([weight])"""
             if "lr" in group:
                 group.setdefault("initial_lr", group["lr"])
             recipe = self._method.read(group | scheduled(group)).recipe
+            group = recipe.first_shown() | group
             listed = vars(self).get("_listed") or _Listed(self.param_groups)
             listed.check(group, len(self.param_groups), recipe)
         self.param_groups.append(group)
-        self._engine.enrol([group], self.state)
+        self._engine.attach([group], self.state)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clears every gradient.
@@ -139,18 +146,19 @@ optimizer = nd.optim.{name}([weight])"""
         """
         self._check_whole()
         loss = None if closure is None else closure()
-        with placed(type(self).__name__):
-            rates = [scheduled(group) for group in self.param_groups]
-            for group, rate in zip(self.param_groups, rates, strict=True):
+        with self._engine.guard, placed(type(self).__name__):
+            groups = self.param_groups
+            rates = [scheduled(group) for group in groups]
+            for group, rate in zip(groups, rates, strict=True):
                 group.update(rate)
-            taken = self._engine.step(self.param_groups, self.state, self._skips, voted=self._voted)
-        if taken:
-            self._engine.carry(self.param_groups, self.state)
-        else:
-            self.skipped_steps += 1
-        for group, rate in zip(self.param_groups, rates, strict=True):
-            if rate and taken:
-                group["schedule_step"] += 1
+
+            def done() -> None:
+                self._engine.carry(groups, self.state)
+                for group in itertools.compress(groups, rates):
+                    group["schedule_step"] += 1
+
+            if not self._engine.step(groups, self.state, self._skips, done, voted=self._voted):
+                self.skipped_steps += 1
         return loss
 
     def _switch(self, training: bool) -> None:
@@ -160,7 +168,8 @@ optimizer = nd.optim.{name}([weight])"""
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the states and options. Parameters go by name, or else by position."""
-        return self._exported(lambda storage: wrap(converted(storage, storage.spec)))
+        with self._engine.guard:
+            return self._exported(lambda storage: wrap(converted(storage, storage.spec)))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Restores copies of what state_dict() gave. If anything does not fit, nothing changes."""
@@ -184,7 +193,8 @@ optimizer = nd.optim.{name}([weight])"""
             >>> resumed.state[weight]["step"]
             1
         """
-        checkpoint.write(path, self._method, self._exported(lambda storage: storage))
+        with self._engine.guard:
+            checkpoint.write(path, self._method, self._exported(lambda storage: storage))
 
     def load(self, path: PathLike) -> None:
         """Restores what save() wrote. If anything does not fit, nothing changes.
@@ -225,22 +235,22 @@ optimizer = nd.optim.{name}([weight])"""
         matched = saved.match(self._method, self.param_groups, source, shape_of)
         for options in matched.options:
             self._method.read(options | scheduled(options))
-        # The old states go first, so that two sets are never in memory at once.
-        self._half_loaded = True
-        self._engine = Engine(self._method, _ARRAYS)
-        self.state.clear()
-        for group, options in zip(self.param_groups, matched.options, strict=True):
-            group.update(options)
-        for param, state in matched.states:
-            self.state[param].update(
-                {k: v if k == STEP else make(v, param) for k, v in state.items()}
-            )
-        self._engine.enrol(self.param_groups, self.state)
-        self._half_loaded = False
+        with self._engine.guard:
+            # The old states go first, so that two sets are never in memory at once.
+            self._half_loaded = True
+            self._engine.reset()
+            self.state.clear()
+            for group, options in zip(self.param_groups, matched.options, strict=True):
+                group.update(options)
+            for param, state in matched.states:
+                self.state[param].update(
+                    {k: v if k == STEP else make(v, param) for k, v in state.items()}
+                )
+            self._half_loaded = False
 
 
 def _shape_of(array: Any) -> tuple[Shape, DType]:
-    spec = _ARRAYS.storage(array).spec
+    spec = _ARRAYS.memory(array).spec
     return spec.shape, spec.dtype
 
 
@@ -302,7 +312,7 @@ class _Listed:
             raise OpregValueError("either every parameter has a name or none has")
         for at, param in enumerate(group["params"]):
             with placed(label_of(group, number, at)):
-                check_weight(spec := _ARRAYS.storage(param).spec)
+                check_weight(spec := _ARRAYS.memory(param).spec)
                 recipe.check(spec.shape)
                 if id(param) in self._held:
                     raise OpregValueError("it is listed twice, or is already in a group")

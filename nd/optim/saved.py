@@ -42,8 +42,10 @@ def match(
     names have changed.
     """
     saved_groups, saved_states, others = _parts(saved)
-    for key in () if tolerant else others:
-        raise OpregValueError(f"there is a state for {key!r:.80}, which no group lists")
+    if others and not tolerant:
+        raise OpregValueError(
+            f"there is a state for {next(iter(others))!r:.80}, which no group lists"
+        )
     if len(saved_groups) != len(groups):
         raise OpregValueError(f"{len(saved_groups)} groups were saved, but there are {len(groups)}")
     matched = Matched([], [], others)
@@ -94,7 +96,8 @@ def _check_arrays(
     given = {name for name, each in layouts.items() if not each.input.mutated}
     for layout in basic.states(whole) if arrays.keys() - given or STEP in state else ():
         optional = layout.input.when and layout.name not in present
-        if layout.name not in {*state, *coded} and not optional:
+        reported = layout.name in basic.shown and not layout.initial  # Each step writes it anew.
+        if layout.name not in {*state, *coded} and not (optional or reported):
             raise OpregValueError(f"its saved state lacks {layout.name}")
     for name, value in arrays.items():
         with placed(name):
@@ -164,7 +167,8 @@ def _paired(
         unused.remove(place)
         keys, saved_names = list(saved[place]["params"]), theirs[place]
         changed = set(names) ^ set(saved_names) if names and saved_names else set()
-        for name in () if tolerant and len(keys) == len(names) else changed:
+        if changed and not (tolerant and len(keys) == len(names)):
+            name = min(changed)
             where = "was not saved in" if name in names else "was saved, but is not in"
             raise OpregValueError(f"parameter {name!r:.80} {where} group {number}")
         if len(keys) != len(group["params"]) or len(saved_names) not in (0, len(keys)):

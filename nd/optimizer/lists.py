@@ -4,10 +4,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from nd.ndarray import NDArray, storage_of
-from nd.optim.arrays import Arrays, _read_gradients
+from nd.optim.arrays import Arrays
 from nd.update.capturing import Skips
 from nd.update.engine import Engine
-from nd.update.front import GradientInfo
 from nd.update.members import STEP
 from nd.update.method import Handling, Method, Setup
 from nd.update.precision import state_specs
@@ -40,10 +39,10 @@ _METHOD = _Recipes("mx.optimizer", Recipe, [Param("recipe", lambda recipe: recip
 class _Arguments(Arrays):
     """The gradients are a call's arguments, and not the weights' own."""
 
-    gradients: Sequence[NDArray] = ()
+    given: Sequence[NDArray] = ()
 
-    def gradient_reader(self, params: Sequence[Any]) -> Callable[[], GradientInfo]:
-        return lambda: _read_gradients(list(self.gradients))
+    def gradients(self, params: Sequence[NDArray]) -> list[NDArray | None]:
+        return list(self.given)
 
 
 class ListUpdate:
@@ -64,7 +63,7 @@ class ListUpdate:
         for at in self._order:
             self._groups[leaders[at]]["params"].append(weights[at])
         self._front, self._named, self._skips = _Arguments(), States(), Skips()
-        self._engine = Engine(_METHOD, self._front)
+        self._engine = Engine[NDArray](_METHOD, self._front)
 
     def adopt(self, recipe: Recipe, arrays: Sequence[Sequence[NDArray]]) -> bool:
         """Takes each weight's states, with any master last. False if the engine would copy one."""
@@ -99,11 +98,11 @@ class ListUpdate:
         """Checks all, and then updates all. Returns the new counts."""
         for leader, group in self._groups.items():
             group["recipe"] = recipe_at(leader)
-        self._front.gradients = [grads[at] for at in self._order]
+        self._front.given = [grads[at] for at in self._order]
         try:
-            self._engine.step(list(self._groups.values()), self._named, self._skips)
+            self._engine.step(list(self._groups.values()), self._named, self._skips, lambda: None)
         finally:
-            self._front.gradients = ()
+            self._front.given = ()
         self._counts = [count + 1 for count in self._counts]
         return self._counts
 

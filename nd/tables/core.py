@@ -1,200 +1,165 @@
-"""What a table is on either front: rows that lookups bring up to date, and steps leave behind."""
+"""A table on either front: an index, its columns, and the rows that have yet to catch up."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, MutableMapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
-import numpy as np
-
-from nd.tables.catch_up import DeviceLag, Lag, Trained
-from nd.tables.history import History, why_inexact
+from nd.tables.cost import CostWatch
+from nd.tables.index import WEIGHT, Index
+from nd.tables.pending import MARKS, PendingRows
 from opreg import Array
-from opreg.core.dtypes import widened
+from opreg.core.errors import OpregRuntimeError, OpregValueError
 from opreg.core.interrupts import Guard
-from opreg.device.context import CPU, activated, array_module
-from opreg.rules.idle import Idle
-from opreg.storage import Dense, RowSlices, RowSparse, Storage, checked_indices
+from opreg.device.context import activated
+from opreg.storage import Column, Dense, Rows
 
 if TYPE_CHECKING:
-    from nd.update.front import Front
-    from nd.update.method import Method, Setup
-    from opreg.runtime.compute import Step
+    from nd.tables.states import StateColumns, TableState
 
-LISTED_ROWS, CATCH_UP, EVERY_ROW = "listed rows", "catch-up", "every row"
-
-writing = Guard()  # A read may write, and threads that only read expect to be safe.
+_serials = itertools.count(1)
 
 
-class Trainer(NamedTuple):
-    """An optimizer, as one of its parameters sees it."""
+class Views(Protocol):
+    """A front's arrays on one table, which bring its rows up to date before they are used."""
 
-    method: Method
-    front: Front
-    group: Any
-    states: MutableMapping[Any, Any]
-    param: Any
+    def running(self) -> AbstractContextManager[None]:
+        """A block whose kernels run where the front's own do."""
+
+    def ready(self, table: TableCore, param: Any) -> None:
+        """Called before a step, for the table and its parameter to catch up with each other."""
+
+    def watch(self, table: TableCore, states: Sequence[Any]) -> bool:
+        """Makes an optimizer's own arrays such views. False if one cannot be."""
+
+    def is_shared(self) -> bool:
+        """Whether anything but these views may reach the memory of the weight or of a state."""
+
+    def over(self, table: TableCore, column: Column) -> Any:
+        """A view of a column."""
+
+    def from_host(self, table: TableCore, values: Array) -> Any:
+        """An ordinary array on the table's device."""
+
+    def to_host(self, array: Any) -> Array: ...
 
 
 class TableCore:
-    """A front calls locate() for a lookup, and settle() before any other read or write."""
+    """It holds none of its front's arrays, so it is freed with the last of them.
 
-    weight: Dense
+    Whoever uses its rows holds `guard`. Lookups go through lookup.py, steps through steps.py, and
+    all else calls expose() first.
+    """
 
-    def __init__(self) -> None:
+    latest: ClassVar[int] = 0
+    """The serial of the newest table."""
+
+    def __init__(self, index: Index, views: Views, states: StateColumns | None = None) -> None:
+        self.index, self.views, self.guard = index, views, Guard()
+        self.serial = TableCore.latest = next(_serials)
+        self.states = states
+        """An optimizer's, if the table holds them, as it must if its rows grow or lie in files."""
+        self.shown = weakref.WeakValueDictionary[int, "TableState"]()
+        """What each of its optimizers shows of those."""
+        self.pending: PendingRows | None = None
+        """None while every row is up to date."""
         self.sparse = False
         """Whether its gradient means that the other rows stay, rather than that theirs is 0."""
-        self.lag: Lag | None = None
-        """None while every row is up to date."""
         self.update_path: str | None = None
+        self.why_dense = "the gradient is dense"
+        self.cost = CostWatch()
+        self.unusable: str | None = None
+        """Why it cannot be used, if it cannot."""
+        self.unwritable: str | None = None
+        """Why it cannot be trained or written, if it cannot."""
+
+    on_collection: Callable[[TableCore], None] | None = None
+
+    def __del__(self) -> None:
+        if self.on_collection:
+            self.on_collection(self)
 
     @property
-    def count(self) -> int:
-        """How many of the weight's rows, from the first, are in use."""
-        return self.weight.spec.shape[0]
+    def weight(self) -> Dense:
+        """Its rows may be behind."""
+        return self.index.rows.columns[WEIGHT].dense
 
-    def locate(self, ids: Array, training: bool = True) -> Array:
-        """The weight's row for each id, flat and checked. Those rows are then up to date."""
-        with activated(self.weight.spec.ctx):
-            rows = checked_indices(ids, self.count, "id")
-        self._catch_up(rows)
-        return rows
+    def check(self, *, writing: bool = False) -> None:
+        if reason := self.unusable or (writing and self.unwritable):
+            raise OpregRuntimeError(reason)
 
-    def _catch_up(self, rows: Array) -> None:
-        with writing:
-            if self.lag:
-                self.lag.catch_up(rows)
+    def check_write(self, *, initialises: bool = False) -> None:
+        """Refuses a user's write to the weight that would not do what it is meant to."""
+        self.check(writing=True)
+        if self.index.grows and (initialises or not self.index.rows.count):
+            raise OpregValueError(
+                "a keyed table makes its rows as their ids arrive, so a write to its weight cannot "
+                "set their first values; pass init= to the table"
+            )
 
     def settle(self) -> None:
-        """Readies the weight and its states for a read or a write of any row."""
-        self.end_lag()
-
-    def begin_lag(self, trained: Trained, history: History) -> None:
-        with activated(ctx := trained.weight.spec.ctx):
-            marks = array_module(ctx).zeros(self.count, np.int32)
-        self.lag = (Lag if ctx is CPU else DeviceLag)(trained, history, marks)
-
-    def end_lag(self) -> None:
         """Brings every row up to date."""
-        with writing:
-            if self.lag:
-                self.lag.settle(self.count)
-                self.lag = None
+        if not self.pending:
+            return
+        with self.guard, self.views.running():
+            if self.pending:
+                rows = self.index.rows
+                rows.note_changes()
+                self.pending.settle(0, rows.count)
+                self.pending = None
+                rows.drop_column(MARKS)
 
-    def watch(self, states: Sequence[Any]) -> bool:
-        """Makes the front's arrays settle when read. False if the rows can be seen another way."""
-        raise NotImplementedError
+    def expose(self, *, writing: bool) -> None:
+        """Readies the weight and its states for any read, and perhaps for any write."""
+        with self.guard:
+            self.check()
+            self.settle()
+            self.index.arrange()
+            if writing:
+                self.index.rows.note_changes()
 
-    def follow(self, trained: Trained, idle: Idle | None, rows: Array) -> None:
-        """Readies the rows that a step will update. idle is given if the rest are to catch up."""
-        if self.lag and not (idle and self.lag.can_follow(trained, idle)):
-            self.end_lag()
-        self._catch_up(rows)
-        if idle and not self.lag:
-            spec = trained.weight.spec
-            # A GPU's lookup pays for the whole history, and its rows settle quickly.
-            capacity = History.capacity_for(spec.shape[0] if spec.ctx is CPU else 0)
-            self.begin_lag(trained, History(idle, widened(spec.dtype), capacity))
-
-    # The rest matters to a table whose rows are not at the places of their ids.
-
-    def row_of(self, id_: int) -> int | None:
-        """The weight's row for an id, if it has one."""
-        return id_
-
-    def gradient_rows(self, rows: Array) -> Callable[[Array], Array]:
-        """For the backward pass of a lookup: from its rows to those that the gradient lists."""
-        return lambda listed: listed
-
-    def note_changes(self, rows: Array) -> None:
-        """Is told before located rows are written."""
-
-    def enrol(self, trainer: Trainer) -> None:
-        """Is told of an optimizer that has been made for it, has loaded, or is about to step."""
-
-    def make_states(self, setup: Setup) -> None:
-        """May put states of its own into that optimizer's dict, which then makes none."""
-
-    def column_of(self, array: object) -> Dense | None:
-        """The memory of the weight or of such a state, whose rows may be behind."""
-        return None
-
-    def placed(self, gradient: RowSlices | RowSparse) -> RowSlices | RowSparse:
-        """The gradient of a step on the listed rows, with the weight's rows for its own."""
-        return gradient
-
-    def guarded(self, step: Step) -> Step:
-        return step
-
-    def stepped(self, idle: Idle | None) -> None:
-        """Is told of a step, and of its closed form for other rows if they move and it has one."""
+    def expose_rows(self, places: Array, *, writing: bool) -> None:
+        """The same for some rows of columns that are arranged. They may repeat, or be spare."""
+        rows = self.index.rows
+        with self.guard, self.views.running(), activated(rows.ctx):
+            self.check()
+            self.index.arrange()
+            if rows.count < rows.size:
+                places = places[places < rows.count]
+            if writing or self.pending:
+                rows.note_changes(places)
+            if self.pending:
+                self.pending.catching_up(Dense(places))()
 
 
-class Visit:
-    """One step of one table. An optimizer makes it, and calls begin() and, if it steps, end()."""
-
-    def __init__(
-        self,
-        table: TableCore,
-        trained: Trained,
-        idle: Idle | None,
-        *,
-        lazy: bool,
-        states: Sequence[object] | None,
-    ) -> None:
-        """lazy says that the rule can leave rows out.
-
-        states are the front's arrays, or None if the table is behind several parameters.
-        """
-        self.table, self._trained, self._idle = table, trained, None
-        self._others = None if table.sparse and lazy else idle
-        if (table.sparse and lazy) or (idle and idle.changes_nothing):
-            self.path = LISTED_ROWS
-        elif reason := _why_every_row(trained, idle):
-            self.path = f"{EVERY_ROW}: {reason}"
-        elif states is None or not table.watch(states):
-            self.path = f"{EVERY_ROW}: another array shares the memory of the weight or of a state"
-        else:
-            self.path, self._idle = CATCH_UP, idle
-
-    @property
-    def listed(self) -> bool:
-        """Whether the update is to visit only the rows that the gradient lists."""
-        return self.path in (LISTED_ROWS, CATCH_UP)
-
-    def begin(self, gradient: Storage | None) -> Storage | None:
-        """Takes the gradient, if it is not a plain dense one, and returns the one to step by.
-
-        It changes nothing visible.
-        """
-        if not isinstance(gradient, RowSlices | RowSparse):
-            self.path, self._idle = f"{EVERY_ROW}: the gradient is dense", None
-        elif self.listed:
-            with activated(gradient.spec.ctx):
-                gradient = self.table.placed(gradient)
-            # Padding repeats a row, and spares a GPU the wait for their number.
-            listed = gradient.padded if isinstance(gradient, RowSlices) else gradient
-            self._rows = listed.rows.array
-            self.table.follow(self._trained, self._idle, self._rows)
-            return gradient
-        self.table.settle()
-        return gradient
-
-    def end(self) -> None:
-        self.table.update_path = self.path
-        self.table.stepped(self._others)
-        if self._idle and self.table.lag:
-            self.table.lag.raise_peak(self._idle, self.table.count)
-            self.table.lag.advance(self._idle, self._rows)
+def plain_index(weight: Dense) -> Index:
+    """For a weight in memory that a front has made."""
+    rows = Rows(weight.spec.shape[0] if weight.spec.shape else 0, weight.spec.ctx)
+    rows.columns[WEIGHT] = Column(weight, 0)
+    return Index(rows)
 
 
-def _why_every_row(trained: Trained, idle: Idle | None) -> str | None:
-    if idle is None:
-        return "with these options, the optimizer has no closed form for a row without a gradient"
-    weight = trained.weight.spec
-    arrays = [trained.master or trained.weight, *trained.states.values()]
-    if any(each.spec.dtype != widened(weight.dtype) for each in arrays):
-        return "the weight or a state is rounded at random in each step"
-    if not all(each.plain for each in [trained.weight, *arrays]):
-        return "the weight or a state is not contiguous"
-    return why_inexact(idle)
+class Locks:
+    """The locks of several tables, taken in one order so that no two threads block each other."""
+
+    __slots__ = ("_held", "_tables")
+
+    def __init__(self, tables: Iterable[TableCore]) -> None:
+        self._tables = sorted(set(tables), key=lambda table: table.serial)
+
+    def __enter__(self) -> None:
+        self._held = held = list[Any]()
+        try:
+            for table in self._tables:
+                table.guard.lock.acquire()
+                held.append(table.guard.lock)
+        except BaseException:  # Ctrl-C, while it waited.
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        for lock in self._held:
+            lock.release()

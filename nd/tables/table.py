@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import typing
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,22 +11,33 @@ import numpy as np
 from nd import autograd, random
 from nd.arrays.handle import Handle, storage_of, wrap
 from nd.ndarray import NDArray
+from nd.runtime import tape
 from nd.runtime.invoke import call
-from nd.tables.keyed.arrays import KeyedArrayTable
-from nd.tables.keyed.entries import entries_of, put_entries
-from nd.tables.keyed.files import Options, Storable, make_table
-from nd.tables.watched import ArrayTable, Watched
+from nd.tables.arrays import ArrayViews, Watched
+from nd.tables.core import TableCore, plain_index
+from nd.tables.index import lengthened
+from nd.tables.lookup import Lookup, catch_up
+from nd.tables.stored.entries import entries_of, put_entries
+from nd.tables.stored.methods import Storable
+from nd.tables.stored.opening import Options, make_table, path_of
 from operators.layers.embedding_bag import Bags
 from opreg import Array
 from opreg.core.dtypes import as_dtype, is_float
-from opreg.core.errors import OpregTypeError, OpregValueError, placed
+from opreg.core.errors import OpregRuntimeError, OpregTypeError, OpregValueError, placed
 from opreg.core.files import PathLike
 from opreg.core.parsers import Bool, Int, parsed
-from opreg.device.context import CPU, Context, activated, array_module, as_context, moved
+from opreg.device.context import (
+    CPU,
+    Context,
+    activated,
+    array_module,
+    as_context,
+    context_of,
+    moved,
+)
 from opreg.device.randomness import generator
-from opreg.storage import Dense, converted
+from opreg.storage import Dense, RowSparse, converted
 from opreg.storage.checks import checked_at_once
-from opreg.storage.folder import Folder
 from opreg.storage.id_map import Ids
 from opreg.storage.keyed import IDS
 
@@ -41,10 +53,15 @@ def _of_weight(name: str) -> Any:
     )
 
 
-def _plain(weight: Dense) -> ArrayTable:
-    table = ArrayTable()
-    table.weight = weight
-    return table
+def _plain(weight: Dense) -> TableCore:
+    return TableCore(plain_index(weight), ArrayViews())
+
+
+def _rows_of(gradient: NDArray) -> RowSparse:
+    storage = storage_of(
+        gradient if gradient.stype == "row_sparse" else gradient.tostype("row_sparse")
+    )
+    return typing.cast(RowSparse, storage)
 
 
 def _random_seed() -> int:
@@ -56,7 +73,7 @@ class Table(Watched, Storable):
 
     It starts as draws from the standard normal, and with a gradient attached. Give it to an
     optimizer of `nd.optim`. In all else it is an `NDArray`. See docs/tables.md, and for the last
-    four arguments docs/large-tables.md.
+    five arguments docs/large-tables.md.
 
     Args:
         rows: The number of rows. With None the table is keyed: any int64 id gets a row when
@@ -70,6 +87,7 @@ class Table(Watched, Storable):
         capacity: The most ids that a keyed table holds. Those unused for longest make way.
         seed: For a table that is keyed or in files. With its id, it decides a row's first values.
         init: In place of a seed, a function from a NumPy array of ids to their first rows.
+        read_only: Opens the files at `path` without writing to them, as any number of tables may.
 
     Example:
         >>> table = nd.Table(100_000, 16)
@@ -82,7 +100,7 @@ class Table(Watched, Storable):
         'catch-up'
     """
 
-    __slots__ = ("_weight",)
+    __slots__ = ("_variable",)
 
     def __init__(
         self,
@@ -96,24 +114,40 @@ class Table(Watched, Storable):
         capacity: int | None = None,
         seed: int | None = None,
         init: Callable[[Ids], ArrayLike] | None = None,
+        read_only: bool = False,
     ) -> None:
         with placed("Table"):
-            sparse, options = parsed("sparse", Bool(), sparse), Options(path, capacity, seed, init)
+            sparse = parsed("sparse", Bool(), sparse)
+            options = Options(path, capacity, seed, init, read_only)
             if options.needed(rows):
                 spec = (rows, width), as_dtype(dtype), as_context(ctx)
-                self._begin(make_table(KeyedArrayTable, *spec, options, _random_seed), sparse)
+                self._begin(make_table(ArrayViews(), *spec, options, _random_seed), sparse)
             else:
                 shape = parsed("rows", Int(1), rows), parsed("width", Int(1), width)
                 weight = random.normal(shape=shape, dtype=as_dtype(dtype), ctx=ctx)._storage
                 self._begin(_plain(weight), sparse)
 
-    def _begin(self, table: ArrayTable, sparse: bool) -> None:
-        super().__init__(table, table.weight)
-        table.sparse = sparse
-        self._weight = wrap(table.weight)  # What the tape and lookups see: its rows may be behind.
-        self.attach_grad()
-        if isinstance(table, KeyedArrayTable):
-            table.attach(self)
+    def _begin(self, table: TableCore, sparse: bool) -> None:
+        super().__init__(table, None)
+        table.sparse, self._variable = sparse, wrap(table.weight)
+        self.attach_grad("null" if table.unwritable else "write")
+
+    @property
+    def _weight(self) -> NDArray:
+        """What the tape and lookups see. Its rows may be behind, and it follows any growth."""
+        variable, weight = self._variable, self._table.weight
+        if variable._storage is not weight:
+            variable._storage, variable._repeat = weight, None
+            if variable._entry and isinstance(node := variable._entry.node, tape.Variable):
+                node.values, node.versions = [weight], [weight.memory.version]
+            if (old := variable.grad) is not None and len(old) > weight.spec.shape[0]:
+                variable.grad = None  # A load has shortened the table.
+            elif old is not None:
+                variable.grad = wrap(lengthened(_rows_of(old), len(variable))).tostype(old.stype)
+        return variable
+
+    def _loaded(self) -> None:
+        self.grad = None
 
     @classmethod
     def from_array(cls, values: NDArray | ArrayLike, sparse: bool = False) -> Table:
@@ -130,30 +164,34 @@ class Table(Watched, Storable):
         return table
 
     def __repr__(self) -> str:
-        table = self._table
-        if isinstance(table, KeyedArrayTable) and isinstance(table.home, Folder):
-            # Showing the values would make every row.
-            (rows, width), dtype = self.shape, table.weight.spec.dtype
-            return f"<{type(self).__name__} {rows}x{width} {dtype} in {table.home.path}>"
+        if path := path_of(self._table):  # Showing the values would make every row.
+            (rows, width), dtype = self.shape, self._table.weight.spec.dtype
+            return f"<{type(self).__name__} {rows}x{width} {dtype} in {path}>"
         return super().__repr__()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._table.check_write()
+        super().__setitem__(key, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         table = self._table
-        if not isinstance(table, KeyedArrayTable) or table.limit is not None:
+        if not (table.index.grows and table.states):
             return type(self).from_array, (self.detach(), self.sparse)
-        options = Options(capacity=table.capacity, init=table.origin.init)
+        options = table.states.rows.capacity, table.states.new_rows.init
         return type(self)._from_entries, (self.detach(), entries_of(table), self.sparse, *options)
 
     @classmethod
     def _from_entries(
-        cls, weight: NDArray, entries: Mapping[str, Array], sparse: bool, *options: Any
+        cls,
+        weight: NDArray,
+        entries: Mapping[str, Array],
+        sparse: bool,
+        capacity: int | None,
+        init: Callable[[Ids], ArrayLike] | None,
     ) -> Table:
-        """Stored pickles name this method."""
-        named = Options(*options)._replace(seed=0)._asdict()
-        table = cls(
-            None, weight.shape[1], sparse=sparse, dtype=weight.dtype, ctx=weight.ctx, **named
-        )
-        put_entries(table._keyed(), storage_of(weight).buffer()[: len(entries[IDS])], entries)
+        options = {"sparse": sparse, "dtype": weight.dtype, "ctx": weight.ctx}
+        table = cls(None, weight.shape[1], **options, capacity=capacity, seed=0, init=init)
+        put_entries(table._table, storage_of(weight).buffer()[: len(entries[IDS])], entries)
         return table
 
     @property
@@ -171,7 +209,7 @@ class Table(Watched, Storable):
 
     @property
     def update_path(self) -> str | None:
-        """How the last step went: "listed rows", "catch-up", or "every row" and the reason."""
+        """How the last step went: "listed rows", "catch-up", "replay", or "every row" and why."""
         return self._table.update_path
 
     def attach_grad(self, grad_req: str = "write", stype: str | None = None) -> None:
@@ -181,19 +219,8 @@ class Table(Watched, Storable):
 
     def lookup(self, ids: NDArray | ArrayLike) -> NDArray:
         """The row of each id. An id out of range is an error."""
-
-        def looked_up() -> NDArray:
-            rows, known = self._located(ids)
-            found = self._called("Embedding", rows, self._reached(rows, known))
-            if known is None:
-                return found
-            with activated(self.context):
-                mask = wrap(Dense.adopt(known[..., None].repeat(self.shape[1], -1)))
-            masked: NDArray = call("where", mask, found, call("zeros_like", found))
-            return masked
-
         with placed("Table.lookup"):
-            return checked_at_once(looked_up)
+            return self._read(self._beside(ids), None, None, "sum")
 
     __call__ = lookup
 
@@ -219,47 +246,69 @@ class Table(Watched, Storable):
              [4.]]
             <NDArray 2x1 float64 @cpu(0)>
         """
-
-        def pooled(weights: NDArray | None = weights) -> NDArray:
-            (rows, known), starts = self._located(ids), self._beside(offsets)
-            weight = self._reached(rows, known)
-            if known is not None and known.ndim == 1:
-                xp, flat = array_module(self.context), rows._storage.array
-                with activated(self.context):
-                    bags = Bags.checked(xp, flat, starts._storage.array, None, mode).only(known)
-                    places = wrap(Dense.adopt(xp.flatnonzero(known)))
-                rows, starts = wrap(Dense(bags.ids)), wrap(Dense(bags.bounds[:-1]))
-                if weights is not None and weights.shape == known.shape:
-                    weights = call("take", weights, places)
-            inputs = [rows, starts, weight]
-            inputs += [] if weights is None else [weights]
-            return self._called("EmbeddingBag", *inputs, mode=mode)
-
         with placed("Table.pool"):
-            return checked_at_once(pooled)
+            return self._read(self._beside(ids), self._beside(offsets), weights, mode)
 
-    def _called(self, op: str, *inputs: NDArray, **options: object) -> NDArray:
-        rows, width = self.shape
-        sizes = {"input_dim": rows, "output_dim": width}
-        found: NDArray = call(op, *inputs, **sizes, **options, sparse_grad=True)
-        return found
-
-    def _beside(self, values: NDArray | ArrayLike) -> NDArray:
+    def _beside(self, values: NDArray | ArrayLike) -> Array:
         """A copy of numbers of any origin, on the table's device. Large integers stay exact."""
         given = storage_of(values).to_dense() if isinstance(values, Handle) else np.asarray(values)
-        return wrap(Dense.copy_of(moved(given, self.context)))
+        return Dense.copy_of(moved(given, self.context)).array
 
-    def _located(self, ids: NDArray | ArrayLike) -> tuple[NDArray, Array | None]:
-        """A row for each id. If some have none, they get row 0, and a mask tells the others."""
-        given, training = self._beside(ids), autograd.is_training()
-        with activated(self.context):
-            rows = self._table.locate(given._storage.array, training).reshape(given.shape)
-            keyed = isinstance(self._table, KeyedArrayTable)
-            if training or not keyed or (known := rows >= 0).all():
-                return wrap(Dense(rows)), None
-            return wrap(Dense.adopt(rows * known)), known
+    def _read(
+        self, ids: Array, offsets: Array | None, factors: NDArray | None, mode: str
+    ) -> NDArray:
+        """The ops that any array would take do the reading, so that autograd knows all of it."""
+        table, trainable = self._table, tape.is_tracked(self._weight) and not self._table.unwritable
+        recorded = tape.mode.recording and trainable
+        training = autograd.is_training() and trainable
 
-    def _reached(self, rows: NDArray, known: Array | None) -> NDArray:
-        """The weight, as a lookup of these rows is to see it."""
-        table = self._table
-        return table.reached(rows, known) if isinstance(table, KeyedArrayTable) else self._weight
+        def read() -> NDArray:
+            lookup = Lookup(table, ids, training=training, writing=recorded)
+            catch_up([lookup])
+            source, places = lookup.source()
+            weight = self._tracked(lookup, source) if recorded else wrap(source)
+            options: dict[str, object] = {"input_dim": len(weight), "output_dim": source.spec.width}
+            places = places.reshape(ids.shape)
+            if offsets is None:
+                op, inputs = "Embedding", [wrap(Dense(places)), weight]
+            else:
+                op, inputs = "EmbeddingBag", _bags(places, offsets, factors, lookup.counted())
+                inputs.insert(2, weight)
+                options["mode"] = mode
+            rows: NDArray = call(op, *inputs, **options, sparse_grad=True)
+            return rows
+
+        with table.guard.lock, activated(self.context):
+            if recorded:
+                table.cost.review(table.weight.spec)
+                if self.grad is None:
+                    table.index.forget_gradients()
+            return checked_at_once(read)
+
+    def _tracked(self, lookup: Lookup, source: Dense) -> NDArray:
+        """The source of a lookup, whose gradient finds the table, however that has grown."""
+        if not self._table.states:
+            return self._weight
+
+        def transposed(grad: NDArray) -> NDArray:
+            if tape.mode.recording:
+                raise OpregRuntimeError(
+                    "the gradient of this table cannot itself be differentiated"
+                )
+            with activated(self.context):
+                return wrap(lookup.from_source(_rows_of(grad)))
+
+        return tape.linked(self._weight, wrap(source), transposed)
+
+
+def _bags(
+    places: Array, offsets: Array, factors: NDArray | None, counted: Array | None
+) -> list[NDArray]:
+    """The inputs of EmbeddingBag but for the table, without the ids that do not count."""
+    if counted is not None and places.ndim == 1:
+        xp = array_module(context_of(places))
+        bags = Bags.checked(xp, places, offsets, None, "sum").only(counted)
+        places, offsets = bags.ids, bags.bounds[:-1]
+        if factors is not None and factors.shape == counted.shape:
+            factors = call("take", factors, wrap(Dense.adopt(xp.flatnonzero(counted))))
+    return [wrap(Dense(places)), wrap(Dense(offsets)), *([] if factors is None else [factors])]

@@ -5,45 +5,51 @@ the storage from ever being resized.
 """
 
 import ctypes
+import functools
+import importlib.util
 import mmap
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from opreg import Array
 from opreg.core.dtypes import FLOAT_NAMES, DType, as_dtype
 from opreg.core.errors import OpregTypeError, OpregValueError
 from opreg.core.inference import Shape
 from opreg.device.context import CPU, Context, gpu
 from opreg.device.memory import prefer_huge_pages
-from opreg.storage import Dense, Storage, spec_of
-from opreg.storage.borrowed import borrowed
+from opreg.storage import Dense, spec_of
+from opreg.storage.borrowed import borrowed, host_array
 
 # Integers are the codes of 8-bit states. A complex number is two floats, along a last axis.
 _DTYPES = {getattr(torch, name): as_dtype(name) for name in (*FLOAT_NAMES, "int8", "int16")}
 COMPLEX = {real.to_complex(): real for real in (torch.float16, torch.float32, torch.float64)}
 _DTYPES |= {pair: _DTYPES[real] for pair, real in COMPLEX.items()}
 _LARGE = 1 << 22
+FLOATS = frozenset(getattr(torch, name) for name in FLOAT_NAMES)
+F = TypeVar("F", bound=Callable[..., object])
 
 
-class TableTensor(torch.Tensor):
-    """A weight, state or gradient of one of opreg.torch_nn's tables, as a step needs to know it."""
+class LazyTensor(torch.Tensor):
+    """A subclass of ours, whose values are not all in its memory until they are asked for."""
 
     def _plain(self) -> torch.Tensor:
-        """An ordinary tensor on the same memory, with every row there and up to date."""
+        """An ordinary tensor with those values, to which writes count."""
         raise NotImplementedError
 
-    def _table_to_step(self) -> Any:
-        return None
 
-    def _column(self) -> Dense | None:
-        """Its memory as it is, if the table itself made that."""
-        return None
+def never_compiled(function: F) -> F:
+    """torch.compile breaks its graph at the function, and runs it as it is."""
+    wrapped: F = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+    return wrapped
 
-    def _slices(self) -> Storage | None:
-        """A gradient as its lookups left it, if it still is."""
-        return None
+
+@functools.cache
+def has_cupy() -> bool:
+    return importlib.util.find_spec("cupy") is not None
 
 
 def dtype_of(tensor: Any) -> DType:
@@ -61,8 +67,10 @@ def shape_of(tensor: torch.Tensor) -> Shape:
 def obstacle(tensor: torch.Tensor) -> str | None:
     """Why kernels cannot work on the tensor's own memory."""
     own_dispatch = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if own_dispatch and not isinstance(tensor, TableTensor):
+    if own_dispatch and not isinstance(tensor, LazyTensor):
         return f"a {type(tensor).__name__} has no memory that kernels can reach"
+    if torch.nn.parameter.is_lazy(tensor):
+        return None  # It has no gradient until it has memory.
     if not (tensor.is_cpu or tensor.is_cuda):
         return f"the device {tensor.device} is not supported; use cpu or cuda"
     if tensor.layout is not torch.strided or tensor.is_nested:
@@ -81,9 +89,9 @@ def context_of(tensor: torch.Tensor) -> Context:
     return CPU if tensor.is_cpu else gpu(tensor.get_device())
 
 
-def shared(tensor: torch.Tensor, dtype: DType) -> Dense:
-    """The tensor's own memory, which the result keeps alive even if the tensor moves on."""
-    if isinstance(tensor, TableTensor):
+def shared(tensor: torch.Tensor, dtype: DType, keeper: object = None) -> Dense:
+    """The tensor's own memory. The result holds its storage, or a keeper that does."""
+    if isinstance(tensor, LazyTensor):
         tensor = tensor._plain()
     if reason := obstacle(tensor):
         raise OpregValueError(reason)
@@ -97,7 +105,33 @@ def shared(tensor: torch.Tensor, dtype: DType) -> Dense:
         length = size + sum((n - 1) * step for n, step in zip(spec.shape, strides, strict=True))
     if spec.size and (tensor.storage_offset() * size + length > owner.nbytes() or not address):
         raise OpregValueError("its storage has been freed, or is smaller than its shape needs")
-    return borrowed(address, spec, strides, owner)
+    return borrowed(address, spec, strides, keeper or owner)
+
+
+@functools.cache
+def _any_dtype(dtype: torch.dtype) -> DType:
+    return as_dtype(str(dtype).removeprefix("torch."))
+
+
+def array_of(tensor: torch.Tensor) -> Array:
+    """The tensor's values as a plain NumPy or CuPy array: on its own memory, if that will do."""
+    if type(tensor) is torch.Tensor and context_of(tensor) is CPU and tensor.is_contiguous():
+        # A lookup's tensors are nearly always these, and the general way shows in its time.
+        dtype, owner, address = (
+            _any_dtype(tensor.dtype),
+            tensor.untyped_storage(),
+            tensor.data_ptr(),
+        )
+        whole = address and address + tensor.nbytes <= owner.data_ptr() + owner.nbytes()
+        if whole and not (tensor.is_neg() or address % dtype.itemsize):
+            return host_array(address, tensor.shape, dtype, None, owner)
+    tensor = tensor.resolve_neg().contiguous()
+    dense = shared(tensor, _any_dtype(tensor.dtype))
+    return (dense if dense.plain else Dense.copy_of(dense.array)).array
+
+
+def dense_of(tensor: torch.Tensor) -> Dense:
+    return Dense(array_of(tensor))
 
 
 def tensor_over(dense: Dense) -> torch.Tensor:

@@ -6,15 +6,16 @@ from collections.abc import Iterator
 
 import torch
 
+from nd.torch_bridge.private import NATIVE_LIBRARY
 from opreg.core.forking import after_fork
 from opreg.device import threads
-from opreg.device.context import activated, gpu
+from opreg.device.context import CPU, Context, activated, gpu
 from opreg.device.gpus import load_cupy
 
 
 def _openmp() -> threads.Team | None:
     try:
-        library = ctypes.CDLL(torch._C.__file__)
+        library = ctypes.CDLL(NATIVE_LIBRARY)
         functions = [getattr(library, name) for name in threads.Team._fields]
     except (OSError, AttributeError):  # This build has some other kind of threads.
         return None
@@ -41,3 +42,8 @@ def on_current_stream(device: int) -> Iterator[None]:
             yield
         finally:
             before.use()
+
+
+def as_pytorch_runs(ctx: Context) -> contextlib.AbstractContextManager[None]:
+    """A block for work on one device."""
+    return on_pytorchs_threads() if ctx is CPU else on_current_stream(ctx.device_id)

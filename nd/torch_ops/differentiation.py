@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
-from torch.utils import _pytree
 
+from nd.torch_bridge import private
 from nd.torch_ops.signature import Signature
 from operators.syntax import Arithmetic
 from opreg.core.binding import Bound, bind
@@ -159,12 +159,12 @@ def _has_tangent(value: object) -> bool:
 
 def register_forward_mode(custom: Any, signature: Signature, run: Run) -> None:
     """Gives a custom op's outputs their tangents, which PyTorch would take for zero."""
-    op, overload = signature.op, custom._opoverload
+    op, (overload, library) = signature.op, private.parts_of(custom)
 
     def with_tangents(args: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        primals = _pytree.tree_map_only(torch.Tensor, lambda each: _unpack(each).primal, args)
+        primals = private.tree_map_only(torch.Tensor, lambda each: _unpack(each).primal, args)
         call = signature.bind(primals)
-        outputs, layout = _pytree.tree_flatten(overload(*primals))
+        outputs, layout = private.tree_flatten(overload(*primals))
         front = _Tensors(run, op, call.params, [*call.inputs, *outputs])
         try:
             found = front.tangents(outputs[: op.visible_count(call.params)], tangents)
@@ -175,7 +175,7 @@ def register_forward_mode(custom: Any, signature: Signature, run: Run) -> None:
         for at, tangent in enumerate(found):
             if tangent is not None:
                 outputs[at] = _pack(outputs[at], tangent)
-        return _pytree.tree_unflatten(outputs, layout)
+        return private.tree_unflatten(outputs, layout)
 
     def autograd(reverse_mode: Any, keys: Any, *args: Any) -> Any:
         tensors = (each for arg in args for each in (arg if isinstance(arg, list) else [arg]))
@@ -185,4 +185,4 @@ def register_forward_mode(custom: Any, signature: Signature, run: Run) -> None:
 
     for key in ("AutogradCPU", "AutogradCUDA"):
         kernel = functools.partial(autograd, torch.library.get_kernel(overload, key))
-        custom._lib.impl(overload, kernel, key, with_keyset=True)
+        library.impl(overload, kernel, key, with_keyset=True)  # type: ignore[no-untyped-call]

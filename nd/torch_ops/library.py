@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree
 
+from nd.torch_bridge import private
 from nd.torch_ops.differentiation import register_forward_mode, register_gradient
 from nd.torch_ops.kernels import computed, inferred
 from nd.torch_ops.signature import Signature
@@ -47,7 +47,7 @@ class _Registration:
             schema=self.signature.schema(returns, mutating=mutating),
             tags=[torch.Tag.nondeterministic_seeded] * self.op.random,
         )
-        self.libraries.append(custom._lib)
+        self.libraries.append(private.parts_of(custom)[1])
         custom.register_fake(functools.partial(run, inferred))
         if self.signature.listed and not (mutating and self.signature.mutated):
             custom.register_vmap(functools.partial(_one_by_one, custom))
@@ -85,8 +85,8 @@ def _one_by_one(function: Function, info: Any, axes: Any, *args: Any) -> tuple[A
         return value if axis is None else value.select(axis, at)
 
     results = [function(*item(at, args, axes)) for at in range(info.batch_size)]
-    stacked = _pytree.tree_map(lambda *parts: torch.stack(parts), *results)
-    return stacked, _pytree.tree_map(lambda _: 0, stacked)
+    stacked = private.tree_map(lambda *parts: torch.stack(parts), *results)
+    return stacked, private.tree_map(lambda _: 0, stacked)
 
 
 def _states(call: Bound) -> list[int]:
@@ -122,7 +122,7 @@ def registered(op: Op, name: str = "") -> _Registration:
     with _lock:
         if name in _registered and _registered[name].op is not op:
             for library in _registered.pop(name).libraries:
-                library._destroy()
+                private.destroy(library)
         if name not in _registered:
             _registered[name] = _Registration(op, name)
         return _registered[name]

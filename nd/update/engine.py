@@ -3,63 +3,70 @@
 Checking and preparing an update costs far more than running it on a small parameter. So two things
 are kept, and a step only confirms, list by list, that what each rests on is as it was:
 
-    ParameterSet  the parameters with their states   while none of these is replaced, moved or added
-    Update  one prepared call for them all     while, too, the same ones have like gradients
+    ParameterSet  the parameters and their states  while none is replaced, moved or added
+    Call          one prepared call for them all   while, too, the same ones have like gradients
 """
 
+import itertools
 import math
-from collections.abc import Mapping, MutableMapping, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Generic
 
-from nd.tables.core import Trainer
 from nd.update import modes
+from nd.update.calls import KeptCalls
 from nd.update.capturing import Skips, has_array_rate, settled
-from nd.update.front import Front
+from nd.update.front import A, Front
 from nd.update.method import Method, Setup
-from nd.update.parameters import Groups, ParameterSet
-from nd.update.states import same_objects
-from nd.update.updates import Updates
+from nd.update.parameters import Groups, ParameterSet, params_of
+from nd.update.states import StatesOf, same_objects
 from opreg.core.errors import OpregValueError, placed
-from opreg.core.interrupts import uninterrupted
+from opreg.core.interrupts import Guard
 from opreg.device.context import CPU
 from opreg.device.gpus import is_capturing, refuse_capture
 from opreg.runtime.totals import Peers, number_in, zeroed
 from opreg.storage import Dense
 
+KEPT_SETS = 8
+"""Some callers show an optimizer one group at a time, so calls are kept for so many sets."""
+MANY, FEW = 64, 1 / 8
+"""Of so many parameters, if under this share has gradients, the step leaves the others out."""
 
-class Engine:
-    def __init__(self, method: Method, front: Front, peers: Peers | None = None) -> None:
+
+class Engine(Generic[A]):
+    def __init__(self, method: Method, front: Front[A], peers: Peers | None = None) -> None:
         """peers are processes that step the model's other parameters, which global sums span."""
         self._method, self._front, self._peers = method, front, peers
-        self._read: list[tuple[Setup, list[Any]]] = []
-        """For each group: its setup, and the options that it was read from."""
-        self._kept: tuple[object, Updates] | None = None
-        """The groups' outline in the last step, and what was prepared for it."""
-        self._has_tables = False
-        self._squares: Dense | None = None
+        self._hooks = front.hooks(method)
+        self.guard = Guard()
+        """Whoever holds it sees steps whole."""
         self._captured: list[object] = []
         """What CUDA graphs point to."""
-        self.sparse: set[Any] = set()
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets all that it has prepared, and so lets go of the states."""
+        self._read: list[tuple[Setup, list[object]]] = []
+        """For each group: its setup, and the options that it was read from."""
+        self._kept: dict[tuple[int, ...], tuple[object, KeptCalls[A]]] = {}
+        """By the ids of some parameters: the outline of their groups, and their calls."""
+        self._squares: Dense | None = None
+        self.sparse: set[A] = set()
         """The parameters whose last gradient was sparse."""
 
     @property
     def grad_norm(self) -> float | None:
         return None if self._squares is None else math.sqrt(settled(self._squares))
 
-    def enrol(self, groups: Groups, states: MutableMapping[Any, Any]) -> None:
-        """Tells the tables where their states are, as some must grow before the next step."""
-        for group in groups:
-            for param in group["params"]:
-                if table := self._front.table(param):
-                    self._has_tables = True
-                    table.enrol(Trainer(self._method, self._front, group, states, param))
+    def attach(self, groups: Groups, states: StatesOf[A]) -> None:
+        """Tells the hooks of new groups or states, which cannot wait for the next step."""
+        with self.guard:
+            self._hooks.attach(groups, states)
 
-    def begin(self, groups: Groups, states: MutableMapping[Any, Any]) -> None:
+    def begin(self, groups: Groups, states: StatesOf[A]) -> None:
         """Makes the states of these groups now, and not at each parameter's first gradient."""
-        parameters, setups = (
-            ParameterSet(self._front, groups, states),
-            self._setups(groups, states, False),
-        )
+        parameters = ParameterSet(self._front, groups, states)
+        setups = self._setups(groups, states, voted=False)
         for at, number in enumerate(parameters.group_of):
             with placed(parameters.labels[at]):
                 parameters.admit(setups[number], at)
@@ -68,57 +75,67 @@ class Engine:
     def step(
         self,
         groups: Groups,
-        states: MutableMapping[Any, Any],
+        states: StatesOf[A],
         unseen: Skips,
+        done: Callable[[], None],
         *,
         voted: bool = False,
     ) -> bool:
         """Checks every parameter, and then updates them. Returns False if it skipped the step.
 
         Where all groups are capturable, the host never learns that, and `unseen` counts it.
+        `done` advances the caller's own counts, as part of a step that is taken.
         voted says that the gradients are the signs of a majority.
         """
-        if not self._has_tables:
-            return self._step(groups, states, unseen, voted)
-        with uninterrupted:  # A table's rows and its record of their steps must not part.
-            return self._step(groups, states, unseen, voted)
+        params, hooks = params_of(groups), self._hooks
+        with self.guard:
+            if not hooks.is_attached(params, states):
+                hooks.attach(groups, states)
+            with hooks:
+                hooks.ready()
+                taken = self._step(groups, params, states, unseen, voted)
+                if taken:
+                    done()
+                    hooks.end()
+        return taken
 
     def _step(
-        self, groups: Groups, states: MutableMapping[Any, Any], unseen: Skips, voted: bool
+        self, groups: Groups, params: list[A], states: StatesOf[A], unseen: Skips, voted: bool
     ) -> bool:
         setups, captured = self._setups(groups, states, voted), is_capturing()
+        if captured and not all(setup.counted for setup in setups):
+            refuse_capture("its rate and count would stay as they are now; pass capturable=True")
         outline = [
             (setup.outline(), len(g["params"])) for setup, g in zip(setups, groups, strict=True)
         ]
-        if captured and not all(setup.counted for setup in setups):
-            refuse_capture("its rate and count would stay as they are now; pass capturable=True")
-        # Only a step that ends gives it back, so nothing of a refused or broken one lingers.
-        kept, self._kept = self._kept, None
-        if kept and kept[0] == outline and kept[1].parameters.holds(groups, states):
-            updates = kept[1]
+        gradients = self._front.gradients(params)
+        if (chosen := _few_with_gradients(gradients)) is not None:
+            params, gradients = [params[at] for at in chosen], [gradients[at] for at in chosen]
+        # Only a step that ends puts it back, so nothing of a refused or broken one lingers.
+        kept = self._kept.pop(key := tuple(map(id, params)), None)
+        if kept and kept[0] == outline and kept[1].parameters.holds(states):
+            calls = kept[1]
         else:
-            self.enrol(groups, states)
-            updates = Updates(ParameterSet(self._front, groups, states), self.sparse, self._peers)
-        update, step = updates.fed(setups, captured=captured)
+            if kept or len(self._kept) >= KEPT_SETS:
+                self._kept.clear()  # The others may hold states that users have replaced.
+            parameters = ParameterSet(self._front, groups, states, chosen)
+            calls = KeptCalls(parameters, self._hooks, self.sparse, self._peers)
+        call, step = calls.fed(setups, gradients, captured=captured)
         if captured:
-            self._captured.append((updates, update, step))
-        skips = any(setup.skips for setup in setups[:1])
-        asks = skips and not all(setup.counted for setup in setups)
-        if not asks:
-            updates.commit(update)
+            self._captured.append((calls, call, step))
         step()
         measured = any(setup.measured for setup in setups[:1])
-        self._squares = (update.prepared.totals.first() or zeroed((1,), CPU)) if measured else None
-        if asks:
-            if self._squares and not math.isfinite(number_in(self._squares)):
+        self._squares = (call.prepared.totals.first() or zeroed((1,), CPU)) if measured else None
+        if self._squares and setups[0].skips:
+            if all(setup.counted for setup in setups):
+                unseen.note(self._squares)
+            elif not math.isfinite(number_in(self._squares)):
                 return False
-            updates.commit(update)
-        elif skips and self._squares:
-            unseen.note(self._squares)
-        self._kept = outline, updates
+        calls.commit(call)
+        self._kept[key] = outline, calls
         return True
 
-    def carry(self, groups: Sequence[dict[str, Any]], states: Mapping[Any, Any]) -> None:
+    def carry(self, groups: Sequence[dict[str, Any]], states: StatesOf[A]) -> None:
         """Gives the groups what a step that has been taken leaves in them."""
         for group, (setup, _) in zip(groups, self._read, strict=False):
             if setup.recipe.carried:
@@ -128,13 +145,14 @@ class Engine:
                     held = self._front.storage(holder[name])  # Reading it would make a GPU wait.
                     group[name] = number_in(held) if held.spec.ctx is CPU else holder[name]
 
-    def switch(
-        self, groups: Sequence[dict[str, Any]], states: MutableMapping[Any, Any], training: bool
-    ) -> None:
-        self.enrol(groups, states)
-        modes.switch(self._method, self._front, groups, states, training)
+    def switch(self, groups: Sequence[dict[str, Any]], states: StatesOf[A], training: bool) -> None:
+        with self.guard:
+            self._hooks.attach(groups, states)
+            with self._hooks:
+                modes.switch(self._method, self._front, groups, states, training)
+                self._hooks.end()
 
-    def _setups(self, groups: Groups, states: Mapping[Any, Any], voted: bool) -> list[Setup]:
+    def _setups(self, groups: Groups, states: StatesOf[A], voted: bool) -> list[Setup]:
         read, self._read = self._read, []
         for number, group in enumerate(groups):
             options = list(map(group.get, self._method.params))
@@ -163,6 +181,16 @@ class Engine:
         return setups
 
 
+def _few_with_gradients(gradients: Sequence[object]) -> list[int] | None:
+    """The places of those that are there, if they are few among many."""
+    if len(gradients) < MANY:
+        return None
+    present = list(map(operator.is_not, gradients, itertools.repeat(None)))
+    if sum(present) >= FEW * len(gradients):
+        return None
+    return list(itertools.compress(range(len(present)), present))
+
+
 def _after_vote(setup: Setup) -> Setup:
     """The ballots have had the gradient's sign, and whatever else comes before the vote."""
     vote = setup.recipe.vote
@@ -171,7 +199,7 @@ def _after_vote(setup: Setup) -> Setup:
     return Setup(vote.step, setup.handling._replace(maximize=False)) if vote else setup
 
 
-def _is_constant(option: Any) -> bool:
+def _is_constant(option: object) -> bool:
     """False for what can change in place, such as a rate that is a tensor."""
     parts = option if isinstance(option, tuple) else (option,)
     return all(isinstance(part, float | int | str | None) for part in parts)

@@ -1,15 +1,13 @@
 """One parameter with its states, as kernels see them."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Generic
 
 from numpy.typing import NDArray
 
-from nd.tables.catch_up import Trained
-from nd.update.front import Front
+from nd.update.front import A, Front
 from nd.update.method import Setup
 from nd.update.precision import MASTER, other_forms, recoded, state_specs
 from nd.update.sharding import Gathered, splits_of, with_whole_blocks
@@ -65,14 +63,14 @@ def _op_for(setup: Setup, weight: Spec, states: Sequence[Layout]) -> Op:
     return variants.handling_gradients(op) if setup.handled else op
 
 
-class Member:
+class Member(Generic[A]):
     """Making one changes nothing: `entries` is what its parameter's state is to hold."""
 
     def __init__(
         self,
-        front: Front,
+        front: Front[A],
         setup: Setup,
-        param: Any,
+        param: A,
         state: Mapping[str, Any],
         shared: dict[str, Any],
         *,
@@ -80,7 +78,7 @@ class Member:
     ) -> None:
         """shared has the states that all parameters share."""
         self._front, self._param = front, param
-        self.weight = weight = front.storage(param)
+        self.weight = weight = front.memory(param)
         check_weight(weight.spec)
         if not getattr(weight.array.flags, "writeable", True):
             raise OpregValueError("it is read-only")
@@ -103,11 +101,11 @@ class Member:
         self.outdated = {each.name for each in layouts} - wanted.keys()
         """The names of its states at other precisions."""
         self._splits = splits_of(split, setup, [*layouts, *(layout for layout, _ in specs)])
-        found = {
-            name: self._splits[name].fitted(front.dense(old)) if split else front.dense(old)
-            for name in (*wanted, *sorted(self.outdated))
-            if (old := state.get(name)) is not None
-        }
+        found: dict[str, A] = {}
+        for name in (*wanted, *sorted(self.outdated)):
+            if (old := state.get(name)) is not None:
+                old = front.state_for(param, old)
+                found[name] = self._splits[name].fitted(old) if split else old
         converted = recoded(found, setup, weight.spec, wanted, front.storage)
         arrays = {}
         for layout, spec in specs:
@@ -116,7 +114,8 @@ class Member:
             arrays[layout.name] = self._state(layout, spec, old, converted.get(layout.name))
             common[layout.name] = arrays[layout.name]
         self.states = list(arrays.values())
-        self._operands = list(map(front.storage, self.states))
+        self.operands = dict(zip(arrays, map(front.memory, self.states), strict=True))
+        """The memory of each state, by its name."""
         self._axes: list[int] | None = None
 
         # The count is the age of the states. PyTorch's SGD keeps none; its buffer means one step.
@@ -146,16 +145,10 @@ class Member:
             self._front.storage(new).array.fill(count_of(old))
         return new
 
-    @functools.cached_property
-    def trained(self) -> Trained:
-        """Its storage by name, for a table to catch up with."""
-        states = dict(zip(list(self.entries)[1:], self._operands, strict=True))
-        return Trained(self.weight, master=states.pop(MASTER, None), states=states)
-
-    def _state(self, layout: Layout, wanted: Spec, old: Any, source: Storage | None) -> Any:
+    def _state(self, layout: Layout, wanted: Spec, old: A | None, source: Storage | None) -> A:
         """Keeps a state that suits the weight, and otherwise makes or converts it."""
         with placed(layout.name):
-            source = source if old is None else self._front.storage(old)
+            source = source if old is None else self._front.memory(old)
         if source is not None:
             if not layout.input.mutated and is_float(source.spec.dtype):
                 wanted = wanted.but(dtype=source.spec.dtype)  # A copy would miss users' writes.
@@ -168,12 +161,15 @@ class Member:
                 raise OpregTypeError(f"{layout.name} holds {source.spec.dtype}, not {wanted.dtype}")
         new = self._front.zeros(self._param, wanted.shape, wanted.dtype)
         if source is not None or layout.initial == "weight":
-            check_state(layout.name, wanted.shape, (source or self.weight).spec.shape)
-            assign(self._front.storage(new), source or self.weight)
+            if old is not None or source is None:
+                source = self._front.storage(self._param if old is None else old)
+            check_state(layout.name, wanted.shape, source.spec.shape)
+            assign(self._front.memory(new), source)
         elif layout.initial:
             with activated(wanted.ctx):
-                self._front.storage(new).array[...] = layout.initial
-        return self._splits[layout.name].spread(new) if self._splits else new
+                self._front.memory(new).array[...] = layout.initial
+        state: A = self._splits[layout.name].spread(new) if self._splits else new
+        return state
 
     def must_go_by_rows(self, keywords: Mapping[str, object], gradient: Storage) -> bool:
         """Whether this update takes a vector's elements one by one, which its codes cannot be."""
@@ -181,13 +177,16 @@ class Member:
         stages = runner.stages if isinstance(runner, DenseUpdate) else ()
         return any(stage.kernel.by_rows and not stage.kernel.ragged for stage in stages)
 
+    def inputs(self, gradient: Storage) -> list[Storage]:
+        return [self.weight, gradient, *self.operands.values(), *self._clock]
+
     def planned(self, params: Params, gradient: Storage) -> tuple[Plan, list[Storage]]:
         """The plan for such a gradient, and the inputs. The weight, first, is the output too."""
         for field, noun in (("shape", "shape"), ("dtype", "dtype"), ("ctx", "device")):
             given, wanted = getattr(gradient.spec, field), getattr(self.weight.spec, field)
             if given != wanted and not (field == "dtype" and self._front.mixes_dtypes):
                 raise OpregValueError(f"it has {noun} {wanted}, but its gradient has {given}")
-        inputs, self._axes = [self.weight, gradient, *self._operands, *self._clock], None
+        inputs, self._axes = self.inputs(gradient), None
         plan = plan_for(self.op, params, [self.arranged(each).spec for each in inputs])
         runner, strides = plan.runner, self.weight.array.strides
         if isinstance(runner, DenseUpdate) and runner.fixed_axes > 1:

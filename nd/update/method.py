@@ -128,8 +128,8 @@ class Method:
             names = ", ".join(("params", *self.positional))
             raise OpregTypeError(f"only {names} can be given by position")
         given = dict(zip(self.positional, args, strict=False))
-        for name in given.keys() & keywords.keys():
-            raise OpregTypeError(f"{name} is given twice")
+        if twice := given.keys() & keywords.keys():
+            raise OpregTypeError(f"{min(twice)} is given twice")
         refuse_unknown(keywords, [*self.params, *extras])
         return {**self.defaults, **extras, **given, **keywords}
 

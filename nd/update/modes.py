@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nd.update.front import Front
+from nd.update.front import A, Front
 from nd.update.method import Method
 from nd.update.parameters import label_of
 from nd.update.precision import MASTER
+from nd.update.states import StatesOf
 from opreg.core.errors import placed
 from opreg.rules import variants
 from opreg.rules.recipes import Recipe
@@ -45,9 +46,9 @@ class Modes:
 
 def switch(
     method: Method,
-    front: Front,
+    front: Front[A],
     groups: Sequence[dict[str, Any]],
-    states: Mapping[Any, Any],
+    states: StatesOf[A],
     training: bool,
 ) -> None:
     """Checks every parameter, and then moves those whose group is in the other mode."""
@@ -59,8 +60,6 @@ def switch(
         for at, param in enumerate(group["params"]):
             if state := states.get(param):
                 with placed(label_of(group, number, at)):
-                    if table := front.table(param):
-                        table.settle()  # Its next save must know that every row has moved.
                     works.append(_work(recipe, front, param, state))
                 moved.append(param)
     Prepared(works, note=front.write_noter(moved)).run()
@@ -68,7 +67,7 @@ def switch(
         group[MODE] = training
 
 
-def _work(recipe: Recipe, front: Front, param: Any, state: Mapping[str, Any]) -> Work:
+def _work(recipe: Recipe, front: Front[A], param: A, state: Mapping[str, Any]) -> Work:
     weight, op = front.storage(param), recipe.op
     names = [each.name for each in op.inputs[1:]]
     if MASTER in state and weight.spec.dtype.itemsize == 2:

@@ -1,17 +1,18 @@
 """The parameters of an optimizer in a row, with their states and their counts of steps."""
 
+import bisect
 import itertools
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Generic
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nd.update.counts import Counts
-from nd.update.front import Front
+from nd.update.front import A, Front
 from nd.update.members import STEP, Member
 from nd.update.method import Setup
-from nd.update.states import NO_STATE, Snapshot, State, same_objects
+from nd.update.states import NO_STATE, Snapshot, State, StatesOf
 from opreg.core.errors import OpregValueError
 from opreg.device.memory import address_of
 from opreg.kernel.expression import Axes
@@ -25,17 +26,29 @@ def label_of(group: Mapping[str, Any], number: int, at: int) -> str:
     return f"parameter {names[at]!r}" if at < len(names) else f"parameter {at} of group {number}"
 
 
-class ParameterSet:
+class ParameterSet(Generic[A]):
     """A parameter goes by its place in the row, and is a member from its first gradient on."""
 
-    def __init__(self, front: Front, groups: Groups, states: MutableMapping[Any, Any]) -> None:
-        self.front, self._states, self.params = front, states, _params_of(groups)
+    def __init__(
+        self,
+        front: Front[A],
+        groups: Groups,
+        states: StatesOf[A],
+        chosen: Sequence[int] | None = None,
+    ) -> None:
+        """It has all the groups' parameters, or those at the chosen places among them."""
+        self.front, self._states, params = front, states, params_of(groups)
+        starts = [0, *itertools.accumulate(len(group["params"]) for group in groups)]
+        places = range(len(params)) if chosen is None else chosen
+        self.params: list[A] = [params[at] for at in places]
         if len(set(map(id, self.params))) < len(self.params):
             raise OpregValueError("a parameter is listed twice")
-        places = [(n, at) for n, group in enumerate(groups) for at in range(len(group["params"]))]
-        self.group_of = [number for number, _ in places]
-        self.labels = [label_of(groups[number], number, at) for number, at in places]
-        self.members: dict[int, Member] = {}
+        self.group_of = [bisect.bisect(starts, at) - 1 for at in places]
+        self.labels = [
+            label_of(groups[number], number, at - starts[number])
+            for at, number in zip(places, self.group_of, strict=True)
+        ]
+        self.members: dict[int, Member[A]] = {}
         self.shared: dict[str, Any] | None = None
         """The states that all members share, once there is a member."""
         self._counts, self._cells = np.zeros(len(self.params)), list[Counts]()
@@ -44,11 +57,10 @@ class ParameterSet:
         self._newcomers: list[int] = []
         self._in_place: Callable[[], bool] | None = None
 
-    def holds(self, groups: Groups, states: MutableMapping[Any, Any]) -> bool:
+    def holds(self, states: StatesOf[A]) -> bool:
         """Whether all is as the last commit left it."""
         return (
-            same_objects(_params_of(groups), self.params)
-            and self._in_place is not None
+            self._in_place is not None
             and self._snapshot.holds(states)
             and self._in_place()
             and all(map(Counts.hold, self._cells))
@@ -61,11 +73,11 @@ class ParameterSet:
         arrays = [each for at in places for each in (self.params[at], *self.members[at].states)]
         return self.front.write_noter(arrays)
 
-    def admit(self, setup: Setup, at: int, *, by_rows: bool = False) -> Member:
+    def admit(self, setup: Setup, at: int, *, by_rows: bool = False) -> Member[A]:
         """Users see its states only from the next commit on."""
         if self.shared is None:
             common = [each.name for each in setup.recipe.states(()) if each.axes is Axes.GLOBAL]
-            known = [self._states.get(param, NO_STATE) for param in reversed(self.params) if common]
+            known = list(self._states.values())[::-1] if common else []
             self.shared = {name: each[name] for each in known for name in common if name in each}
         param = self.params[at]
         state = self._states.get(param, NO_STATE)
@@ -97,7 +109,7 @@ class ParameterSet:
                 del state[name]
         # A load gives each a copy, which must not go stale in one that has no gradient.
         shared, self._newcomers = self.shared or {}, []
-        for state in filter(None, map(self._states.get, self.params if shared else ())):
+        for state in self._states.values() if shared else ():
             state.update({name: shared[name] for name in shared.keys() & state.keys()})
 
     def _watch(self) -> None:
@@ -111,5 +123,5 @@ class ParameterSet:
         self._cells = [Counts(cells, dtype) for dtype in {each.dtype for each in cells.values()}]
 
 
-def _params_of(groups: Groups) -> list[Any]:
+def params_of(groups: Groups) -> list[Any]:
     return list(itertools.chain.from_iterable(group["params"] for group in groups))

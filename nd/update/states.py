@@ -2,9 +2,13 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
+_A = TypeVar("_A")
+StatesOf: TypeAlias = MutableMapping[_A, MutableMapping[str, Any]]
+"""An optimizer's `state`: for each parameter, its count and its arrays by name."""
 NO_STATE: dict[str, Any] = {}
 _last_edit = [object()]  # One mark for all dicts: edits are rare, and only prompt a closer look.
 
@@ -15,12 +19,20 @@ def _noting(method: Callable[..., Any]) -> Any:
             return method(self, *args, **keywords)
         finally:
             _last_edit[0] = object()
+            if self.listener and (listener := self.listener()):
+                listener()
 
     return edit
 
 
 class State(dict[Any, Any]):
     """A dict whose edits are noticed."""
+
+    listener: weakref.WeakMethod[Callable[[], None]] | None = None
+    """Is called after each edit."""
+
+    def __getstate__(self) -> None:
+        """A copy has no listener."""
 
     __setitem__, __delitem__ = _noting(dict.__setitem__), _noting(dict.__delitem__)
     pop, popitem, clear = _noting(dict.pop), _noting(dict.popitem), _noting(dict.clear)

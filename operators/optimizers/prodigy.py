@@ -34,6 +34,7 @@ def prodigy_rule(
     d_max: GlobalState,
     d_numerator: GlobalState,
     k: GlobalState,
+    d_hat: GlobalState,
     *,
     lr: Rate,
     beta1: float,
@@ -65,6 +66,7 @@ def prodigy_rule(
     d_max[...] = where(moves, maximum(d_max, estimate), d_max)
     d[...] = where(moves, minimum(d_max, where(d == d0, d_max, d) * growth_rate), d)
     k += moves
+    d_hat[...] = where(moves, estimate, d_hat)
     push = d * grad if exp_avg is None else exp_avg
     return where(moves, shrunk - rate * push / denominator(exp_avg_sq, outer=d * eps), weight)
 
@@ -97,8 +99,8 @@ def prodigy(
         d = max(d, d_coef·n/Σ|s|)
         w = (1 - a·λ)·w - a·m/(√v + d·ε)
 
-    The sums span all parameters. After a step, each group shows the estimate as `d`: a float
-    or, on a GPU, an array of one element.
+    The sums span all parameters. Each group shows the estimate as `d`, and the last step's own as
+    `d_hat`: floats or, after a step on a GPU, arrays of one element.
     """
     if fsdp_in_use:
         raise OpregValueError("fsdp_in_use=True is not supported: flat shards cannot be summed")
@@ -111,5 +113,5 @@ def prodigy(
         {**numbers, **flags, "wd": weight_decay or None},
         initial={"d": d0, "d_max": d0},
         optional=["exp_avg"] * (betas[0] > 0),
-        shown=["d"],
+        shown=["d", "d_hat"],
     )

@@ -4,13 +4,14 @@ import contextvars
 import functools
 import importlib
 import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opreg.core.dtypes import is_float
 from opreg.core.errors import OpregRuntimeError, OpregValueError, warn
 from opreg.core.scopes import setting
 from opreg.device.context import CPU, Context
-from opreg.kernel.program import Executable, Kernel
+from opreg.kernel.program import Batch, Executable, Kernel, Launch
 from opreg.kernel.replaying import Replayed
 
 # Each module offers compile_kernel and compile_replay. Some offer source_of(kernel) and indices.
@@ -55,6 +56,18 @@ def executable_for(kernel: Kernel, ctx: Context) -> Executable:
     if not is_float(kernel.real):
         return _compiled(kernel, "numpy")
     return _compiled(kernel, _backend_name(ctx))
+
+
+def run_together(steps: Sequence[Callable[[], None]]) -> None:
+    """Runs steps that do not depend on each other: in one native call, where they can be."""
+    batches: dict[type[Batch], list[Launch]] = {}
+    for step in steps:
+        if isinstance(step, Launch) and len(steps) > 1:
+            batches.setdefault(step.executable.batch, []).append(step)
+        else:
+            step()
+    for batch, launches in batches.items():
+        batch.run_once(launches)
 
 
 def native_indices(ctx: Context) -> Any:

@@ -173,6 +173,11 @@ class Batch:
         self.run: Callable[[], None] = functools.partial(run_each, launches)
         self._moving: list[tuple[memoryview, int, Dense]] = []
 
+    @classmethod
+    def run_once(cls, launches: Sequence[Launch]) -> None:
+        """Runs them as a batch would, without the cost of one that can run again."""
+        run_each(launches)
+
     def _track(
         self, words: memoryview, first: int, launch: Launch, moving: Container[Dense]
     ) -> None:

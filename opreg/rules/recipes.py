@@ -67,6 +67,7 @@ class Recipe:
         self.carried, self.shown = carried, shown
         self.op, self._numbers, self.vote = op_of(rule), numbers, vote
         self._names, self._initial, self._optional = names or {}, initial or {}, optional
+        self._states: dict[Shape, list[Layout]] = {}
 
     def keywords(self, step: int) -> dict[str, object]:
         numbers = self._numbers(step) if callable(self._numbers) else self._numbers
@@ -75,6 +76,10 @@ class Recipe:
     def idle(self, step: int) -> Idle | None:
         """Its states go by users' names."""
         return self._idle(**self.keywords(step)) if self._idle else None
+
+    def first_shown(self) -> dict[str, object]:
+        """What a group shows before its first step: those of the states that have a first value."""
+        return {name: self._initial[name] for name in self.shown if name in self._initial}
 
     def flags(self, shape: Shape) -> dict[str, bool]:
         """The keywords that say which optional states a parameter has."""
@@ -87,6 +92,11 @@ class Recipe:
 
         What the rule only reads, beside the weight and the gradient, is kept as a state too.
         """
+        if shape not in self._states:
+            self._states[shape] = self._named_states(shape)
+        return list(self._states[shape])
+
+    def _named_states(self, shape: Shape) -> list[Layout]:
         layouts = self.op.rule.inputs
         if any(each.input.when for each in layouts):
             layouts = self.op.rule.present(self.op.parse(self.keywords(1) | self.flags(shape)))

@@ -125,6 +125,7 @@ def fits_eight_bits(layout: Layout) -> bool:
     return free and layout.input.mutated and layout.axes is Axes.ELEMENT
 
 
+@functools.lru_cache(maxsize=256)
 def codes_and_scales(state: Layout) -> tuple[Layout, Layout]:
     """They have names of their own, so that nothing can take the codes for the values."""
     codes, scales = state.named(f"{state.name}_codes"), state.named(f"{state.name}_scales")

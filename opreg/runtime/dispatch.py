@@ -75,7 +75,9 @@ class Plan:
         if is_direct(self, inputs, outputs):
             return rounds_of(inputs, outputs)
         with placed(self.call.op.name):
-            return staged(self, inputs, outputs, "write", rounds_of, early=True)
+            return staged(
+                self, inputs, outputs, "write", rounds_of, early=True, scratch=part.totals.scratch
+            )
 
     def run(
         self,

@@ -1,11 +1,13 @@
 """Packs steps into as few native calls as keep their order of reads and writes."""
 
 import collections
+import functools
 import itertools
 import typing
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import starmap
 
+from opreg.kernel.backends import run_together
 from opreg.kernel.program import Batch, Launch
 from opreg.runtime.compute import Step, Steps
 from opreg.runtime.totals import Pause, Peers
@@ -28,6 +30,14 @@ def interleaved(calls: Sequence[Step]) -> Steps:
     stages = itertools.chain.from_iterable(itertools.zip_longest(*open_))
     closed = (call for call in calls if not isinstance(call, Launch | Steps))
     return Steps([*(step for step in stages if step is not None), *closed])
+
+
+def together(calls: Sequence[Step]) -> list[Step]:
+    """As interleaved and packed, for calls that run once and touch nothing of each other's."""
+    open_ = [flattened(call) for call in calls if isinstance(call, Launch | Steps)]
+    stages = (list(filter(None, stage)) for stage in itertools.zip_longest(*open_))
+    closed = (call for call in calls if not isinstance(call, Launch | Steps))
+    return [*(functools.partial(run_together, stage) for stage in stages), *closed]
 
 
 def in_rounds(calls: Sequence[tuple[Sequence[Step], Mapping[int, Pause]]]) -> list[Steps]:

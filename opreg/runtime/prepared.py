@@ -18,11 +18,11 @@ from opreg.device.memory import Memory, note_writes
 from opreg.kernel.program import Batch, Launch
 from opreg.runtime.compute import Step, Steps
 from opreg.runtime.dispatch import Plan, plan_for
-from opreg.runtime.packing import flattened, in_rounds, interleaved, packed
+from opreg.runtime.packing import flattened, in_rounds, interleaved, packed, together
 from opreg.runtime.staging import is_direct
 from opreg.runtime.totals import Part, Peers, Shard, Totals
 from opreg.storage import Dense, Outline, Storage, converted
-from opreg.storage.overlap import Footprint, extent
+from opreg.storage.overlap import Footprint, are_apart, extent
 
 
 class Work(NamedTuple):
@@ -190,6 +190,11 @@ class Prepared:
         return list(itertools.compress(self._dense, unfit)) if unfit.any() else []
 
     @functools.cached_property
+    def _are_apart(self) -> bool:
+        """Whether no two calls write the same memory."""
+        return are_apart([each for own in self._written_by for each in dict.fromkeys(own)], [])
+
+    @functools.cached_property
     def _footprint(self) -> Footprint:
         return Footprint(self._written)
 
@@ -203,7 +208,9 @@ class Prepared:
         steps: list[Step] = self._notes[:]
         for number, own in enumerate(self._rounds):
             steps += [step.run if isinstance(step, Batch) else step for step in own]
-            steps += [rounds[number] for rounds in calls] + self._sums[number]
+            fed_calls = [rounds[number] for rounds in calls]
+            steps += together(fed_calls) if len(calls) > 1 and self._are_apart else fed_calls
+            steps += self._sums[number]
         steps += filter(None, [self.totals.finale])
         return functools.partial(_run, self._counted, steps, (self._rounds, fed))
 

@@ -15,7 +15,7 @@ from opreg.core.errors import OpregValueError
 from opreg.device.memory import overlaps_itself
 from opreg.kernel.program import run_each
 from opreg.runtime.compute import Step
-from opreg.storage import Dense, Storage, accumulate, assign, empty, shares_memory
+from opreg.storage import Dense, Spec, Storage, accumulate, assign, empty, shares_memory
 from opreg.storage.overlap import are_apart
 from opreg.storage.placeholder import Placeholder
 
@@ -57,11 +57,12 @@ def staged(
     rounds_of: Callable[[Sequence[Storage], Sequence[Storage]], Sequence[Step]],
     *,
     early: bool,
+    scratch: Callable[[int, Spec], Storage] = lambda place, spec: empty(spec),
 ) -> Sequence[Step]:
     """The rounds of any call. Its result is that of reading every input before writing anything.
 
     rounds_of prepares it on plain operands: at once if early, and otherwise, in one round, only
-    when those have their values.
+    when those have their values. scratch makes the temporary for an operand, by its place.
     """
     declared = plan.call.declared
     written = [(declared[at].name, inputs[at]) for at in plan.mutated]
@@ -73,7 +74,7 @@ def staged(
     for at, (item, storage) in enumerate(zip(declared, inputs, strict=True)):
         clobbered = not item.mutated and any(shares_memory(storage, state) for state in states)
         if not item.shape_only and (at in plan.densified or clobbered or not _is_plain(storage)):
-            sources[at] = empty(plan.call.inputs[at])
+            sources[at] = scratch(at, plan.call.inputs[at])
 
     targets = list(outputs)
     for index, (storage, spec) in enumerate(zip(outputs, plan.outputs, strict=True)):
@@ -90,7 +91,7 @@ def staged(
             or clashing != twins
             or any(shares_memory(storage, state) for state in states)
         ):
-            targets[index] = empty(spec)
+            targets[index] = scratch(len(inputs) + index, spec)
         elif twins:
             targets[index] = sources[twins[0]]
 

@@ -5,13 +5,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
-from opreg.core.dtypes import FLOAT64, DType
+from opreg.core.dtypes import FLOAT64, DType, named
 from opreg.core.errors import OpregValueError
 from opreg.core.inference import Shape
 from opreg.device.context import Context, activated
 from opreg.device.memory import allocate
 from opreg.kernel.folds import fold
-from opreg.storage import Dense, assign
+from opreg.storage import Dense, Spec, Storage, assign, empty
 
 Key: TypeAlias = tuple[int, int]
 """The round in which a sum is taken, and its number in the rule."""
@@ -60,6 +60,16 @@ class Totals:
         """Stores the states that the calls share, once all have read them."""
         self.pauses: dict[int, dict[int, Pause]] = {}
         """For each call on a shard: those that follow its steps, by the step's number."""
+        self._scratch: dict[tuple[int, int, Context], Dense] = {}
+
+    def scratch(self, place: int, spec: Spec) -> Storage:
+        """A temporary for a call's operand. The calls run in turn, so they can share it."""
+        if spec.stype != "default":
+            return empty(spec)
+        if (key := (place, spec.nbytes.bit_length(), spec.ctx)) not in self._scratch:
+            self._scratch[key] = Dense.empty(spec.but(shape=(1 << key[1],), dtype=named("uint8")))
+        room = self._scratch[key]
+        return room.view(room.array[: spec.nbytes].view(spec.dtype).reshape(spec.shape))
 
     def term_and_total(self, key: Key, call: int, ctx: Context) -> tuple[Dense, Dense]:
         if ctx not in self._sums[key]:

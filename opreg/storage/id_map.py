@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from opreg.device.context import CPU
 from opreg.kernel import hashing
 from opreg.kernel.backends import native_indices
-from opreg.storage.homes import Home
+from opreg.storage.backing import Backing
 
 Ids: TypeAlias = NDArray[np.int64]
 """Ids or places on the host: flat and contiguous."""
@@ -37,8 +37,8 @@ class IdMap:
     next rebuild drops it. At most half of the slots are in use.
     """
 
-    def __init__(self, home: Home) -> None:
-        self._home, self._used = home, 0
+    def __init__(self, backing: Backing) -> None:
+        self._backing, self._used = backing, 0
         self.slots: NDArray[np.uint32] = np.zeros(2, _SLOT)
         native = native_indices(CPU) is not None
         self._loops = importlib.import_module("opreg.kernel.llvm.probing") if native else hashing
@@ -56,7 +56,7 @@ class IdMap:
     def rebuild(self, keys: Ids, extra: int = 0) -> None:
         # With three slots a key, half as many keys again come before the next rebuild.
         wanted = max(3 * len(keys), 2 * (len(keys) + extra), 2)
-        slots = self._home.scratch((1 << (wanted - 1).bit_length(),), _SLOT)
+        slots = self._backing.scratch((1 << (wanted - 1).bit_length(),), _SLOT)
         for span in spans(len(keys)):
             self._loops.insert(slots, keys[span], np.arange(span.start, span.stop))
         self.slots, self._used = slots, len(keys)

@@ -10,9 +10,9 @@ from opreg.core.annotations import Array
 from opreg.core.dtypes import DType
 from opreg.core.inference import Shape
 from opreg.device.context import CPU, Context, activated, moved
+from opreg.storage.backing import Backing
 from opreg.storage.base import Dense
 from opreg.storage.changes import Changes
-from opreg.storage.homes import Home
 from opreg.storage.id_map import Ids, spans
 from opreg.storage.indices import checked_indices
 
@@ -58,9 +58,9 @@ class Rows:
     Each column has `size` rows, of which the first `count` are in use.
     """
 
-    def __init__(self, count: int, ctx: Context = CPU, home: Home | None = None) -> None:
+    def __init__(self, count: int, ctx: Context = CPU, backing: Backing | None = None) -> None:
         self.count = self.size = count
-        self.ctx, self.home = ctx, home or Home()
+        self.ctx, self.backing = ctx, backing or Backing()
         self.columns: dict[str, Column] = {}
         self.moves = 0
         """Rises whenever places that locate() gave may have passed to other ids."""
@@ -78,14 +78,14 @@ class Rows:
         return column
 
     def opened(self, name: str, row: Shape, dtype: DType, initial: Initial, ctx: Context) -> Column:
-        """A column with whatever the home has under its name, or else zeros."""
-        array = self.home.column(name, (self.size, *row), dtype, ctx)
+        """A column with whatever the backing has under its name, or else zeros."""
+        array = self.backing.column(name, (self.size, *row), dtype, ctx)
         return Column(Dense(array, owned=True), initial)
 
     def drop_column(self, name: str) -> None:
-        self.note_changes()
+        self.changes = None
         self.columns.pop(name, None)
-        self.home.drop(name)
+        self.backing.drop(name)
 
     def locate(self, ids: Array, add: bool = True) -> Array:
         """The place of each id, as a flat int64 array on the columns' device."""
@@ -102,7 +102,7 @@ class Rows:
 
     def note_changes(self, places: Array | None = None) -> None:
         """Must be told before the rows at some places, or else all of them, are written."""
-        self.home.touch()
+        self.backing.before_write(places)
         if places is None:
             self.changes = None
         elif self.changes:

@@ -13,7 +13,7 @@ import opreg
 import sym
 from examples.ratings import read_ratings
 from nd.files import formats, params, safetensors
-from nd.tables.keyed.entries import put_entries
+from nd.tables.stored.entries import put_entries
 from opreg.core.params import REQUIRED
 from opreg.core.parsers import as_text
 from sym.graph.summary import summary
@@ -175,7 +175,7 @@ def read_table_entries(data):
     table, optimizer = tables.make()
     arrays = safetensors.table_in(io.BytesIO(data))
     entries = {name: arrays.read(name) for name in ("ids", "last_used", "new_rows")}
-    put_entries(table._keyed(), arrays.read("weight"), entries)
+    put_entries(table._table, arrays.read("weight"), entries)
     _train(table, optimizer)
 
 

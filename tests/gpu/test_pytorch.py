@@ -167,9 +167,9 @@ def test_so_it_does_with_weighted_bags_accumulation_and_clipping(device):
         ("Embedding", "SparseAdam", {"sparse": True}, False, 2),
         ("EmbeddingBag", "SparseAdam", {"sparse": True}, False, 2),
         ("EmbeddingBag", "SparseAdam", {"sparse": True, "mode": "sum"}, True, 3),
-        ("Embedding", "AdamW", {}, False, 4),
-        ("EmbeddingBag", "AdamW", {}, False, 4),
-        ("EmbeddingBag", "Rprop", {}, False, 3),
+        ("Embedding", "AdamW", {}, False, 5),
+        ("EmbeddingBag", "AdamW", {}, False, 5),
+        ("EmbeddingBag", "Rprop", {}, False, 6),
     ],
 )
 def test_a_tables_step_waits_once(layer, name, options, weighted, launches, device, record):

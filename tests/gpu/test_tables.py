@@ -37,7 +37,7 @@ def training(make, name, options, pooled, path):
     [
         ("AdamW", {}, False, "catch-up"),
         ("SGD", {"momentum": 0.9, "weight_decay": 0.1}, False, "catch-up"),
-        ("Adam", {"weight_decay": 0.1}, False, "every row"),
+        ("Adam", {"weight_decay": 0.1}, False, "replay"),
         ("Adagrad", {}, True, "listed rows"),
     ],
 )

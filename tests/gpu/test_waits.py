@@ -83,7 +83,7 @@ def test_one_comparison_finds_every_kind_of_bad_id(ids, problem, gpu):
 def uncoalesced(monkeypatch):
     """Makes nd.optim take a pair of ids and values, as the drop-in takes PyTorch's gradients."""
 
-    def gradient(front, pair):
+    def gradient(front, pair, param):
         return RowSlices.from_parts(Dense(pair[1]), pair[0], (9, 3))
 
     monkeypatch.setattr(Arrays, "gradient", gradient)

@@ -16,10 +16,10 @@ from opreg.core.packages import import_extra as _import_extra
 # Before the modules that need PyTorch, so that its absence is explained.
 _theirs = _import_extra("torch", "torch").optim
 
+from nd.optim.pytorch._declared import DECLARED as _DECLARED  # noqa: E402
 from nd.optim.pytorch.adapter import FusedOptimizer as _Fused  # noqa: E402
 
 _PUBLIC = {name: getattr(_theirs, name) for name in _theirs.__all__}
-_DECLARED = _classes.declared_classes(_Fused, __name__, _PUBLIC)
 globals().update(_PUBLIC | _DECLARED)
 
 __all__ = ["from_rule"]

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, TypeVar
 
@@ -12,16 +11,18 @@ from nd.optim.pytorch import saving, tensors
 from nd.optim.pytorch.fallback import NO_CUPY, TorchFallback, narrowed, obstacles
 from nd.optim.pytorch.options import Options
 from nd.optim.pytorch.zero import Zero
+from nd.tables.pytorch.watched import table_of
+from nd.torch_bridge import private
 from nd.torch_bridge.dtensor import calling_zero
-from nd.torch_bridge.memory import TableTensor
+from nd.torch_bridge.memory import never_compiled
 from nd.torch_bridge.products import with_pytorch
 from nd.torch_bridge.running import on_current_stream, on_pytorchs_threads
 from nd.update.engine import Engine
 from nd.update.method import HasMethod, Method
 from nd.update.parameters import Groups, label_of
+from nd.update.reach import is_elementwise
 from nd.update.states import States
 from opreg.core.errors import OpregError, OpregValueError, placed, warn
-from opreg.core.interrupts import uninterrupted
 from opreg.core.scopes import setting
 from opreg.rules.products import multiplier
 
@@ -41,6 +42,7 @@ optimizer = mx.torch_optim.{name}([weight])"""
     _options: ClassVar[Options]
     _fallback: ClassVar[TorchFallback | None] = None
     _zero: Zero | None = None
+    _has_flat_shards = False
     _mixed = False
     """In the last step, some parameters were left to the fallback."""
 
@@ -49,7 +51,9 @@ optimizer = mx.torch_optim.{name}([weight])"""
             last = cls.__bases__[-1]
             cls._fallback = None if issubclass(last, FusedOptimizer) else TorchFallback(last)
             # A user's own rule keeps the ranges that it declares.
-            cls._options = Options(method, cls._fallback, lenient=cls.__module__ == __package__)
+            cls._options = Options(
+                method, cls._fallback, lenient=cls.__module__.startswith(__package__)
+            )
             cls._extras, method = cls._options.extras, cls._options.method
         super().__init_subclass__(method)
 
@@ -64,7 +68,6 @@ optimizer = mx.torch_optim.{name}([weight])"""
                 params = [self._options.group({"params": params})]
         torch.optim.Optimizer.__init__(self, params, defaults)
         self.state: Any = States(self.state)
-        self._engine.enrol(self.param_groups, self.state)
         if self._fallback:
             self._begin(self._fallback)
 
@@ -82,7 +85,7 @@ optimizer = mx.torch_optim.{name}([weight])"""
                 self.state.update(fallback.made(params, options).state)
         if eager:
             params = [param for group in self.param_groups for param in group["params"]]
-            later = {*foreign, *(param for param in params if isinstance(param, TableTensor))}
+            later = {*foreign, *filter(table_of, params)}
             groups = narrowed(self.param_groups, later, within=False)
             with placed(type(self).__name__):
                 _in_pytorch(self._engine.begin, groups, self.state)
@@ -92,8 +95,13 @@ optimizer = mx.torch_optim.{name}([weight])"""
         return tensors.Tensors(type(self).__name__, by_element=self._by_element)
 
     @functools.cached_property
-    def _engine(self) -> Engine:
+    def _engine(self) -> Engine[torch.Tensor]:
         return Engine(self._method, self._front, self._zero.ranks if self._zero else None)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name == "state" and "param_groups" in vars(self):
+            self._engine.attach(self.param_groups, self.state)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"skipped_steps": self.skipped_steps, "_sparse": list(self._engine.sparse)}
@@ -101,7 +109,7 @@ optimizer = mx.torch_optim.{name}([weight])"""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        vars(self).pop("_engine", None)
+        self._engine.reset()
         self._engine.sparse.update(state.pop("_sparse", ()))
         torch.optim.Optimizer.__setstate__(self, state)
         lacking = {**self._method.defaults, **self._extras}
@@ -109,7 +117,7 @@ optimizer = mx.torch_optim.{name}([weight])"""
             self._options.group({**lacking, **group, **self._options.fixed})
             for group in self.param_groups
         ]
-        self._engine.enrol(self.param_groups, self.state)
+        self._engine.attach(self.param_groups, self.state)
 
     @property
     def grad_norm(self) -> float | None:
@@ -123,9 +131,35 @@ optimizer = mx.torch_optim.{name}([weight])"""
             if given:
                 self._method.read({**self.defaults, **given})
         super().add_param_group(param_group)
+        self._has_flat_shards |= any(map(private.is_flat_shard, param_group["params"]))
+        self._check_flat_shards()
         self._options.trim(param_group, self._options.only_ours.keys() - given.keys())
         self._options.point_out_slips(param_group, type(self).__name__)
-        self._engine.enrol([param_group], self.state)
+        for name, value in self._method.read(param_group).recipe.first_shown().items():
+            param_group.setdefault(name, value)
+        if isinstance(self.state, States):  # Otherwise the constructor has yet to make it so.
+            self._engine.attach([param_group], self.state)
+
+    def _check_flat_shards(self) -> None:
+        for group in self.param_groups if self._has_flat_shards else ():
+            setup = self._method.read(group)
+            if self._options.spanning(group) or not is_elementwise(setup):
+                raise OpregValueError(
+                    f"{type(self).__name__}: FSDP1 shows each rank a flat piece of the parameters, "
+                    "so no norm, row or matrix can be seen whole; use fully_shard"
+                )
+
+    @never_compiled
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As in PyTorch, whose own loop would call into Python for each table's weight."""
+        if not set_to_none or private.is_observed(self):
+            return super().zero_grad(set_to_none)
+        with private.without_torch_function():
+            for group in self.param_groups:
+                for param in group["params"]:
+                    if param.grad is not None:
+                        param.grad = None
+        return None
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -134,18 +168,19 @@ optimizer = mx.torch_optim.{name}([weight])"""
 
         @functools.wraps(func)
         def step(self: FusedOptimizer, /, *args: Any, **keywords: Any) -> Any:
-            return (wrapped if _is_watched(self) else func)(self, *args, **keywords)
+            return (wrapped if private.is_observed(self) else func)(self, *args, **keywords)
 
         return step
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the parameters that have a gradient. Returns what closure does, called first."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with placed(type(self).__name__):
+        self._check_flat_shards()
+        with self._engine.guard, placed(type(self).__name__):
             # Looking for obstacles takes time, and the engine's refusal reveals most of them.
             suspect = self._mixed or any(map(self._options.beyond_kernels, self.param_groups))
             foreign = self._obstacles() if suspect else {}
@@ -171,11 +206,9 @@ optimizer = mx.torch_optim.{name}([weight])"""
     def _step(self, groups: Groups) -> None:
         zero = self._zero
         with zero.joined(groups, self.state) if zero else contextlib.nullcontext(groups) as joined:
-            taken = _in_pytorch(self._engine.step, joined, self.state, self._skips)
-        if taken:
-            self._engine.carry(self.param_groups, self.state)
-        else:
-            self.skipped_steps += 1
+            done = functools.partial(self._engine.carry, self.param_groups, self.state)
+            if not _in_pytorch(self._engine.step, joined, self.state, self._skips, done):
+                self.skipped_steps += 1
 
     def _switch(self, training: bool) -> None:
         with placed(type(self).__name__):
@@ -200,9 +233,11 @@ optimizer = mx.torch_optim.{name}([weight])"""
         """As in PyTorch, and in the form that its optimizer of the same name loads."""
 
         def convert(_: object, packed: dict[str, Any]) -> None:
-            saving.export(packed, self.param_groups, self._fallback, self._engine.sparse)
+            tables = {param: table_of(param) for param in self._engine.sparse}
+            sparse = {param for param, table in tables.items() if not table or table.sparse}
+            saving.export(packed, self.param_groups, self._fallback, sparse)
 
-        with self.register_state_dict_post_hook(convert, prepend=True):
+        with self._engine.guard, self.register_state_dict_post_hook(convert, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -220,11 +255,10 @@ optimizer = mx.torch_optim.{name}([weight])"""
 
         def put_states(_: object) -> None:
             self.state = found[0].states
-            self._engine.enrol(self.param_groups, self.state)
             self._engine.sparse.update(found[0].sparse)
 
         with (
-            uninterrupted,
+            self._engine.guard,
             self.register_load_state_dict_pre_hook(take_states),
             self.register_load_state_dict_post_hook(put_states, prepend=True),
         ):
@@ -233,22 +267,7 @@ optimizer = mx.torch_optim.{name}([weight])"""
 
 def _in_pytorch(work: Callable[..., T], groups: Groups, *more: object) -> T:
     """Does work whose kernels run on PyTorch's threads or streams, and use its matrix products."""
-    with on_pytorchs_threads(), setting(multiplier, with_pytorch):
+    with on_pytorchs_threads(), setting(multiplier, with_pytorch), private.without_torch_function():
         for device in tensors.cuda_devices(groups):
             work = on_current_stream(device)(work)
         return work(groups, *more)
-
-
-def _is_watched(optimizer: Any) -> bool:
-    """Whether a hook or a profiler would notice a step. PyTorch has no public way to ask."""
-    shared = sys.modules["torch.optim.optimizer"]
-    try:
-        return bool(
-            optimizer._optimizer_step_pre_hooks
-            or optimizer._optimizer_step_post_hooks
-            or shared._global_optimizer_pre_hooks
-            or shared._global_optimizer_post_hooks
-            or torch.autograd.profiler._is_profiler_enabled
-        )
-    except AttributeError:
-        return True

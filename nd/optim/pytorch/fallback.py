@@ -1,7 +1,6 @@
 """torch.optim's class of the same name, which steps the parameters that kernels cannot."""
 
 import collections
-import importlib.util
 import inspect
 from collections.abc import Callable, Container, Mapping
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 
 from nd.torch_bridge.dtensor import local
-from nd.torch_bridge.memory import lists_elements, obstacle
+from nd.torch_bridge.memory import has_cupy, lists_elements, obstacle
 from nd.update.members import STEP
 from nd.update.parameters import Groups
 
@@ -82,7 +81,7 @@ def obstacles(
             return f"{param.dtype} is not supported"
         if by_element and lists_elements(param.grad):
             return "its gradient lists single elements"
-        if param.is_cuda and not importlib.util.find_spec("cupy"):
+        if param.is_cuda and not has_cupy():
             return NO_CUPY
         return obstacle(local(param))
 

@@ -5,12 +5,10 @@ from typing import Any
 
 import torch
 
-from nd.torch_bridge.memory import TableTensor
+from nd.tables.pytorch.gradient import TableGradient
+from nd.tables.pytorch.watched import Watched
+from nd.torch_bridge import private
 from nd.update.front import IRREGULAR
-
-# Compares a list of tensors with an earlier one in a single native call, and holds neither. It is
-# not public, so everything works without it, more slowly.
-_Guards = getattr(getattr(getattr(torch._C, "_dynamo", None), "guards", None), "TensorGuards", None)
 
 
 def layout_of(tensor: Any) -> Any:
@@ -23,7 +21,7 @@ def layout_of(tensor: Any) -> Any:
 
 
 def gradient_layout_of(tensor: Any) -> Any:
-    return IRREGULAR if isinstance(tensor, TableTensor) else layout_of(tensor)
+    return IRREGULAR if type(tensor) in (TableGradient, Watched) else layout_of(tensor)
 
 
 class Layouts:
@@ -40,6 +38,8 @@ class Layouts:
         if self._guards is None or not self._guards.check(*tensors):
             self._layouts, self._guards = list(map(self._describe, tensors)), None
             self.regular = all(self._layouts)
-            if _Guards and tensors and self.regular:
-                self._guards = _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            if private.TensorGuards and tensors and self.regular:
+                self._guards = private.TensorGuards(
+                    *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+                )
         return self._layouts

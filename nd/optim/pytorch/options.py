@@ -17,6 +17,7 @@ _SPANNING = {"max_grad_norm": None, "skip_nonfinite": False}
 # PyTorch and its schedulers put these in groups.
 _THEIRS = {"params", "param_names", "initial_lr", "max_lr", "min_lr", "swa_lr"}
 _THEIRS |= {"max_momentum", "base_momentum", "decoupled_weight_decay"}
+_THEIRS |= {"d", "d_hat"}  # Prodigy shows these.
 
 
 class Group(dict[str, Any]):
@@ -69,9 +70,6 @@ class Options:
         for name in group.keys() - self.method.params.keys() - self.extras.keys() - _THEIRS:
             if hint := did_you_mean(name, self.method.params):
                 warn(f"{optimizer} ignores the group's key {name!r}{hint}")
-        flat = any(hasattr(param, "_fsdp_flattened") for param in group["params"])
-        if flat and (asked := self.spanning(group)):
-            warn(f"under FSDP1, {asked} sees only this rank's shards; use fully_shard")
 
     def group(self, entries: Mapping[str, Any]) -> Group:
         group = Group(entries)

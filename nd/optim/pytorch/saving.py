@@ -5,12 +5,13 @@ from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map
 
 from nd.optim import saved
 from nd.optim.pytorch import tensors
 from nd.optim.pytorch.fallback import TorchFallback
+from nd.tables.states import TableState
 from nd.torch_bridge import memory
+from nd.torch_bridge.private import tree_map
 from nd.update.members import STEP
 from nd.update.method import Method
 from nd.update.parameters import Groups
@@ -28,11 +29,15 @@ def export(
     states = packed["state"]
     for group, keys in zip(groups, packed["param_groups"], strict=True):
         for param, key in zip(group["params"], keys["params"], strict=True):
+            if isinstance(states.get(key), TableState) and not states[key]:
+                del states[key]
             if fallback and states.get(key):
                 states[key] = _as_theirs(states[key], group, fallback, sparse=param in sparse)
                 if not states[key]:
                     del states[key]
-    states.update({key: dict(each) for key, each in states.items() if isinstance(each, State)})
+    states.update(
+        {key: dict(each) for key, each in states.items() if isinstance(each, State | TableState)}
+    )
 
 
 def _as_theirs(

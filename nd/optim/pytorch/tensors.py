@@ -1,5 +1,6 @@
 """The engine's front for PyTorch's tensors."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -9,11 +10,12 @@ import torch
 from numpy.typing import NDArray
 
 from nd.optim.pytorch.layouts import Layouts, gradient_layout_of, layout_of
-from nd.tables.core import TableCore
+from nd.tables.pytorch.gradient import TableGradient
+from nd.tables.pytorch.watched import Role, Watched, table_of, watch
+from nd.tables.steps import TableSteps
 from nd.torch_bridge.dtensor import Split, alike, is_split, local
 from nd.torch_bridge.memory import (
     COMPLEX,
-    TableTensor,
     cleared,
     dtype_of,
     lists_elements,
@@ -21,9 +23,11 @@ from nd.torch_bridge.memory import (
     shape_of,
     shared,
 )
+from nd.torch_bridge.private import without_dispatch, without_torch_function
 from nd.torch_bridge.versions import Versions
 from nd.update.counts import FLOAT32_LIMIT
 from nd.update.front import IRREGULAR, GradientInfo
+from nd.update.method import Method
 from opreg.core.dtypes import INT64, DType
 from opreg.core.errors import OpregTypeError, placed
 from opreg.core.inference import Shape
@@ -61,7 +65,8 @@ def _rows_of(gradient: torch.Tensor) -> Storage:
 def _zeros(param: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """One of the parameter's shape has its order in memory too."""
     like = param if shape == param.shape else torch.empty(shape, device="meta")
-    strides = torch.empty_like(like, device="meta").stride()
+    with without_dispatch() if type(param) is Watched else contextlib.nullcontext():
+        strides = torch.empty_like(like, device="meta").stride()
     return cleared(torch.empty_strided(shape, strides, dtype=dtype, device=param.device))
 
 
@@ -77,6 +82,13 @@ def new_count(count: int) -> torch.Tensor:
     return torch.tensor(count, dtype=torch.float32 if narrow else torch.float64, device="cpu")
 
 
+def _watch_state(param: torch.Tensor, state: torch.Tensor) -> None:
+    """Its rows may fall behind with the weight's. A table that holds its states makes its own."""
+    table = table_of(param)
+    if table and not table.states and state.shape[:1] == param.shape[:1]:
+        watch(state, table, Role.STATE)
+
+
 class Tensors:
     mixes_dtypes = True
 
@@ -84,9 +96,20 @@ class Tensors:
         """by_element refuses to update whole rows for a gradient that lists single elements."""
         self._optimizer, self._by_element = optimizer, by_element
 
+    def hooks(self, method: Method) -> TableSteps[torch.Tensor]:
+        return TableSteps(method, self, table_of)
+
     def storage(self, array: Any) -> Dense:
-        column = array._column() if isinstance(array, TableTensor) else None
-        return column or shared(array := local(array), dtype_of(array))
+        return shared(array := local(array), dtype_of(array))
+
+    def memory(self, array: Any) -> Dense:
+        if type(array) is not Watched or array._role is Role.VIEW:
+            return self.storage(array)
+        with without_torch_function():
+            if array._role is Role.STATE:
+                return array._memory()
+            array._bind()
+        return array._table.weight
 
     def shard(self, param: Any) -> Split | None:
         return Split.of(param) if is_split(param) else None
@@ -95,17 +118,20 @@ class Tensors:
         if param.is_complex():
             raise OpregTypeError(f"{self._optimizer} does not support complex parameters")
 
-    def dense(self, state: Any) -> Any:
+    def state_for(self, param: Any, state: Any) -> Any:
         if isinstance(state, float):  # Old versions of PyTorch kept single numbers so.
             return torch.tensor(state, dtype=torch.float64, device="cpu")
-        return state.to_dense() if getattr(state, "is_sparse", False) else state
+        state = state.to_dense() if getattr(state, "is_sparse", False) else state
+        if isinstance(state, torch.Tensor):
+            _watch_state(param, state)
+        return state
 
-    def table(self, param: Any) -> TableCore | None:
-        return param._table_to_step() if isinstance(param, TableTensor) else None
+    def gradients(self, params: Sequence[Any]) -> list[Any]:
+        return [param.grad for param in params]
 
-    def gradient(self, array: Any) -> Storage:
-        if isinstance(array, TableTensor):
-            if slices := array._slices():
+    def gradient(self, array: Any, param: Any = None) -> Storage:
+        if type(array) is TableGradient:
+            if table_of(param) and (slices := array._slices()):
                 return slices
             array = array._plain()
         with placed("its gradient"):
@@ -129,7 +155,10 @@ class Tensors:
         return self._for(param, copy)
 
     def _for(self, param: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
-        return state if isinstance(param, TableTensor) else self._versions.joined(state)
+        if not table_of(param):
+            return self._versions.joined(state)
+        _watch_state(param, state)
+        return state
 
     @functools.cached_property
     def _versions(self) -> Versions:
@@ -142,10 +171,10 @@ class Tensors:
             old = new_count(count)
         return old, old.detach().numpy()
 
-    def gradient_reader(self, params: Sequence[Any]) -> Callable[[], GradientInfo]:
+    def gradient_reader(self, params: Sequence[Any]) -> Callable[[list[Any]], GradientInfo[Any]]:
         layouts_of, split = Layouts(gradient_layout_of), any(map(is_split, params))
 
-        def info(gradients: list[Any]) -> GradientInfo:
+        def read(gradients: list[Any]) -> GradientInfo[Any]:
             layouts = layouts_of(gradients)
             if layouts_of.regular and all(addresses := list(map(_address, gradients))):
                 return GradientInfo(gradients, layouts, addresses)
@@ -159,19 +188,18 @@ class Tensors:
             ]
             return GradientInfo(gradients, layouts, addresses)
 
-        def of_shards() -> GradientInfo:
-            given = [param.grad for param in params]
+        def of_shards(given: list[Any]) -> GradientInfo[Any]:
             placed_alike = [
                 alike(each, param.placements) if is_split(each) else each
                 for param, each in zip(params, given, strict=True)
             ]
-            gradients, layouts, addresses = info(list(map(local, placed_alike)))
+            gradients, layouts, addresses = read(list(map(local, placed_alike)))
             # Nothing else keeps a copy alive, so its address will not do.
             rows = zip(layouts, given, placed_alike, strict=True)
             layouts = [layout if first is second else IRREGULAR for layout, first, second in rows]
             return GradientInfo(gradients, layouts, addresses)
 
-        return of_shards if split else lambda: info([param.grad for param in params])
+        return of_shards if split else read
 
     def watcher(
         self, params: Sequence[Any], states: Sequence[Any], counts: Sequence[Any]

@@ -1,40 +1,43 @@
 """What the embedding layers do differently when they are keyed, or in files."""
 
+import typing
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
-from nd.optim.pytorch import tensors
-from nd.tables.keyed.entries import NEW_ROWS, entries_of, put_entries
-from nd.tables.keyed.files import Options, Storable, make_table
-from nd.tables.keyed.head import WEIGHT
-from nd.tables.pytorch.growing import KeyedTensorTable
-from nd.tables.pytorch.memory import dense_of
-from nd.tables.pytorch.watched import TensorTable, Watched, unwatched, watch_in_place
+from nd.tables.core import TableCore
+from nd.tables.index import WEIGHT
+from nd.tables.pytorch.foreign import follow_other_optimizers
+from nd.tables.pytorch.views import TensorViews
+from nd.tables.pytorch.watched import Watched, make_table, table_of
+from nd.tables.stored import opening
+from nd.tables.stored.describing import stored_part
+from nd.tables.stored.entries import NEW_ROWS, entries_of, put_entries
+from nd.tables.stored.methods import Storable
+from nd.tables.stored.opening import Options, path_of
+from nd.torch_bridge import private
+from nd.torch_bridge.memory import array_of, dense_of
 from opreg.core.errors import OpregError, OpregIndexError, OpregValueError, placed
 from opreg.core.parsers import Int, parsed
 from opreg.device.context import CPU, moved
-from opreg.storage.folder import Folder
 from opreg.storage.keyed import IDS, LAST_USED
 
 _SAVED = "_saved_table"
 
 
-class KeyedLayer(Storable, torch.nn.Module):
+class KeyedLayer(torch.nn.Module, Storable):
     """Where the table is a plain one, each method here is the Module's."""
 
     weight: torch.Tensor
     num_embeddings: Any
     padding_idx: int | None
-    _has_keys = False
+    _is_stored = False
 
     @property
-    def _table(self) -> TensorTable | None:
-        weight = self._parameters.get(WEIGHT)
-        return weight._table if isinstance(weight, Watched) else None
+    def _table(self) -> TableCore | None:
+        return table_of(self._parameters.get(WEIGHT))
 
     @property
     def ids(self) -> torch.Tensor:
@@ -62,31 +65,39 @@ class KeyedLayer(Storable, torch.nn.Module):
             build(0, None)
             self.num_embeddings = rows
             self.padding_idx = padding if padding is None or rows is None else padding % rows
-            self.weight = torch.nn.Parameter(unwatched(self.weight), self.weight.requires_grad)
             self._make_table(options)
         return None
 
-    def _make_table(self, options: Options) -> KeyedTensorTable:
+    def _make_table(self, options: Options) -> TableCore:
         """Puts a new table behind the present weight, whose values are dropped."""
-        weight = self.weight
-        if not (watch_in_place(weight) and isinstance(weight, Watched)):
+        weight = typing.cast(Watched, self.weight)
+        if not make_table(weight):
             raise OpregValueError(f"a keyed table cannot be made from a weight on {weight.device}")
-        spec = dense_of(unwatched(weight)).spec
-        shape, padding = (self.num_embeddings, spec.width), self.padding_idx
-        table = make_table(KeyedTensorTable, shape, spec.dtype, spec.ctx, options, _seed, padding)
-        weight._table, self._has_keys = table, True
-        table.tickets.add(weight._ticket)
-        table.attach(weight)
+        spec, padding = weight._table.weight.spec, self.padding_idx
+        shape, views = (self.num_embeddings, spec.width), TensorViews(spec.ctx)
+        table = opening.make_table(views, shape, spec.dtype, spec.ctx, options, _seed, padding)
+        weight._table, weight._views, self._is_stored = table, views, True
+        weight.requires_grad_(weight.requires_grad and not table.unwritable)
+        self._loaded()
+        follow_other_optimizers()
         return table
+
+    def _loaded(self) -> None:
+        self.weight.grad = None
+        typing.cast(Watched, self.weight)._take_shape()
 
     def _check_keyed(self) -> None:
         """Refuses a lookup that would take ids for rows, or mix the rows of different ids."""
-        if self._has_keys != isinstance(self._table, KeyedTensorTable):
+        table = self._table
+        if self._is_stored and not (table and table.states):
             raise OpregValueError(
                 "a keyed table, or one in files, shares a weight only with another"
             )
-        ddp = DistributedDataParallel._active_ddp_module if self.num_embeddings is None else None
-        if ddp is not None and any(self.weight is each for each in ddp._module_parameters):
+        if (self.num_embeddings is None) != bool(table and table.index.grows):
+            raise OpregValueError("a keyed table shares a weight only with another")
+        if self.num_embeddings is None and any(
+            self.weight is each for each in private.parameters_under_ddp()
+        ):
             raise OpregValueError(
                 "under DistributedDataParallel each rank would give an id another row; "
                 "use a ShardedTable"
@@ -96,42 +107,40 @@ class KeyedLayer(Storable, torch.nn.Module):
         """PyTorch's own would take the repr of the parameters too, and so read every row."""
         options = {name: value for name, value in vars(self).items() if not name.startswith("_")}
         text: str = super().extra_repr.__func__(SimpleNamespace(**options))  # type: ignore[attr-defined]
-        if isinstance(table := self._table, KeyedTensorTable):
-            text += f", capacity={table.capacity}" if table.capacity else ""
-            text += f", path={str(table.home.path)!r}" if isinstance(table.home, Folder) else ""
+        if (table := self._table) and table.states:
+            capacity, path = table.states.rows.capacity, path_of(table)
+            text += f", capacity={capacity}" if capacity else ""
+            text += f", path={str(path)!r}" if path else ""
         return text
-
-    def __prepare_scriptable__(self) -> Self:
-        if self.num_embeddings is None:
-            raise OpregValueError("a keyed table cannot be scripted")
-        return self
 
     def reset_parameters(self) -> None:
         """Draws the rows anew. Those of a keyed table return to their first values."""
         if self.num_embeddings is not None:
             return super().reset_parameters()  # type: ignore[misc, no-any-return]
-        table = self._keyed()
-        table.settle()
-        for span in table.rows.blocks():
-            table.rows.columns[WEIGHT].write(span, table.drawn(table.rows.ids[span], 1))
+        with (table := self._stored()).guard:
+            table.check(writing=True)
+            table.expose(writing=True)
+            rows, new = stored_part(table).rows, stored_part(table).new_rows
+            for span in rows.blocks():
+                rows.columns[WEIGHT].write(span, new.drawn(rows.ids[span], 1))
         return None
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        if not isinstance(table := self._table, KeyedTensorTable):
+        if not ((table := self._table) and table.states):
             return super()._apply(fn, recurse)  # type: ignore[no-untyped-call, no-any-return]
         weight = self.weight
         probe = fn(torch.empty(1, dtype=weight.dtype, device=weight.device))
         changed = (probe.dtype, probe.device) != (weight.dtype, weight.device)
-        if (probe.is_cpu and probe.untyped_storage().is_shared()) or (
-            changed and isinstance(table.home, Folder)
-        ):
+        if (probe.is_cpu and probe.untyped_storage().is_shared()) or (changed and path_of(table)):
             raise OpregValueError(
                 "this table cannot be shared, and in files it cannot be converted"
             )
         if changed:
-            spec, gradient = tensors.Tensors().storage(probe).spec, weight.grad
-            values = dense_of(fn(weight.detach()[: table.count]))
-            put_entries(table, values.array, entries_of(table), spec.dtype, spec.ctx)
+            spec, gradient = dense_of(probe).spec, weight.grad
+            values = array_of(fn(weight.detach()[: table.index.rows.count]))
+            typing.cast(TensorViews, table.views).ctx = spec.ctx
+            put_entries(table, values, entries_of(table), spec.dtype, spec.ctx)
+            self._loaded()
             weight.grad = None if gradient is None else fn(gradient)
         self._parameters[WEIGHT] = None
         try:
@@ -141,30 +150,34 @@ class KeyedLayer(Storable, torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is in memory."""
-        state = {**super().__getstate__(), "_has_keys": False}  # type: ignore[no-untyped-call]
+        state = {**super().__getstate__(), "_is_stored": False}  # type: ignore[no-untyped-call]
         if self.num_embeddings is None:
-            table = self._keyed()
-            state[_SAVED] = entries_of(table), table.capacity, table.origin.init
+            states = stored_part(table := self._stored())
+            state[_SAVED] = entries_of(table), states.rows.capacity, states.new_rows.init
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({k: v for k, v in state.items() if k != _SAVED})  # type: ignore[no-untyped-call]
-        if _SAVED in state and not isinstance(self._table, KeyedTensorTable):
+        if _SAVED in state and not ((table := self._table) and table.states):
             entries, capacity, init = state[_SAVED]
-            values = dense_of(unwatched(self.weight)[: len(entries[IDS])])
-            put_entries(self._make_table(Options(None, capacity, 0, init)), values.array, entries)
-        self._has_keys = _SAVED in state
+            values = array_of(self.weight.detach()[: len(entries[IDS])].clone())
+            put_entries(self._make_table(Options(None, capacity, 0, init)), values, entries)
+            self._loaded()
+        self._is_stored = _SAVED in state
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.num_embeddings is None:
-            table = self._keyed()
+        if self.num_embeddings is not None:
+            return super()._save_to_state_dict(destination, prefix, keep_vars)
+        with (table := self._stored()).guard:
+            super()._save_to_state_dict(destination, prefix, keep_vars)
             if not keep_vars:  # A view would go on changing, and the ids would not.
-                destination[prefix + WEIGHT] = destination[prefix + WEIGHT][: table.count].clone()
+                rows = destination[prefix + WEIGHT][: table.index.rows.count].clone()
+                destination[prefix + WEIGHT] = _unwritable(rows)
             for name, values in entries_of(table).items():
                 destination[prefix + name] = torch.from_numpy(values)
+        return None
 
     def _load_from_state_dict(
         self,
@@ -186,16 +199,37 @@ class KeyedLayer(Storable, torch.nn.Module):
                     self._put(given)
                 except OpregError as error:
                     error_msgs.append(f"{prefix}{WEIGHT}: {error}")
-            state_dict[prefix + WEIGHT] = self.weight
-        if self._has_keys:
+            weight, self._parameters[WEIGHT] = self.weight, None
+            try:
+                lists = missing_keys, unexpected_keys, error_msgs
+                return super()._load_from_state_dict(
+                    state_dict, prefix, local_metadata, strict, *lists
+                )
+            finally:
+                self._parameters[WEIGHT] = weight  # type: ignore[assignment]
+        if self._is_stored:
             local_metadata = {**local_metadata, "assign_to_params_buffers": False}
         lists = missing_keys, unexpected_keys, error_msgs
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, *lists)
+        return super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, *lists)
 
     def _put(self, given: dict[str, torch.Tensor]) -> None:
         weight = given.pop(WEIGHT).detach().to(self.weight.dtype)
         entries = {name: each.detach().cpu().numpy() for name, each in given.items()}
-        put_entries(self._keyed(), moved(dense_of(weight).array, CPU), entries)
+        with (table := self._stored()).guard:
+            put_entries(table, moved(array_of(weight), CPU), entries)
+            self._loaded()
+
+
+def _unwritable(copy: torch.Tensor) -> torch.Tensor:
+    """Averaging weights through a state_dict would otherwise change nothing, in silence."""
+    with torch.inference_mode(False):
+        copy = copy.clone() if copy.is_inference() else copy
+    if make_table(copy):
+        copy._table.unwritable = (  # type: ignore[attr-defined]
+            "a keyed table's state_dict has a copy of its rows, so a write to that would not reach "
+            "the table; write to a clone(), and give that to load_state_dict()"
+        )
+    return copy
 
 
 def _seed() -> int:

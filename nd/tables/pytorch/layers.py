@@ -1,137 +1,117 @@
 """PyTorch's embedding layers, over a table."""
 
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
 from numpy.typing import ArrayLike
+from torch.nn import Embedding as _Embedding
+from torch.nn import EmbeddingBag as _EmbeddingBag
 from torch.nn import functional
-from torch.utils.dlpack import from_dlpack
 
-from nd.tables.keyed.files import Options
+from nd.tables.pytorch import functional as ours
 from nd.tables.pytorch.keyed import KeyedLayer
-from nd.tables.pytorch.lookups import gathered, pooled
-from nd.tables.pytorch.memory import array_of, as_pytorch_runs, never_compiled
-from nd.tables.pytorch.watched import Watched, unwatched, watch_in_place
-from operators.layers.embedding_bag import Bags
-from opreg import Array
-from opreg.core.errors import OpregTypeError, placed
+from nd.tables.pytorch.lookups import Request
+from nd.tables.pytorch.watched import lend_to_script, make_table
+from nd.tables.stored.opening import Options
+from nd.torch_bridge import private
+from nd.torch_bridge.memory import never_compiled
+from opreg.core.errors import OpregTypeError
 from opreg.core.files import PathLike
-from opreg.device.context import array_module
-from opreg.storage import Dense, group_rows
-from opreg.storage.checks import checked_at_once
 from opreg.storage.id_map import Ids
-
-_INTEGERS = (torch.int32, torch.int64)
 
 
 class _TableLayer(KeyedLayer):
-    """Keeps `weight` watched. Where it cannot be, the layer is simply PyTorch's."""
+    """Keeps `weight` a table. Where it cannot be one, the layer is simply PyTorch's."""
 
-    max_norm: float | None
-    norm_type: float
-    sparse: bool
     __jit_unused_properties__ = ["update_path", "ids", "_table"]  # noqa: RUF012
 
     @property
     def update_path(self) -> str | None:
-        """How an opreg optimizer last stepped the weight, or None if none has.
-
-        "listed rows" and "catch-up" cost as much as the rows that were looked up. "every row"
-        costs as much as the table, and is followed by the reason.
-        """
-        return self.weight._table.update_path if isinstance(self.weight, Watched) else None
+        """How an opreg optimizer last stepped the weight, as `update_paths` tells it."""
+        return table.update_path if (table := self._table) else None
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
         super().register_parameter(name, param)
-        self._watch()
+        self._convert()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
-        self._watch()
+        self._convert()
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._watch()
+        self._convert()
 
-    def _watch(self) -> None:
-        if (weight := self._parameters.get("weight")) is not None:
-            watch_in_place(weight)
+    def _convert(self) -> None:
+        weight = self._parameters.get("weight")
+        if weight is not None and not private.is_sharded_by_fsdp(self):
+            make_table(weight)
 
-    def _made_from(self, source: torch.Tensor | None) -> None:
-        if type(source) is torch.Tensor and isinstance(self.weight, Watched):
-            plain = [each for each in (source, source._base) if type(each) is torch.Tensor]
-            self.weight._table.sources = list(map(weakref.ref, plain))
+    def __prepare_scriptable__(self) -> Self:
+        lend_to_script(self)
+        return self
 
-    def _weight_for(self, *indexes: torch.Tensor) -> Watched | None:
-        """None for what is left to PyTorch: unusual tensors, tracing, and mistakes to report."""
-        weight = self.weight
+    @never_compiled
+    def _look_up(self, *inputs: torch.Tensor | None) -> torch.Tensor:
+        theirs, own, arguments = _call_of(self, inputs)
         self._check_keyed()
-        if (
-            isinstance(weight, Watched)
-            and weight.dim() == 2
-            and weight.is_contiguous()
-            and all(_is_plain(each, weight) and each.dtype in _INTEGERS for each in indexes)
-            and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-            and not torch._C._are_functorch_transforms_active()
-            and not torch._C._len_torch_dispatch_stack()
-        ):
-            weight._table.bound_to(weight)
-            return weight
+        with private.without_torch_function():
+            rows: torch.Tensor = own(*arguments, training=self.training)
+        if rows is not NotImplemented:
+            return rows
         if self.num_embeddings is None:
             raise OpregTypeError(
-                "a keyed table takes plain tensors of int32 or int64 on its own device, "
-                "and cannot be traced or transformed"
+                "a keyed table takes plain tensors of int32 or int64 on its own device, and cannot "
+                "be traced or transformed; what to_torch gives can be"
             )
-        return None
-
-    def _located(self, weight: Watched, ids: torch.Tensor) -> tuple[Array, int | None, bool]:
-        """The row of each id, that of the padding, and whether some ids have none, and so -1."""
-        table = weight._table
-        rows = table.locate(array_of(ids), self.training)
-        unknown = self.num_embeddings is None and not self.training and bool((rows < 0).any())
-        return rows, None if self.padding_idx is None else table.row_of(self.padding_idx), unknown
-
-    def _renorm(self, weight: Watched, rows: Array) -> None:
-        if self.max_norm is not None:
-            weight._table.note_changes(rows := rows[rows >= 0])
-            listed = from_dlpack(rows)
-            torch.embedding_renorm_(unwatched(weight), listed, self.max_norm, self.norm_type)
-
-    def _distinct(
-        self, weight: Watched, ids: torch.Tensor, rows: Array, padding: int | None, unknown: bool
-    ) -> tuple[torch.Tensor, torch.Tensor, int | None]:
-        """The ids, weight and padding_idx of a table that has only the rows in use.
-
-        PyTorch's functions can then serve any rare option, at the cost of those rows.
-        """
-        distinct = group_rows(rows[rows >= 0] if unknown else rows, len(weight)).rows.array
-        small = gathered(weight, distinct, torch.Size([len(distinct)]), padding, self.sparse)
-        listed, given = from_dlpack(distinct), from_dlpack(rows).view(ids.shape)
-        places = torch.searchsorted(listed, given).to(ids.dtype)
-        if unknown:  # They share a last row of zeros with the padding.
-            places[(given < 0) | (given == (-1 if padding is None else padding))] = len(listed)
-            return places, functional.pad(small, (0, 0, 0, 1)), len(listed)
-        if padding is None or padding not in listed:
-            return places, small, None
-        return places, small, int((listed < padding).sum())
+        return theirs(*arguments)
 
 
-def _is_plain(tensor: object, weight: torch.Tensor) -> bool:
+def _call_of(
+    layer: Any, inputs: Sequence[torch.Tensor | None]
+) -> tuple[Callable[..., torch.Tensor], Callable[..., Any], tuple[Any, ...]]:
+    """PyTorch's function for a layer, ours, and their arguments."""
+    scaling = layer.max_norm, layer.norm_type, layer.scale_grad_by_freq
+    if isinstance(layer, _Embedding):
+        (ids,) = inputs
+        arguments = ids, layer.weight, layer.padding_idx, *scaling, layer.sparse
+        return functional.embedding, ours.embedding, arguments
+    ids, offsets, factors = (*inputs, None, None)[: max(3, len(inputs))]
+    later = layer.mode, layer.sparse, factors, layer.include_last_offset, layer.padding_idx
     return (
-        type(tensor) is torch.Tensor
-        and tensor.layout is torch.strided
-        and not tensor.is_nested
-        and tensor.device == weight.device
+        functional.embedding_bag,
+        ours.embedding_bag,
+        (ids, layer.weight, offsets, *scaling, *later),
     )
 
 
-class Embedding(_TableLayer, torch.nn.Embedding):
+def request_of(layer: Any, inputs: Sequence[torch.Tensor | None], label: str) -> Request | None:
+    """What calling a layer comes to, unless it does more than a lookup that our kernels serve."""
+    forward = getattr(layer.forward, "__func__", None)
+    if forward not in _FORWARDS or private.has_hooks(layer) or "weight" not in layer._parameters:
+        return None
+    if isinstance(layer, KeyedLayer):
+        layer._check_keyed()
+    _, own, (ids, weight, *options) = _call_of(layer, inputs)
+    if not ours.serves(weight, ids) or (weight._table.index.grows and layer.num_embeddings):
+        return None
+    request: Request | None = None
+    if own is ours.embedding and not layer.scale_grad_by_freq:
+        padding, max_norm, norm_type, _, sparse = options
+        request = ours.embedding_request(
+            ids, weight, padding, max_norm, norm_type, sparse, training=layer.training
+        )
+    elif own is ours.embedding_bag and (options[0] is None or ours.serves(weight, options[0])):
+        request = ours.bag_request(ids, weight, *options, training=layer.training)
+    return request and request._replace(label=label)
+
+
+class Embedding(_TableLayer, _Embedding):
     """A `torch.nn.Embedding` whose step costs only as much as the rows that it has read.
 
-    That takes an optimizer from `opreg.torch_optim`. See docs/tables.md, and for the last four
+    That takes an optimizer from `opreg.torch_optim`. See docs/tables.md, and for the last five
     arguments docs/large-tables.md.
 
     Args:
@@ -147,6 +127,7 @@ class Embedding(_TableLayer, torch.nn.Embedding):
         capacity: The most ids that a keyed table holds. Those unused for longest make way.
         seed: For a table that is keyed or in files. With its id, it decides a row's first values.
         init: In place of a seed, a function from a NumPy array of ids to their first rows.
+        read_only: Opens the files at `path` without writing to them, as any number of tables may.
 
     Example:
         >>> layer = mx.torch_nn.Embedding(100_000, 16)
@@ -175,52 +156,42 @@ class Embedding(_TableLayer, torch.nn.Embedding):
         capacity: int | None = None,
         seed: int | None = None,
         init: Callable[[Ids], ArrayLike] | None = None,
+        read_only: bool = False,
     ) -> None:
         def build(rows: int, padding: int | None) -> None:
             options = padding, max_norm, norm_type, scale_grad_by_freq, sparse, _weight, _freeze
-            torch.nn.Embedding.__init__(self, rows, embedding_dim, *options, device, dtype)
+            _Embedding.__init__(self, rows, embedding_dim, *options, device, dtype)
 
         self._build(
-            build, num_embeddings, padding_idx, _weight, Options(path, capacity, seed, init)
+            build,
+            num_embeddings,
+            padding_idx,
+            _weight,
+            Options(path, capacity, seed, init, read_only),
         )
-        self._made_from(_weight)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """The row of each id."""
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
-            return self._in_pytorch(input)
+            return functional.embedding(
+                input,
+                self.weight,
+                self.padding_idx,
+                self.max_norm,
+                self.norm_type,
+                self.scale_grad_by_freq,
+                self.sparse,
+            )
         else:  # noqa: RET505 - TorchScript leaves out only a branch.
-            return self._in_table(input)
-
-    def _in_pytorch(self, input: torch.Tensor) -> torch.Tensor:
-        return functional.embedding(
-            input,
-            self.weight,
-            self.padding_idx,
-            self.max_norm,
-            self.norm_type,
-            self.scale_grad_by_freq,
-            self.sparse,
-        )
-
-    @never_compiled
-    def _in_table(self, input: torch.Tensor) -> torch.Tensor:
-        if (weight := self._weight_for(input)) is None:
-            return self._in_pytorch(input)
-        with placed("Embedding"), as_pytorch_runs(weight._table.weight.spec.ctx):
-            rows, padding, unknown = self._located(weight, input)
-            self._renorm(weight, rows)
-            if (by_count := self.scale_grad_by_freq) or unknown:
-                ids, small, padding = self._distinct(weight, input, rows, padding, unknown)
-                return functional.embedding(ids, small, padding, scale_grad_by_freq=by_count)
-            return gathered(weight, rows, input.shape, padding, self.sparse)
+            return self._look_up(input)
 
 
-class EmbeddingBag(_TableLayer, torch.nn.EmbeddingBag):
+class EmbeddingBag(_TableLayer, _EmbeddingBag):
     """A `torch.nn.EmbeddingBag` whose step costs only as much as the rows that it has read.
 
     Args:
         num_embeddings, embedding_dim, sparse, path, capacity, seed, init: As for `Embedding`.
+        read_only: As for `Embedding`.
         mode: How the rows of a bag are pooled: "sum", "mean" or "max".
         max_norm, norm_type, scale_grad_by_freq, _weight: As in PyTorch.
         include_last_offset, padding_idx, device, dtype: As in PyTorch.
@@ -252,16 +223,20 @@ class EmbeddingBag(_TableLayer, torch.nn.EmbeddingBag):
         capacity: int | None = None,
         seed: int | None = None,
         init: Callable[[Ids], ArrayLike] | None = None,
+        read_only: bool = False,
     ) -> None:
         def build(rows: int, padding: int | None) -> None:
             options = max_norm, norm_type, scale_grad_by_freq, mode, sparse, _weight
             later = include_last_offset, padding, device, dtype
-            torch.nn.EmbeddingBag.__init__(self, rows, embedding_dim, *options, *later)
+            _EmbeddingBag.__init__(self, rows, embedding_dim, *options, *later)
 
         self._build(
-            build, num_embeddings, padding_idx, _weight, Options(path, capacity, seed, init)
+            build,
+            num_embeddings,
+            padding_idx,
+            _weight,
+            Options(path, capacity, seed, init, read_only),
         )
-        self._made_from(_weight)
 
     def forward(
         self,
@@ -271,88 +246,21 @@ class EmbeddingBag(_TableLayer, torch.nn.EmbeddingBag):
     ) -> torch.Tensor:
         """The sum, mean or maximum of the rows in each bag."""
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
-            return self._in_pytorch(input, offsets, per_sample_weights)
+            return functional.embedding_bag(
+                input,
+                self.weight,
+                offsets,
+                self.max_norm,
+                self.norm_type,
+                self.scale_grad_by_freq,
+                self.mode,
+                self.sparse,
+                per_sample_weights,
+                self.include_last_offset,
+                self.padding_idx,
+            )
         else:  # noqa: RET505
-            return self._in_table(input, offsets, per_sample_weights)
+            return self._look_up(input, offsets, per_sample_weights)
 
-    def _in_pytorch(
-        self, input: torch.Tensor, offsets: torch.Tensor | None, factors: torch.Tensor | None
-    ) -> torch.Tensor:
-        return functional.embedding_bag(
-            input,
-            self.weight,
-            offsets,
-            self.max_norm,
-            self.norm_type,
-            self.scale_grad_by_freq,
-            self.mode,
-            self.sparse,
-            factors,
-            self.include_last_offset,
-            self.padding_idx,
-        )
 
-    @never_compiled
-    def _in_table(
-        self, input: torch.Tensor, offsets: torch.Tensor | None, factors: torch.Tensor | None
-    ) -> torch.Tensor:
-        weight = self._weight_for(input) if offsets is None else self._weight_for(input, offsets)
-        if weight is None:
-            return self._in_pytorch(input, offsets, factors)
-        ctx = weight._table.weight.spec.ctx
-        with placed("EmbeddingBag"), as_pytorch_runs(ctx):
-            starts = self._starts(input, offsets)
-            if starts is None or not self._is_common(input, factors):
-                rows, padding, unknown = self._located(weight, input)
-                self._renorm(weight, rows)
-                ids, small, padding = self._distinct(weight, input, rows, padding, unknown)
-                return functional.embedding_bag(
-                    ids,
-                    small,
-                    offsets,
-                    scale_grad_by_freq=self.scale_grad_by_freq,
-                    mode=self.mode,
-                    per_sample_weights=factors,
-                    include_last_offset=self.include_last_offset,
-                    padding_idx=padding,
-                )
-            own = None if factors is None else Dense.copy_of(array_of(factors).reshape(-1))
-
-            def checked() -> tuple[Bags, int | None, bool]:
-                (rows, padding, unknown), xp = self._located(weight, input), array_module(ctx)
-                return (
-                    Bags.checked(xp, rows, array_of(starts), own, self.mode),
-                    padding,
-                    unknown,
-                )
-
-            bags, padding, unknown = checked_at_once(checked)
-            self._renorm(weight, bags.ids)
-            if padding is not None:
-                bags = bags.only(bags.ids != padding)
-            if unknown:
-                bags = bags.only(bags.ids >= 0)
-            return pooled(weight, bags, self.sparse)
-
-    def _starts(self, ids: torch.Tensor, offsets: torch.Tensor | None) -> torch.Tensor | None:
-        """Where each bag starts, if the last one ends where the ids do."""
-        if offsets is None:
-            even = ids.dim() == 2 and ids.numel()
-            return torch.arange(0, ids.numel(), ids.shape[1], device=ids.device) if even else None
-        if ids.dim() != 1 or offsets.dim() != 1 or offsets.numel() <= self.include_last_offset:
-            return None
-        if self.include_last_offset:
-            return offsets[:-1] if offsets[-1] == ids.numel() else None
-        return offsets
-
-    def _is_common(self, ids: torch.Tensor, factors: torch.Tensor | None) -> bool:
-        """Whether our own kernels do the pooling."""
-        if factors is None:
-            return self.mode in ("sum", "mean") and not self.scale_grad_by_freq
-        return (
-            self.mode == "sum"
-            and not self.scale_grad_by_freq
-            and _is_plain(factors, self.weight)
-            and (factors.shape, factors.dtype) == (ids.shape, self.weight.dtype)
-            and not factors.requires_grad
-        )
+_FORWARDS = {kind.forward for kind in (_Embedding, _EmbeddingBag, Embedding, EmbeddingBag)}

@@ -1,114 +1,220 @@
 """Lookups that autograd can differentiate, to a gradient of only the rows that they read."""
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from nd.tables.keyed.core import KeyedTable
-from nd.tables.pytorch.gradient import Pending, TableGradient, own_part
-from nd.tables.pytorch.memory import array_of, as_pytorch_runs, dense_of, never_compiled
+from nd.tables.core import Locks
+from nd.tables.lookup import Lookup, catch_up
+from nd.tables.pytorch.gradient import RowSum, TableGradient, with_shape
 from nd.tables.pytorch.watched import Watched
-from operators.layers.embedding_bag import Bags
-from opreg import Array
-from opreg.core.errors import OpregRuntimeError
-from opreg.device.context import array_module
-from opreg.kernel.rows import gather_rows
+from nd.torch_bridge import private
+from nd.torch_bridge.memory import array_of, never_compiled, tensor_over
+from nd.torch_bridge.private import without_torch_function
+from opreg.core.errors import OpregError
+from opreg.kernel.backends import run_together
 from opreg.storage import Dense
+from opreg.storage.checks import checked_at_once
 
 
-def gathered(
-    weight: Watched, rows: Array, shape: torch.Size, padding: int | None, sparse: bool
-) -> torch.Tensor:
-    """The located rows, laid out as `shape`. The padding row is read, but has no gradient."""
-    table = weight._table.weight
-    xp = array_module(table.spec.ctx)
+class Request(NamedTuple):
+    """A lookup that our own kernels serve, as its caller asks for it."""
 
-    def bags() -> Bags:
-        singles = Bags(xp, rows, xp.arange(len(rows) + 1))
-        return singles if padding is None else singles.only(rows != padding)
+    weight: Watched
+    ids: torch.Tensor
+    label: str
+    """How errors name it."""
+    sparse: bool = False
+    padding: int | None = None
+    training: bool = False
+    renorm: tuple[float, float] | None = None
+    """max_norm and norm_type."""
+    offsets: torch.Tensor | None = None
+    factors: torch.Tensor | None = None
+    mean: bool = False
 
-    def fill(out: Dense) -> None:
-        gather_rows(table, Dense(rows), out)
 
-    return _looked_up(weight, shape, fill, bags, weight._table.gradient_rows(rows), sparse)
+class _Read(NamedTuple):
+    """What a lookup's backward pass needs. It does not hold the weight."""
+
+    lookup: Lookup
+    shape: torch.Size
+    """Of the result."""
+    weight_shape: torch.Size
+    sparse: bool
 
 
-def pooled(weight: Watched, bags: Bags, sparse: bool) -> torch.Tensor:
-    """A row for each bag of located rows."""
-    table, shape = weight._table.weight, torch.Size([len(bags.bounds) - 1])
-    listed = weight._table.gradient_rows(bags.ids)
-    return _looked_up(
-        weight, shape, lambda out: bags.pool(table, out), lambda: bags, listed, sparse
+def look_up(requests: Sequence[Request], *, concat: bool = False) -> Sequence[torch.Tensor]:
+    """The result of each, or one of them all side by side. They are on one device.
+
+    Call it where no __torch_function__ is.
+    """
+    weights = [request.weight for request in requests]
+    tables = [weight._table for weight in weights]
+    with Locks(tables), tables[0].views.running():
+        reads = checked_at_once(lambda: list(map(_located, requests)))
+        catch_up([read.lookup for read in reads])
+        for request, read in zip(requests, reads, strict=True):
+            if request.renorm:
+                _renorm(read.lookup, *request.renorm)
+        if len(reads) > 1:
+            for read in reads:
+                read.lookup.check_not_evicted()
+        together = concat and _lie_in_one(reads, weights)
+        results: Sequence[torch.Tensor] = _apply(reads, together, *weights)
+    return [torch.cat(tuple(results), -1)] if concat and not together else results
+
+
+def _located(request: Request) -> _Read:
+    weight, ids, label, sparse, padding, training, renorm, offsets, factors, mean = request
+    table = weight._table
+    weight._bind()
+    trainable = weight.requires_grad and not table.unwritable
+    if recorded := weight.requires_grad and torch.is_grad_enabled():
+        table.cost.review(table.weight.spec)
+        if table.states and weight.grad is None:
+            table.index.forget_gradients()
+    try:
+        lookup = Lookup(
+            table,
+            array_of(ids),
+            training=training and trainable,
+            writing=recorded or renorm is not None,
+            offsets=None if offsets is None else array_of(offsets),
+            factors=None if factors is None else Dense.copy_of(array_of(factors).reshape(-1)),
+            mean=mean,
+            padding=padding,
+        )
+    except OpregError as error:
+        raise error.within(label) from None
+    if table.states:
+        weight._follow()
+        if recorded and type(weight.grad) is torch.Tensor and weight._lags():
+            weight.grad = with_shape(weight.grad, weight.shape, table)
+    leading = ids.shape if offsets is None else (len(lookup),)
+    return _Read(lookup, torch.Size((*leading, table.weight.spec.width)), weight.shape, sparse)
+
+
+def _renorm(lookup: Lookup, max_norm: float, norm_type: float) -> None:
+    lookup.table.index.rows.note_changes(known := lookup.known)
+    torch.embedding_renorm_(
+        tensor_over(lookup.table.weight), from_dlpack(known), max_norm, norm_type
     )
 
 
-class _Lookup(torch.autograd.Function):
+def _lie_in_one(reads: Sequence[_Read], weights: Sequence[Watched]) -> bool:
+    """Whether each result's rows can be every so many of one matrix's."""
+    total, leading, dtype = (
+        sum(read.shape[-1] for read in reads),
+        reads[0].shape[:-1],
+        weights[0].dtype,
+    )
+    return len(reads[0].lookup) > 0 and all(
+        read.shape[:-1] == leading and weight.dtype is dtype and not total % read.shape[-1]
+        for read, weight in zip(reads, weights, strict=True)
+    )
+
+
+def _parts(whole: torch.Tensor, reads: Sequence[_Read]) -> list[tuple[Dense, int]]:
+    """For results that lie side by side: each as the rows of a matrix, and their pitch there."""
+    flat, total, start, parts = array_of(whole).reshape(-1), whole.shape[-1], 0, []
+    for read in reads:
+        width = read.shape[-1]
+        rows = flat[start : len(flat) - total + start + width].reshape(-1, width)
+        parts.append((Dense(rows), total // width))
+        start += width
+    return parts
+
+
+def _matrix(tensor: torch.Tensor, read: _Read) -> tuple[Dense, int]:
+    return Dense(array_of(tensor).reshape(len(read.lookup), read.shape[-1])), 1
+
+
+class _Lookups(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        weight: Watched,
-        shape: torch.Size,
-        fill: Callable[[Dense], None],
-        bags: Callable[[], Bags],
-        listed: Callable[[Array], Array],
-        sparse: bool,
-    ) -> torch.Tensor:
-        ctx.bags, ctx.sparse, ctx.spec = bags, sparse, weight._table.weight.spec
-        ctx.listed, ctx.table = listed, weight._table
-        out = torch.empty((*shape, ctx.spec.width), dtype=weight.dtype, device=weight.device)
-        fill(Dense(array_of(out).reshape(shape.numel(), ctx.spec.width)))
-        return out
+        ctx: Any, reads: Sequence[_Read], together: bool, *weights: Watched
+    ) -> tuple[torch.Tensor, ...]:
+        ctx.reads, ctx.together = reads, together
+        ctx.set_materialize_grads(False)
+        device = weights[0].device
+        if together:
+            shape = (*reads[0].shape[:-1], sum(read.shape[-1] for read in reads))
+            results = [torch.empty(shape, dtype=weights[0].dtype, device=device)]
+            parts = _parts(results[0], reads)
+        else:
+            pairs = list(zip(reads, weights, strict=True))
+            results = [torch.empty(r.shape, dtype=w.dtype, device=device) for r, w in pairs]
+            parts = list(map(_matrix, results, reads))
+            if len(reads) > 1:
+                frozen = (
+                    out for out, w in zip(results, weights, strict=True) if not w.requires_grad
+                )
+                ctx.mark_non_differentiable(*frozen)
+        run_together([read.lookup.reading(*part) for read, part in zip(reads, parts, strict=True)])
+        return tuple(results)
 
     @staticmethod
     @never_compiled
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        shape = ctx.spec.shape
-        if not isinstance(ctx.table, KeyedTable) or ctx.table.weight.spec.shape == shape:
-            return _gradient(ctx, grad, shape), *(None,) * 5
-        # The table has grown since, and autograd would take only a gradient of the old shape.
-        if not torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]
-            raise OpregRuntimeError(
-                "the table has grown since this lookup, so use plain backward()"
-            )
-        gradient = _gradient(ctx, grad, ctx.table.weight.spec.shape)
-        torch.autograd.backward(ctx.table.param, gradient, create_graph=torch.is_grad_enabled())
-        return (None,) * 6
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        reads: Sequence[_Read] = ctx.reads
+        needed, gradients = ctx.needs_input_grad[2:], list[torch.Tensor | None]()
+        given = [grad for grad in grads if grad is not None]
+        plain = all(type(grad) is torch.Tensor and private.has_storage(grad) for grad in given)
+        in_kernels = plain and not (torch.is_grad_enabled() or private.is_transformed())
+        if ctx.together and given and in_kernels:
+            parts = _parts(_copy_of(given[0]), reads)
+        elif ctx.together and given:
+            grads = given[0].split([read.shape[-1] for read in reads], -1)  # type: ignore[no-untyped-call]
+        with reads[0].lookup.table.views.running(), without_torch_function():
+            for at, read in enumerate(reads):
+                grad = grads[at if len(grads) > 1 else 0]
+                if grad is None or not needed[at]:
+                    gradients.append(None)
+                elif in_kernels:
+                    part = parts[at] if ctx.together else _matrix(_copy_of(grad), read)
+                    gradients.append(_by_kernels(read, part, grad))
+                else:
+                    gradients.append(_by_operators(read, grad))
+        return None, None, *gradients
 
 
-def _gradient(ctx: Any, grad: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    with as_pytorch_runs(ctx.spec.ctx):
-        bags = ctx.bags()
-        if (ids := ctx.listed(bags.ids)) is not bags.ids:
-            bags = bags._replace(ids=ids)
-        rows = len(bags.bounds) - 1, shape[1]
-        if torch.is_grad_enabled():
-            return _differentiable(bags, grad.reshape(rows), shape, ctx.sparse)
-        given = Dense(array_of(grad).reshape(rows))
-        slices = bags.table_gradient(given, shape)
-        borrowed = given if grad.is_contiguous() else None  # or else it is a copy already
-        pending = Pending([own_part(slices, borrowed)], ctx.sparse, grad)
+# Under torch.func, no lookup comes here.
+_apply = private.unchecked_apply(_Lookups)
+
+
+def _copy_of(grad: torch.Tensor) -> torch.Tensor:
+    """Whoever made it may write to it before the step."""
+    return grad.clone(memory_format=torch.contiguous_format)
+
+
+def _by_kernels(read: _Read, part: tuple[Dense, int], like: torch.Tensor) -> torch.Tensor:
+    total = RowSum([read.lookup.gradient(*part)], read.sparse, like, read.lookup.table)
     # DistributedDataParallel asks in native code whether a gradient is sparse.
-    real = ctx.sparse and torch.distributed.is_available() and torch.distributed.is_initialized()
-    return pending.realized() if real else TableGradient.of(pending)
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if read.sparse and distributed and not read.lookup.table.index.grows:
+        return total.realized()
+    return TableGradient.of(total, read.weight_shape)
 
 
-# Function's own apply() adds only what torch.func needs, and under that no lookup comes here.
-_looked_up: Callable[..., torch.Tensor] = super(torch.autograd.Function, _Lookup).apply
-
-
-def _differentiable(
-    bags: Bags, grad: torch.Tensor, shape: tuple[int, ...], sparse: bool
-) -> torch.Tensor:
-    """The gradient from PyTorch's own operators, for create_graph=True."""
+def _by_operators(read: _Read, grad: torch.Tensor) -> torch.Tensor:
+    """For a backward pass that is itself differentiated, batched or traced."""
+    bags, table = read.lookup.gradient_bags(), read.lookup.table
     rows, members, sizes = map(from_dlpack, (bags.ids, bags.bag_of_each(), bags.sizes()))
-    slices = (grad / sizes.clamp(min=1)[:, None] if bags.mean else grad)[members]
+    grad = grad.reshape(len(sizes), read.shape[-1])
+    slices = (grad / sizes.clamp(min=1)[:, None] if bags.mean else grad).index_select(0, members)
     if bags.factors:
-        factors = torch.empty(len(rows), dtype=grad.dtype, device=grad.device)
-        dense_of(factors).array[...] = bags.factors.array
-        slices = slices * factors[:, None]
+        slices = slices * tensor_over(bags.factors)[:, None]
+    count = table.weight.spec.shape[0]
     gradient: torch.Tensor = torch.ops.aten.embedding_backward(
-        slices, rows, shape[0], -1, False, sparse
+        slices, rows, count, -1, False, read.sparse
     )
-    return gradient
+    return (
+        gradient
+        if count == read.weight_shape[0]
+        else with_shape(gradient, read.weight_shape, table)
+    )

@@ -80,6 +80,15 @@ class Tasks(Batch):
             function = ctypes.CFUNCTYPE(None)(compiled[0].address_for(launches[0]))
             self.run = functools.partial(function, buffer, _word(0), _word(launches[0].count))
 
+    @classmethod
+    def run_once(cls, launches: Sequence[Launch]) -> None:
+        tasks, work = [], 0
+        for launch in launches:
+            native: Native = launch.executable  # type: ignore[assignment]
+            tasks.append(native.task(launch))
+            work += native.work(launch)
+        run_tasks(b"".join(tasks), work)
+
     def only(self, running: Sequence[bool], moving: Container[Dense]) -> Batch:
         """A task without chunks is passed over, so nothing is packed again."""
         places, chunks = self._chunks

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import nd
-from nd.update import updates
+from nd.update import calls
 from opreg import OpregError
 from opreg.runtime.prepared import Prepared
 from tests.nd.optim.fronts import (
@@ -98,7 +98,7 @@ def test_the_set_of_gradients_may_change_at_every_step(front, name, limit):
 
 def test_and_is_not_prepared_anew_each_time(front, monkeypatch):
     made, optimizer = [], start(front, "Adam", [(3,)] * 12)
-    monkeypatch.setattr(updates, "Prepared", lambda *a, **k: made.append(1) or Prepared(*a, **k))
+    monkeypatch.setattr(calls, "Prepared", lambda *a, **k: made.append(1) or Prepared(*a, **k))
     train(front, optimizer, [0])
     for idle in params_of(optimizer):
         gradient, idle.grad, before = idle.grad, None, front.read(idle)

@@ -7,7 +7,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from nd.optim import pytorch as optim
-from nd.optim.pytorch import layouts
+from nd.torch_bridge import private
 from opreg import OpregError
 from tests.nd.optim.fronts import (
     DROP_IN,
@@ -39,7 +39,7 @@ GRADIENT_LAYOUTS = {
 def comparing(request, monkeypatch):
     """Layouts are compared by a private part of PyTorch, or without it."""
     if request.param == "public":
-        monkeypatch.setattr(layouts, "_Guards", None)
+        monkeypatch.setattr(private, "TensorGuards", None)
 
 
 def tensor(seed, *shape):

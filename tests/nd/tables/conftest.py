@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from nd.tables.pytorch import functional
+
 
 @pytest.fixture(autouse=True)
 def one_thread():
@@ -9,3 +11,9 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def as_if_large(monkeypatch):
+    """The tests' tables are small, and would otherwise all be dense parameters."""
+    monkeypatch.setattr(functional, "SMALL", 0)

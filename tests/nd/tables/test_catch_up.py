@@ -7,7 +7,6 @@ import tracemalloc
 import pytest
 import torch
 
-from nd.tables import history
 from opreg import Rate, State, Tensor, torch_nn, torch_optim, update_op
 from tests.nd.tables.pairs import OURS, THEIRS, Run, distance, matrix, run_pair
 
@@ -50,8 +49,7 @@ def assert_alike(ours, theirs, tolerance):
 
 
 @pytest.mark.parametrize(("name", "options"), CLOSED_FORMS, ids=str)
-def test_closed_forms_under_schedules(name, options, monkeypatch):
-    monkeypatch.setattr(history, "RECENT", 16)
+def test_closed_forms_under_schedules(name, options):
     runs = run_pair(name, rows=60, **options)
     for run in runs:
         scheduled(run, 80)
@@ -94,10 +92,12 @@ def test_a_steady_decay_rounds_as_in_dense_training():
     [
         ("Adagrad", {}, "listed rows"),
         ("SGD", {}, "listed rows"),
-        ("Adagrad", {"weight_decay": 0.1}, "every row: .* no closed form"),
-        ("Adam", {"weight_decay": 0.1}, "every row: .* no closed form"),
-        ("Adam", {"betas": (0.9, 0.8)}, "every row: .*beta1"),
-        ("AdamW", {"weight_decay": 25.0}, "every row: .* sign"),
+        ("Adagrad", {"weight_decay": 0.1}, "replay"),
+        ("Adam", {"weight_decay": 0.1}, "replay"),
+        ("Adam", {"betas": (0.9, 0.8)}, "replay"),
+        ("AdamW", {"weight_decay": 25.0}, "replay"),
+        ("Adamax", {}, "replay"),
+        ("Adafactor", {}, "every row: .*column"),
     ],
     ids=str,
 )
@@ -163,7 +163,7 @@ def test_a_step_touches_only_its_rows():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < before.nbytes / 4
-    assert run.layer.weight.grad._pending.real is None
+    assert run.layer.weight.grad._sum.real is None
     assert 0 < (memory != before).any(axis=1).sum() <= 48
 
 
@@ -193,7 +193,7 @@ def test_a_full_history_starts_again():
         run.train(3)
         for _ in range(1030):
             run.optimizer.step()
-    assert runs[0].layer.weight._table.lag.history.steps < 20
+    assert runs[0].layer.weight._table.pending.history.steps < 20
     assert_alike(*runs, 1e-10)
 
 

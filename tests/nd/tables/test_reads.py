@@ -89,8 +89,8 @@ def test_what_was_taken_earlier_stays_current(keep, path):
 
 
 def test_a_weight_that_comes_from_elsewhere_still_catches_up():
-    source = matrix(0, 30, 5)
-    layers = [torch_nn.Embedding.from_pretrained(source[:9], freeze=False)]
+    layers = [torch_nn.Embedding.from_pretrained(matrix(0, 30, 5)[:9], freeze=False)]
+    layers += [torch_nn.convert(reloaded(torch_nn.Embedding(9, 5), weights_only=False))]
     layers += [copy.deepcopy(torch_nn.Embedding(9, 5)), torch_nn.Embedding(9, 5).bfloat16()]
     layers += [torch_nn.Embedding(9, 5, device="meta").to_empty(device="cpu")]
     layers += [torch_nn.Embedding(9, 5)]

@@ -63,7 +63,8 @@ def assert_alike(read, runs):
         ("SGD", {"momentum": 0.9, "sparse": True}, "catch-up"),
         ("SGD", {"momentum": 0.9, "lazy_update": True}, "catch-up"),
         ("RowWiseAdagrad", {}, "listed rows"),
-        ("Lion", {}, "every row"),
+        ("Lion", {}, "replay"),
+        ("LAMB", {}, "every row"),
     ],
     ids=str,
 )

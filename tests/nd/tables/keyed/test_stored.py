@@ -301,24 +301,20 @@ def work(folder, steps):
 
 
 def check_remains(folder):
-    """Returns the step of the checkpoint and that of the working files, or None for either."""
-    saved = reopened = None
+    """Returns the step of the checkpoint, or None, and that of the working files."""
+    saved = None
     if (folder / "saved/checkpoint.safetensors").exists():
         run = ArrayRun("keyed")
         saved = run.table.load(folder / "saved")
         assert_same(run.train(saved, saved + 1), ArrayRun("keyed").train(0, saved + 1), 0)
-    try:
-        run = ArrayRun("keyed files", folder / "work")
-    except opreg.OpregError as error:
-        assert "may be half-updated" in str(error)
-    else:
-        reopened = int(run.optimizer.state[run.table].get("step", 0))
-        assert_same(run, ArrayRun("keyed").train(0, reopened), 0)
-        run.table.close()
+    run = ArrayRun("keyed files", folder / "work")
+    reopened = int(run.optimizer.state[run.table].get("step", 0))
+    assert_same(run, ArrayRun("keyed").train(0, reopened), 0)
+    run.table.close()
     return saved, reopened
 
 
-def test_a_kill_at_each_write_leaves_a_whole_checkpoint_and_no_unsound_files(tmp_path):
+def test_a_kill_at_each_write_leaves_a_whole_checkpoint_and_the_last_flush(tmp_path):
     def doomed():
         calls = itertools.count()
 
@@ -342,7 +338,11 @@ def test_a_kill_at_each_write_leaves_a_whole_checkpoint_and_no_unsound_files(tmp
         if status != -signal.SIGKILL:
             break
     saves, files = zip(*found, strict=True)
-    assert status == 0 and [*dict.fromkeys(saves)] == [None, 1, 2, 3] and {None, 3} <= {*files}
+    assert (
+        status == 0
+        and [*dict.fromkeys(saves)] == [None, 1, 2, 3]
+        and [*dict.fromkeys(files)] == [0, 2, 3]
+    )
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ OPTIMIZERS = [
     ("SGD", {"momentum": 0.9, "weight_decay": 0.1}, "catch-up"),
     ("Adagrad", {"initial_accumulator_value": 0.3}, "listed rows"),
     ("SGD", {"sparse": True}, "listed rows"),
-    ("Adamax", {}, "every row"),
+    ("Adamax", {}, "replay"),
 ]
 
 

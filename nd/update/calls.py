@@ -3,15 +3,13 @@
 Where the set of gradients keeps changing, one call is prepared for all, and each step runs a part.
 """
 
-import collections
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nd.tables.core import Visit
-from nd.update.front import GradientInfo
+from nd.update.front import A, GradientInfo, Hooks
 from nd.update.method import Setup
 from nd.update.parameters import ParameterSet
 from nd.update.sharding import Gathered
@@ -19,7 +17,7 @@ from opreg.core.errors import placed
 from opreg.core.params import Params
 from opreg.core.record import Op
 from opreg.device.gpus import refuse_capture
-from opreg.rules.update_rule import GRADIENT, LAZY, REACHES
+from opreg.rules.update_rule import GRADIENT, REACHES
 from opreg.runtime.compute import Step
 from opreg.runtime.dispatch import Plan
 from opreg.runtime.numbers import Numbers
@@ -36,26 +34,26 @@ Fetched = dict[int, Storage]
 """By their parameters' places, the gradients for which an address will not do."""
 
 
-class Update(NamedTuple):
+class Call(NamedTuple):
     """The prepared call, and all that it rests on."""
 
     prepared: Prepared
-    layouts: list[Any]
+    layouts: list[object]
     """Of the gradients."""
     fetched: dict[int, Spec]
     cohorts: list[tuple[int, Numbers]]
     """Like parameters of one group and one age share their numbers: one of them, and those."""
     active: NDArray[np.bool_]
 
-    def covers(self, layouts: Sequence[Any]) -> bool:
+    def covers(self, layouts: Sequence[object]) -> bool:
         """Whether these gradients are its own, but that some may be absent."""
         pairs = zip(layouts, self.layouts, strict=True)
         return all(given is None or given == own for given, own in pairs)
 
-    def among(self, layouts: list[Any], note: Callable[[], None] | None) -> "Update":
+    def among(self, layouts: list[object], note: Callable[[], None] | None) -> "Call":
         """For gradients that it covers. Each parameter must have numbers of its own."""
         active = _present(layouts)
-        return Update(
+        return Call(
             self.prepared.among(active[self.active].tolist(), note),
             layouts,
             {at: each for at, each in self.fetched.items() if active[at]},
@@ -73,66 +71,56 @@ class _Planned(NamedTuple):
     inputs: list[Storage]
 
 
-class Updates:
-    def __init__(self, parameters: ParameterSet, sparse: set[Any], peers: Peers | None) -> None:
+class KeptCalls(Generic[A]):
+    def __init__(
+        self, parameters: ParameterSet[A], hooks: Hooks[A], sparse: set[A], peers: Peers | None
+    ) -> None:
         """It keeps in sparse the parameters whose last gradient was so."""
-        self.parameters, self._front, self._sparse, self._peers = (
-            parameters,
-            parameters.front,
-            sparse,
-            peers,
-        )
+        self.parameters, self._front, self._hooks = parameters, parameters.front, hooks
+        self._sparse, self._peers = sparse, peers
         self._read_gradients = self._front.gradient_reader(parameters.params)
-        tables = enumerate(map(self._front.table, parameters.params))
-        self._tables, self._visits = {at: each for at, each in tables if each}, dict[int, Visit]()
         self._plans: dict[int, _Planned] = {}
-        self._last: Update | None = None
-        self._union: Update | None = None
+        self._last: Call | None = None
+        self._union: Call | None = None
         """While the set of gradients keeps changing: the call of which each step runs a part."""
         self._alike = 0
         """The steps since that set last changed."""
 
-    def fed(self, setups: Sequence[Setup], *, captured: bool) -> tuple[Update, Step]:
-        """The step on the present gradients. It makes every check, and changes nothing visible."""
-        info = self._read_gradients()
+    def fed(
+        self, setups: Sequence[Setup], gradients: list[A | None], *, captured: bool
+    ) -> tuple[Call, Step]:
+        """The step on these gradients. It makes every check, and changes nothing visible."""
+        info = self._read_gradients(gradients)
+        for at in self._hooks.plan(self.parameters, setups, info):
+            self._plans.pop(at, None)
+            self._last = self._union = None
         if captured:
             self._check_replayable(setups, info)
-        if self._tables:
-            self._plan_visits(setups, info)
-        update, storages = checked_at_once(lambda: self._updating(setups, info))
-        self._last = update
-        for at, visit in self._visits.items():
-            if gradient := visit.begin(storages.get(at)):
-                storages[at] = gradient
-            self._note_sparsity(at, visit.table.sparse)
-        step = update.prepared.feed(info.addresses, storages)
-        for visit in self._visits.values():
-            step = visit.table.guarded(step)
-        return update, step
+        call, storages = checked_at_once(lambda: self._call_for(setups, info))
+        self._last = call
+        self._hooks.begin(storages)
+        return call, call.prepared.feed(info.addresses, storages)
 
-    def commit(self, update: Update) -> None:
+    def commit(self, call: Call) -> None:
         """Counts the step that fed() gave."""
         self.parameters.commit()
-        for visit in self._visits.values():
-            visit.end()
-        self._visits = {}
-        self.parameters.count(update.active)
+        self.parameters.count(call.active)
 
-    def _updating(self, setups: Sequence[Setup], info: GradientInfo) -> tuple[Update, Fetched]:
-        update, self._alike = self._last, self._alike + 1
-        if update and update.layouts != info.layouts:
-            update = self._part_of_union(update, setups, info)
+    def _call_for(self, setups: Sequence[Setup], info: GradientInfo[A]) -> tuple[Call, Fetched]:
+        call, self._alike = self._last, self._alike + 1
+        if call and call.layouts != info.layouts:
+            call = self._part_of_union(call, setups, info)
         elif self._union and self._alike > SETTLED:
-            update = None
-        storages = self._renewed(update, setups, info) if update else None
-        if update is None or storages is None:
+            call = None
+        storages = self._renewed(call, setups, info) if call else None
+        if call is None or storages is None:
             self._union = None
             return self._prepare(setups, info)
-        return update, storages
+        return call, storages
 
     def _part_of_union(
-        self, last: Update, setups: Sequence[Setup], info: GradientInfo
-    ) -> Update | None:
+        self, last: Call, setups: Sequence[Setup], info: GradientInfo[A]
+    ) -> Call | None:
         """None unless other parameters have gradients than last time, and can run apart."""
         active, parameters = _present(info.layouts), self.parameters
         if (active == last.active).all() or parameters.shared or last.prepared.totals.pauses:
@@ -145,25 +133,28 @@ class Updates:
         return self._union.among(info.layouts, parameters.write_noter(active.nonzero()[0].tolist()))
 
     def _renewed(
-        self, update: Update, setups: Sequence[Setup], info: GradientInfo
+        self, call: Call, setups: Sequence[Setup], info: GradientInfo[A]
     ) -> Fetched | None:
         """Gives the kept call this step's numbers, and fetches gradients, if it still serves."""
-        if info.layouts != update.layouts:
+        if info.layouts != call.layouts:
             return None
         leaders: dict[object, Numbers] = {}
-        for at, numbers in update.cohorts:
+        for at, numbers in call.cohorts:
             leader = leaders.setdefault(self._cohort(at), numbers)
             own = leader is numbers
             if not (numbers.update(self._keywords(setups, at)) if own else numbers.follow(leader)):
                 return None
         storages = {}
-        for at, spec in update.fetched.items():
+        for at, spec in call.fetched.items():
             with placed(self.parameters.labels[at]):
-                gradient = self._front.gradient(info.gradients[at])
+                gradient = self._gradient(info, at)
             if gradient.spec is not spec and not _both_sparse(gradient.spec, spec):
                 return None
             storages[at] = self.parameters.members[at].arranged(gradient)
         return storages
+
+    def _gradient(self, info: GradientInfo[A], at: int) -> Storage:
+        return self._front.gradient(info.gradients[at], self.parameters.params[at])
 
     def _cohort(self, at: int) -> tuple[object, ...]:
         """Is equal for members whose steps take the same numbers."""
@@ -176,8 +167,8 @@ class Updates:
         return setup.keywords(self.parameters.next_step(at), member.noise) | member.flags
 
     def _prepare(
-        self, setups: Sequence[Setup], info: GradientInfo, *, union: bool = False
-    ) -> tuple[Update, Fetched]:
+        self, setups: Sequence[Setup], info: GradientInfo[A], *, union: bool = False
+    ) -> tuple[Call, Fetched]:
         """A union also has the members whose last gradient was plain, if they have none now."""
         cohorts: dict[object, tuple[int, Numbers]] = {}
         works, slots, fetched, storages = [], dict[Storage, int](), {}, {}
@@ -188,7 +179,7 @@ class Updates:
                 continue
             with placed(label):
                 if not idle:
-                    self._enlist(setups, at, info.gradients[at])
+                    self._enlist(setups, at, info)
                 member, known = self.parameters.members[at], self._plans.get(at)
                 key = at if union else self._cohort(at)
                 cohort = cohorts.get(key) or (at, _numbers(member.op, self._keywords(setups, at)))
@@ -196,7 +187,7 @@ class Updates:
                 if not (known and known.layout == layout and known.static == params.static):
                     if idle:
                         continue
-                    gradient = self._front.gradient(info.gradients[at])
+                    gradient = self._gradient(info, at)
                     known, seen = self._plan(at, params, gradient, layout)
                     if not known.layout:
                         fetched[at], storages[at] = gradient.spec, seen
@@ -208,14 +199,14 @@ class Updates:
             works.append(Work(known.plan, params, inputs, [weight], "write", label, shard))
         note = self.parameters.write_noter(slots.values())
         prepared = Prepared(works, slots, joint=True, peers=self._peers, note=note)
-        return Update(prepared, layouts, fetched, [*cohorts.values()], _present(layouts)), storages
+        return Call(prepared, layouts, fetched, [*cohorts.values()], _present(layouts)), storages
 
-    def _enlist(self, setups: Sequence[Setup], at: int, gradient: object) -> None:
+    def _enlist(self, setups: Sequence[Setup], at: int, info: GradientInfo[A]) -> None:
         """Makes a parameter a member, with states that suit its gradient."""
         parameters, setup = self.parameters, setups[self.parameters.group_of[at]]
         member = parameters.members.get(at) or parameters.admit(setup, at)
         if member.flat_codes and member.must_go_by_rows(
-            self._keywords(setups, at), self._front.gradient(gradient)
+            self._keywords(setups, at), self._gradient(info, at)
         ):
             parameters.admit(setup, at, by_rows=True)
             self._plans.pop(at, None)
@@ -226,49 +217,22 @@ class Updates:
         """Also gives the gradient as the plan sees it."""
         plan, inputs = self.parameters.members[at].planned(params, gradient)
         seen, inputs[GRADIENT] = inputs[GRADIENT], _stand_in(inputs[GRADIENT])
-        self._note_sparsity(at, not isinstance(seen, Dense))
+        note = self._sparse.discard if isinstance(seen, Dense) else self._sparse.add
+        note(self.parameters.params[at])
         by_address = layout and isinstance(seen, Dense) and seen.plain
         self._plans[at] = _Planned(layout if by_address else None, params.static, plan, inputs)
         return self._plans[at], seen
 
-    def _note_sparsity(self, at: int, sparse: bool) -> None:
-        (self._sparse.add if sparse else self._sparse.discard)(self.parameters.params[at])
-
-    def _check_replayable(self, setups: Sequence[Setup], info: GradientInfo) -> None:
+    def _check_replayable(self, setups: Sequence[Setup], info: GradientInfo[A]) -> None:
         """A replay would make new states anew, and would use temporaries that have been freed."""
-        update = self._last
-        if update and (self._tables or not update.prepared.only_launches):
+        call = self._last
+        if call and not call.prepared.only_launches:
             refuse_capture("it needs dense gradients, weights without gaps, and a fused rule")
-        if not update or self._renewed(update, setups, info) is None:
+        if not call or self._renewed(call, setups, info) is None:
             refuse_capture("first take a step outside the capture, on gradients like these")
 
-    def _plan_visits(self, setups: Sequence[Setup], info: GradientInfo) -> None:
-        """Lets each table choose between its listed rows and all of them."""
-        self._visits, parameters = {}, self.parameters
-        sharing = collections.Counter(self._tables.values())
-        for at, table in self._tables.items():
-            if info.layouts[at] is None:
-                continue
-            setup = setups[parameters.group_of[at]]
-            with placed(parameters.labels[at]):
-                self._front.table(parameters.params[at])
-                if at not in parameters.members:
-                    table.make_states(setup)
-                member = parameters.members.get(at) or parameters.admit(setup, at)
-            able = LAZY in member.op.params_by_name
-            closed = able and not setup.counted  # The host cannot know a capturable step's numbers.
-            visit = self._visits[at] = Visit(
-                table,
-                member.trained,
-                setup.recipe.idle(parameters.next_step(at)) if closed else None,
-                lazy=able and bool(setup.recipe.keywords(1).get(LAZY, True)),
-                states=member.states if sharing[table] == 1 else None,
-            )
-            if able and member.flags.get(LAZY) != visit.listed:
-                member.flags[LAZY], self._last = visit.listed, None
 
-
-def _present(layouts: Sequence[Any]) -> NDArray[np.bool_]:
+def _present(layouts: Sequence[object]) -> NDArray[np.bool_]:
     return np.array([layout is not None for layout in layouts], np.bool_)
 
 

@@ -1,9 +1,11 @@
 """How far an optimizer's rule looks beyond the row that it updates."""
 
 from nd.update.method import Setup
-from opreg.core.dtypes import widened
+from opreg.core.dtypes import FLOAT32, widened
+from opreg.device.context import CPU
 from opreg.kernel.expression import Axes, Expression, ordered
-from opreg.storage import Spec
+from opreg.kernel.matrices import PRODUCT
+from opreg.storage import Spec, spec_of
 
 
 def counts_rows(setup: Setup, weight: Spec) -> bool:
@@ -17,6 +19,18 @@ def mixes_rows(setup: Setup, weight: Spec) -> bool:
     """Whether one row's step depends on other rows, as it does on the weight's norm."""
     return counts_rows(setup, weight) or any(
         not _by_row(node) and any(map(_by_row, node.arguments)) for node in _nodes(setup, weight)
+    )
+
+
+def is_elementwise(setup: Setup) -> bool:
+    """Whether it would give the same on a flat piece of a weight."""
+    weight = spec_of((2, 2), FLOAT32, "default", CPU)
+    return not any(
+        node.name in ("size", "row_width", PRODUCT)
+        or any(
+            each.axes is Axes.ELEMENT and node.axes is not Axes.ELEMENT for each in node.arguments
+        )
+        for node in _nodes(setup, weight)
     )
 
 

@@ -1,4 +1,4 @@
-"""Where the columns of Rows live. This Home is memory; a Folder is files."""
+"""Where the columns of Rows live. This Backing is memory; a Folder is files."""
 
 from opreg.core.annotations import Array
 from opreg.core.dtypes import DType
@@ -7,7 +7,7 @@ from opreg.device.context import CPU, Context
 from opreg.device.memory import allocate
 
 
-class Home:
+class Backing:
     lasting = False
     """Whether a column that is asked for again, with more rows, still has its values."""
 
@@ -18,6 +18,9 @@ class Home:
     def drop(self, name: str) -> None:
         """Forgets a column."""
 
+    def clear(self) -> None:
+        """Forgets every column."""
+
     def reserve(self, count: int) -> None:
         """Raises unless so many rows of each column can be written."""
 
@@ -25,14 +28,14 @@ class Home:
         """Zeros on the host, as large as a column may be, that nothing needs to outlast."""
         return allocate(shape, dtype, CPU, zeroed=True)
 
-    def touch(self) -> None:
-        """Is told before a column is written."""
+    def before_read(self, places: Array) -> None:
+        """Called before the rows at some places are read."""
+
+    def before_write(self, places: Array | None) -> None:
+        """Called before the rows at some places, or else all of them, are written."""
 
     def begin(self) -> None:
-        """Is told before writes that make sense only together."""
+        """Called before writes that make sense only together."""
 
     def end(self) -> None:
-        """Is told once they have all been made, and never if they were interrupted."""
-
-    def clear(self) -> None:
-        """Forgets every column."""
+        """Called once they have all been made, and never if they were cut short."""

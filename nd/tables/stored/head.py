@@ -13,21 +13,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nd.files import safetensors
+from nd.tables.index import WEIGHT
+from nd.tables.new_rows import Decay
+from nd.tables.pending import MARK, MARKS
 from opreg import Array
 from opreg.core.dtypes import DType, as_dtype, is_float
 from opreg.core.errors import OpregError, OpregValueError
+from opreg.core.files import naming
 from opreg.core.inference import Shape
 from opreg.core.parsers import Int, parsed
 from opreg.core.text import parse_json
-from opreg.rules.idle import Idle
 from opreg.storage.changes import Save
 from opreg.storage.id_map import MAX_KEYS
 
-VERSION = "1"
+VERSIONS = "1", "2"
+"""The second adds `init` and, for working files, `flush` and each column's file and checksum."""
 CHECKPOINT, FILES = "opreg.table", "opreg.table_files"
-WEIGHT, MARKS, STATE, HISTORY = "weight", "marks", "state.", "history"
-MARK = as_dtype("int32")
+HISTORY, LOCK = "history", "lock"
 _COLUMN = re.compile(r"weight|marks|state\.\w{1,100}")
+_FILE = re.compile(r"(ids|last_used|weight|marks|state\.\w{1,100})(\.\d{1,9})?\.bin")
 SAVE = re.compile(r"rows-[0-9a-f]{16}")
 
 
@@ -40,27 +44,6 @@ class ColumnLayout(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.row) * self.dtype.itemsize
-
-
-@dataclass
-class Unseen:
-    """What the steps so far would have made of a row without gradients, as factors."""
-
-    weight: float = 1.0
-    pulled: dict[str, float] = field(default_factory=dict)
-    """The share of the first weight that is in a state."""
-    kept: dict[str, float] = field(default_factory=dict)
-    """The share of its own first value that is left in a state."""
-
-    def advance(self, idle: Idle, real: DType) -> None:
-        for name, share in idle.kept.items():
-            self.kept[name] = self.kept.get(name, 1.0) * share
-        momentum = 0.0
-        if idle.momentum and not idle.squares:
-            momentum = self.pulled.get(idle.momentum, 0.0) * idle.kept.get(idle.momentum, 1.0)
-            self.pulled[idle.momentum] = momentum = momentum + idle.pull * self.weight
-        scale = float(real.type(idle.scale)) - idle.decay
-        self.weight = scale * self.weight - idle.rate * momentum
 
 
 class Progress(NamedTuple):
@@ -82,9 +65,9 @@ class Behind(NamedTuple):
     waiting: int
 
 
-def unseen_from(fields: Mapping[str, Any]) -> Unseen:
+def decay_from(fields: Mapping[str, Any]) -> Decay:
     shares = [{k: float(v) for k, v in fields[name].items()} for name in ("pulled", "kept")]
-    return Unseen(float(fields["weight"]), *shares)
+    return Decay(float(fields["weight"]), *shares)
 
 
 @dataclass
@@ -94,13 +77,18 @@ class Head:
     capacity: int | None
     seed: int
     columns: dict[str, ColumnLayout]
-    unseen: Unseen = field(default_factory=Unseen)
+    decay: Decay = field(default_factory=Decay)
     progress: Progress | None = None
     behind: Behind | None = None
     saves: list[Save] = field(default_factory=list)
     metadata: Any = None
     arrays: dict[str, Array] = field(default_factory=dict)
     """The history, and the states that have no row for each id."""
+    init: bool = False
+    """Whether a function of the user's made the rows."""
+    flush: int = 0
+    files: dict[str, tuple[str, int | None]] = field(default_factory=dict)
+    """For working files: each column's file and checksum, as the flush of that number left them."""
 
     @property
     def kind(self) -> str:
@@ -109,24 +97,33 @@ class Head:
         return f"{'any number of' if self.limit is None else self.limit} rows of {dtype}{list(row)}"
 
     def write(self, path: Path, format: str) -> None:
+        """It takes the place of the old head last of all, and only if it can be read back."""
         fields = {name: value for name, value in vars(self).items() if name != "arrays"}
         fields["columns"] = {
             name: {"row": row, "dtype": dtype.name, "initial": initial}
             for name, (row, dtype, initial) in self.columns.items()
         }
-        fields["unseen"] = dataclasses.asdict(self.unseen)
+        fields["unseen"] = dataclasses.asdict(fields.pop("decay"))
         fields |= {name: fields[name] and fields[name]._asdict() for name in ("progress", "behind")}
         fields["saves"] = [save._asdict() for save in self.saves]
-        texts = {"format": format, "version": VERSION, "table": json.dumps(fields)}
-        safetensors.write(path, self.arrays, texts)
+        texts = {"format": format, "version": VERSIONS[-1], "table": json.dumps(fields)}
+        new = path.with_name(f".{path.name}.new")
+        with naming(path.parent):
+            try:
+                safetensors.write(new, self.arrays, texts)
+                read_head(new, format)
+            except BaseException:
+                new.unlink(missing_ok=True)
+                raise
+            new.replace(path)
 
 
 def read_head(path: Path, format: str) -> Head:
     with safetensors.opened(path) as file:
         if file.metadata.get("format") != format:
             raise OpregValueError(f"this file does not have the format {format}")
-        if (version := file.metadata.get("version")) != VERSION:
-            raise OpregValueError(f"it has version {version!r:.20}, and this opreg reads {VERSION}")
+        if (version := file.metadata.get("version")) not in VERSIONS:
+            raise OpregValueError(f"it has version {version!r:.20}, which this opreg cannot read")
         arrays = {name: file.read(name) for name in file.blocks}
         with describing():
             return _checked(_parsed(parse_json(file.metadata["table"]), arrays))
@@ -174,17 +171,21 @@ def _parsed(fields: Mapping[str, Any], arrays: dict[str, Array]) -> Head:
         capacity,
         _whole(fields, "seed", 0, 2**63 - 1),
         columns,
-        unseen_from(fields["unseen"]),
+        decay_from(fields["unseen"]),
         progress,
         behind,
         [Save(s["name"], _whole(s, "files", 1), _whole(s, "rows")) for s in fields["saves"]],
         fields["metadata"],
         arrays,
+        bool(fields.get("init")),
+        parsed("flush", Int(0), fields.get("flush", 0)),
+        {name: (str(file), int(total)) for name, (file, total) in fields.get("files", {}).items()},
     )
 
 
 def _checked(head: Head) -> Head:
     names = [(_COLUMN, name) for name in head.columns] + [(SAVE, each.name) for each in head.saves]
+    names += [(_FILE, file) for file, _ in head.files.values()]
     for pattern, name in names:
         if not pattern.fullmatch(name):
             raise OpregValueError(f"{name!r:.80} names no part of a table")

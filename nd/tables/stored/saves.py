@@ -14,14 +14,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nd.files import safetensors
-from nd.tables.keyed.head import HISTORY, MARKS, SAVE, Head
+from nd.tables.pending import MARKS
+from nd.tables.stored.head import HISTORY, SAVE, Head
 from opreg import Array
 from opreg.core.dtypes import INT64
 from opreg.core.errors import OpregValueError
 from opreg.core.files import naming, sync
 from opreg.storage import KeyedRows, checked_indices
 from opreg.storage.changes import Save
-from opreg.storage.id_map import Ids
+from opreg.storage.id_map import Ids, distinct
 from opreg.storage.keyed import IDS, LAST_USED
 
 EVICTED, PLACES = "evicted", "places"
@@ -116,22 +117,25 @@ class Piece(NamedTuple):
 
 def pieces_of(folder: Path, head: Head, claim: Claim | None = None) -> list[Piece]:
     """Checks every file, and finds each id's last row. The oldest come first."""
-    later, pieces, count, now = KeyedRows(), [], 0, 0
+    later, pieces, found, now = KeyedRows(), [], [np.empty(0, INT64)], 0
     for save in reversed(head.saves):
         gone = []
         for path in files_of(folder, save):
             ids, evicted, latest = _checked_file(path, head)
             wanted = later.locate(ids, add=False) < 0
-            count, now = count + int(wanted.sum()), max(now, latest)
+            found.append(ids[wanted])
+            now = max(now, latest)
             claimed = wanted & claim(ids)[0] if claim else wanted
             pieces.append((save, Piece(path, head, claimed, claim)))
             gone += [] if save is head.saves[0] else [ids, evicted]
         for ids in gone:
             later.locate(ids)
-    if count != head.count:
+    if (count := sum(map(len, found))) != head.count:
         raise OpregValueError(
             f"{folder}: the files have {count} rows, but should have {head.count}"
         )
+    if len(distinct(np.concatenate(found))) < count:
+        raise OpregValueError(f"{folder}: an id is listed twice")
     order = {save: at for at, save in enumerate(head.saves)}
     pieces.sort(key=lambda pair: order[pair[0]])
     # Each table has a clock of its own, so only the ages of their rows can be compared.

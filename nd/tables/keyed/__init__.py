@@ -1,1 +1,0 @@
-"""Tables whose rows come as their ids do: keyed ones, and those in files."""
