@@ -162,8 +162,12 @@ class CSRNDArray(BaseSparseNDArray, holds=Csr):
             cells = slice(int(indptr[0]), int(indptr[-1]))
             parts = matrix.values[cells].copy(), matrix.columns[cells].copy(), indptr - cells.start
         result = wrap(Csr(*parts, (count, spec.shape[1])))
-        selection = indexing.select(slice(start, start + count), spec)
-        return tape.linked(self, result, indexing.transpose_of(selection, result.shape, spec))
+
+        def transposed(grad: NDArray) -> Any:
+            selection = indexing.select(slice(start, start + count), spec)
+            return indexing.transpose_of(selection, grad.shape, spec)(grad)
+
+        return tape.linked(self, result, transposed)
 
 
 def _is_everything(key: Any) -> bool:

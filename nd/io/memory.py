@@ -9,12 +9,13 @@ import numpy as np
 from nd.arrays.conversion import is_matrix, values_of
 from nd.arrays.creation import array
 from nd.io.base import BatchIter, DataBatch, DataDesc
-from nd.ndarray import NDArray
+from nd.ndarray import NDArray, wrap
 from opreg.core.dtypes import FLOAT32, FLOAT64, INT64
 from opreg.core.errors import OpregError, OpregValueError
 from opreg.core.parsers import Choice, Int
 from opreg.device.context import CPU, moved
 from opreg.device.randomness import generator
+from opreg.storage import Dense
 
 
 class NDArrayIter(BatchIter):
@@ -90,15 +91,24 @@ class NDArrayIter(BatchIter):
         if not self.__length_hint__():
             raise StopIteration
         start, self._cursor = self._cursor, self._cursor + self.batch_size
-        rows = self._order.take(np.arange(start, self._cursor), mode="wrap")
+        rows = self._order[start : self._cursor].copy()
+        if len(rows) < self.batch_size:
+            rows = self._order.take(np.arange(start, self._cursor), mode="wrap")
         data, label = (
-            [array(table[rows], CPU, table.dtype) for table in tables.values()]
+            [_rows_of(table, rows) for table in tables.values()]
             for tables in (self._data, self._label)
         )
         pad = max(0, self._cursor - len(self._order))
         names = self.provide_data, self.provide_label
         self.current_batch = DataBatch(data, label, pad, rows, *names)
         return self.current_batch
+
+
+def _rows_of(table: Any, rows: Any) -> NDArray:
+    # take() is the quickest, but would first copy the whole of a strided table.
+    if isinstance(table, np.ndarray) and table.flags.c_contiguous:
+        return wrap(Dense.adopt(table.take(rows, 0)))
+    return array(table[rows], CPU, table.dtype)
 
 
 def _tables(source: Any, name: str) -> dict[str, Any]:

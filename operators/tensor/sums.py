@@ -21,9 +21,10 @@ from opreg.runtime.planned import Preparer, when_run
 from opreg.storage import Csr, Dense, RowGroups, RowSparse, Spec, Storage
 
 SHORT = 4096  # So many float32 terms can be added one after another with little loss.
-_NARROW = (
-    1024  # Down so few columns, a kernel is quicker than NumPy, which starts anew in each row.
-)
+# Down so few columns, a kernel is quicker than NumPy, which starts anew in each row.
+_NARROW = 1024
+_RUN = 512  # the rows that it adds one after another
+_KEPT = 1 << 16  # The list of up to so many rows is kept.
 
 
 @functools.cache
@@ -43,16 +44,14 @@ def add_up(xp: Any, data: Storage, axes: Sequence[int], out: Dense, divisor: int
 def planned_sums(xp: Any, data: Spec, axes: tuple[int, ...], out: Spec, divisor: int) -> Preparer:
     """What add_up does, on the operands data and out."""
     terms = math.prod(data.shape[axis] for axis in axes)
-    if data.stype == "default" and is_float(data.dtype) and 1 < terms <= SHORT:
-        if terms == math.prod(data.shape[axes[0] :]):
+    if data.stype == "default" and is_float(data.dtype) and terms > 1:
+        if terms == math.prod(data.shape[axes[0] :]) and terms <= SHORT:
             executable = executable_for(row_sum_kernel(data.dtype), data.ctx)
             scalars = array.array("d", [divisor])
             return lambda own: Launch(executable, own, scalars, out.size, terms)
         leading = terms == math.prod(data.shape[: axes[-1] + 1])
-        if leading and divisor == 1 and data.ctx is CPU and 0 < out.size <= _NARROW:
-            pooling = executable_for(pooling_kernel(data.dtype, False, False), CPU)
-            scalars, group = array.array("d"), _one_group(terms)
-            return lambda own: Launch(pooling, own, scalars, 1, out.size, (), group)
+        if leading and data.ctx is CPU and 1 < out.size <= _NARROW and data.dtype.itemsize > 2:
+            return _column_sums(terms, out, divisor)
 
     def by_library(own: Sequence[Storage]) -> None:
         sums = totals(xp, own[0], axes)
@@ -65,10 +64,26 @@ def planned_sums(xp: Any, data: Spec, axes: tuple[int, ...], out: Spec, divisor:
     return when_run(by_library, out.ctx)
 
 
+def _column_sums(terms: int, out: Spec, divisor: int) -> Preparer:
+    """A kernel sums runs of rows, as it does bags. NumPy adds up the runs, if there are several."""
+    pooling = executable_for(pooling_kernel(out.dtype, False, False), CPU)
+    scalars, count = array.array("d"), -(-terms // _RUN)
+    if count == 1 and divisor == 1:
+        return lambda own: Launch(pooling, own, scalars, 1, out.size, (), _runs(terms))
+
+    def in_runs(own: Sequence[Dense]) -> None:
+        sums = Dense.empty(out.but(shape=(count, out.size)))
+        runs = _runs(terms) if terms <= _KEPT else _runs.__wrapped__(terms)
+        Launch(pooling, (own[0], sums), scalars, count, out.size, (), runs)()
+        written(own[1].array, sums.array.sum(0, FLOAT64) / divisor)
+
+    return when_run(in_runs, CPU)
+
+
 @functools.lru_cache(maxsize=64)
-def _one_group(count: int) -> RowGroups:
-    starts = Dense.adopt(np.array([0, count], INT64))
-    return RowGroups(starts, Dense.adopt(np.arange(count, dtype=INT64)), starts)
+def _runs(terms: int) -> RowGroups:
+    starts = Dense.adopt(np.append(np.arange(0, terms, _RUN, dtype=INT64), terms))
+    return RowGroups(starts, Dense.adopt(np.arange(terms, dtype=INT64)), starts)
 
 
 def totals(

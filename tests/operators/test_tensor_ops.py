@@ -203,3 +203,23 @@ def test_linspace(endpoint):
     assert_allclose(
         nd.linspace(2, -1, 7, endpoint).asnumpy(), np.linspace(2, -1, 7, endpoint), 1e-6
     )
+
+
+@pytest.mark.parametrize("ascending", [False, True])
+@pytest.mark.parametrize(("size", "k"), [(10_007, 1), (10_007, 10), (40_000, 300)])
+def test_topk_of_long_lines(size, k, ascending):
+    data = np.random.default_rng(0).integers(0, size, (3, size)).astype("float32")
+    data[1, [5, -1]], data[2, -1] = np.nan, -1
+    values, places = nd.array(data).topk(k=k, ret_typ="both", is_ascend=ascending, dtype="int64")
+    ordered = np.sort(data) if ascending else np.sort(data)[:, ::-1]
+    np.testing.assert_array_equal(values.asnumpy(), ordered[:, :k])
+    np.testing.assert_array_equal(np.take_along_axis(data, places.asnumpy(), 1), ordered[:, :k])
+    assert all(len(set(line)) == k for line in places.asnumpy())
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (512, 17), (513, 64), (70_000, 2), (30, 40, 5)])
+def test_sums_down_columns(shape):
+    data, axes = np.random.default_rng(0).random(shape, "float32"), tuple(range(len(shape) - 1))
+    for name in ("sum", "mean"):
+        expected = getattr(data, name)(axes, "float64")
+        np.testing.assert_allclose(getattr(nd, name)(data, axis=axes).asnumpy(), expected, 2e-6)

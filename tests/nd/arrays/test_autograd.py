@@ -263,3 +263,17 @@ def test_a_sum_of_many_gradients_does_not_stall_in_16_bits():
         uses = [weight.copy() for _ in range(512)]
     autograd.backward(uses)
     assert float(weight.grad) == 512
+
+
+@pytest.mark.parametrize("request_", ["write", "add"])
+def test_looked_up_rows_reach_a_dense_gradient_beside_other_uses(request_):
+    table, ids = variable(np.ones((4, 2)), grad_req=request_), nd.array([3, 9, 0])
+    for step in (1, 2):
+        with autograd.record():
+            looked_up = nd.Embedding(nd.array([1]), table, input_dim=4, output_dim=2)
+            loss = table.take(ids).sum() + 10 * looked_up.sum() + (step - 1) * table.sum()
+        loss.backward()
+        table[:] = 2  # as an update does
+    expected = np.array([2, 11, 1, 3]) + (request_ == "add") * np.array([1, 10, 0, 2])
+    assert table.grad.stype == "default"
+    assert_array_equal(table.grad.asnumpy()[:, 0], expected)

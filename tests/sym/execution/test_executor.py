@@ -287,3 +287,13 @@ def test_names_cannot_steer_the_terminal():
     for text in (*texts, str(refusal.value), str(warned[0].message)):
         assert r"\x1b[2Jx" in text
         assert "\x1b" not in text
+
+
+def test_a_symbol_is_bound_again_with_other_shapes_and_other_gradients():
+    product = sym.var("a") * sym.var("b")
+    for size, wanted, other in [(2, "a", "b"), (3, "a", "b"), (3, "b", "a")]:
+        executor = product.simple_bind(grad_req={wanted: "write"}, a=(size,))
+        executor.forward(is_train=True, **{other: np.arange(size)})
+        executor.backward(nd.ones(size))
+        assert_array_equal(executor.grad_dict[wanted].asnumpy(), np.arange(size))
+        assert executor.grad_dict[other] is None
