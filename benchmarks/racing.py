@@ -41,9 +41,12 @@ class _Worker:
     ) -> None:
         self.name = name
         self.log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
-        order = json.dumps([workload.checked_steps, *workload.entries[name]])
+        order = json.dumps([workload.checked_steps, workload.one_core, *workload.entries[name]])
         command = [python, "-m", "benchmarks.contenders.worker", order]
         environment = {**environment_for(python), "OMP_NUM_THREADS": str(opreg.get_num_threads())}
+        if workload.one_core:  # MXNet's other engines defer their work to threads.
+            environment |= {"OMP_NUM_THREADS": "1", "MXNET_ENGINE_TYPE": "NaiveEngine"}
+        self.rest = 0 if workload.one_core else REST
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log}
         self.process = subprocess.Popen(command, cwd=ROOT, env=environment, text=True, **pipes)
         stack.enter_context(self.process)
@@ -56,7 +59,7 @@ class _Worker:
         sys.exit(f"{self.name} failed:\n{self.log.read()}")
 
     def timed(self) -> float:
-        time.sleep(REST)
+        time.sleep(self.rest)
         print(file=self.process.stdin, flush=True)
         return self.reply()
 

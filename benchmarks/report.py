@@ -8,6 +8,7 @@ from llvmlite import binding
 from matplotlib.figure import Figure
 
 import opreg
+from benchmarks.calls import CALLS, MEAN_TARGET, MOST, mean_of
 from benchmarks.racing import ROOT, Result
 from benchmarks.workloads import WORKLOADS
 
@@ -29,7 +30,7 @@ def race_row(name: str, result: Result) -> list[str]:
         loss = f" (loss {result.losses[library]:.4f})" if result.losses else ""
         return duration(result.seconds[library]) + loss
 
-    workload = WORKLOADS[name]
+    workload = WORKLOADS.get(name) or CALLS[name]
     peers = sorted(result.seconds.keys() - {"opreg"}, key=result.seconds.__getitem__)
     return [
         f"{name}: {workload.description}",
@@ -94,6 +95,21 @@ def _draw_tables(results: dict[str, Result]) -> None:
         f"Time of a training step on {cores} CPU cores, to the same weights", weight="bold"
     )
     figure.savefig(TABLES_CHART, dpi=100)
+
+
+def summary_of_calls(results: dict[str, Result]) -> str:
+    mean = mean_of(result.ratio for result in results.values())
+    low = [name for name, result in results.items() if result.ratio < CALLS[name].target]
+    return (
+        f"The geometric mean of {len(results)} calls, each counted up to {MOST}x, is {mean:.2f}x; "
+        f"the target is {MEAN_TARGET}x. Below their floor: {', '.join(low) or 'none'}."
+    )
+
+
+def write_calls(results: dict[str, Result]) -> None:
+    header = ["Call", "opreg", "Peer", "Speed-up (range of rounds)", "Floor"]
+    lead = f"Measured on one core ({binding.get_host_cpu_name()}).\n{summary_of_calls(results)}"
+    _replace("calls", f"{lead}\n\n" + _table(header, (race_row(*each) for each in results.items())))
 
 
 def write_limits(rows: Iterable[Sequence[str]]) -> None:

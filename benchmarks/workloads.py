@@ -29,6 +29,8 @@ class Workload(NamedTuple):
     tolerance: float = 2e-3
     """How far, in relative norm, a peer's change to the weights may be from opreg's."""
     checked_steps: int = 3
+    one_core: bool = False
+    """Whether each contender gets one thread, and is timed by the CPU time that it uses."""
 
 
 def _both(contender: str, *arguments: Any) -> dict[str, Entry]:

@@ -7,6 +7,10 @@ import numpy as np
 RATE, WIDTH, BATCH, BATCHES, TABLE = 1e-3, 64, 8192, 64, 1_000_000
 
 
+class Timed(float):
+    """The seconds that a step has measured for itself."""
+
+
 def normal(seed, *shape):
     """A repeating block of odd length, since drawing millions of numbers is slow."""
     block = np.random.RandomState(seed).standard_normal(100_003).astype("float32")

@@ -1,6 +1,8 @@
 """PyTorch's API. These take torch.optim, or opreg's drop-in for it."""
 
 import itertools
+import os
+import tempfile
 
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
@@ -128,3 +130,33 @@ def fused_training(tables_module):
         _descend(*tables(ids, offsets).split(WIDTH, dim=1), label)
 
     return step, read
+
+
+def stored_as(optim, name, shapes, form, options):
+    """An optimizer on bfloat16 parameters, or on filters that are stored channels last."""
+    parameters = _with_gradients(shapes)
+    for parameter in parameters:
+        change = {"dtype": torch.bfloat16} if form == "bfloat16" else _CHANNELS_LAST
+        grad, parameter.grad = parameter.grad.to(**change), None
+        parameter.data = parameter.data.to(**change)
+        parameter.grad = grad
+    step = getattr(optim, name)(parameters, **options).step
+    return step, lambda: parameters[0].detach().float().numpy()
+
+
+_CHANNELS_LAST = {"memory_format": torch.channels_last}
+
+
+def resume(optim, shapes):
+    """A state's way through a file. Without one, PyTorch would copy nothing."""
+    parameters, folder = _with_gradients(shapes), tempfile.TemporaryDirectory()
+    saved, resumed = (optim.AdamW(parameters, lr=RATE, fused=True) for _ in range(2))
+    saved.step()
+
+    def step():
+        path = os.path.join(folder.name, "state")
+        torch.save(saved.state_dict(), path)
+        resumed.load_state_dict(torch.load(path))
+
+    zeros = torch.zeros_like(parameters[0])
+    return step, lambda: resumed.state.get(parameters[0], {}).get("exp_avg", zeros).numpy()

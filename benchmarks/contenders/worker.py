@@ -9,23 +9,26 @@ import time
 
 import numpy as np
 
+from benchmarks.contenders.inputs import Timed
+
 SAMPLES = 50_000
 
 
-def seconds_per_call(function, budget=0.3):
+def seconds_per_call(function, budget=0.3, clock=time.perf_counter):
     """The median over batches of calls that each last a few milliseconds."""
     began = time.perf_counter()
-    function()
+    if isinstance(own := function(), Timed):
+        return own
     calls, batches = max(1, round(0.003 / (time.perf_counter() - began))), []
     while len(batches) < 5 or time.perf_counter() < began + budget:
-        start = time.perf_counter()
+        start = clock()
         for _ in range(calls):
             function()
-        batches.append((time.perf_counter() - start) / calls)
+        batches.append((clock() - start) / calls)
     return statistics.median(batches)
 
 
-def main(checked_steps, library, contender, arguments):
+def main(checked_steps, one_core, library, contender, arguments):
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Some libraries greet on standard output.
     module, name = contender.split(".")
@@ -40,8 +43,9 @@ def main(checked_steps, library, contender, arguments):
     for _ in range(checked_steps):
         step()
     print(json.dumps([(sample() - before).tolist(), loss[0]() if loss else None]), file=replies)
+    clock = time.process_time if one_core else time.perf_counter
     for _ in sys.stdin:
-        print(seconds_per_call(step), file=replies)
+        print(seconds_per_call(step, clock=clock), file=replies)
 
 
 if __name__ == "__main__":
