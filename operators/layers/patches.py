@@ -23,11 +23,18 @@ GPU_BLOCK = 1 << 26
 def convolve(xp: Any, image: Array, weight: Array, sweeps: Sweeps, groups: int, out: Array) -> None:
     """Fills out, which is contiguous, with the response."""
     filters = weight.reshape(groups, len(weight) // groups, -1)
+    scratch = xp.empty(0, image.dtype)
     for images, rows, band in _blocks(xp, image, sweeps):
         patches = _patches(xp, image[images], band)
+        if not patches.flags.c_contiguous:  # New memory for each block would cost page faults.
+            if scratch.size < patches.size:
+                scratch = xp.empty(patches.size, image.dtype)
+            copy = scratch[: patches.size].reshape(patches.shape)
+            copy[...] = patches
+            patches = copy
         columns = patches.reshape(len(patches), groups, filters.shape[2], -1)
         target = out[images, :, rows].reshape(len(patches), *filters.shape[:2], -1)
-        xp.matmul(filters, xp.ascontiguousarray(columns), out=target)
+        xp.matmul(filters, columns, out=target)
 
 
 def spread(
