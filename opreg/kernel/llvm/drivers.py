@@ -28,6 +28,7 @@ Word = enum.IntEnum(
 LINE = 64  # bytes that one turn of the widest loop covers: a cache line
 HUGE = 1 << 23  # elements of arrays that no cache holds
 BYTES_AHEAD = 1024  # The processor's own prefetcher stops at each page's end.
+PAGE_AHEAD = 4096  # Flat arrays in the last-level cache come a third faster from this far ahead.
 IN_FLIGHT = 4  # vectors that go through a chain of arithmetic side by side; more would spill
 KEPT, MAX_KEPT = 2048, 4  # the elements of a row that the stack holds, and of how many nodes
 ROWS_AHEAD = 4  # Listed rows wait on memory, so later ones are asked for early.
@@ -295,6 +296,8 @@ class _Driver:
                 builder.prefetch(coming, keep=self.caches_rows)
             elif scope.lanes == self.lanes[0] and not self.cached:
                 ahead = BYTES_AHEAD * (STRIP // TILE if self.tile_stores else 1)
+                if self.caches_elements and not self.kernel.by_rows:
+                    ahead = PAGE_AHEAD
                 coming = builder.offset(here, "i8", ahead + line)
                 builder.prefetch(coming, keep=self.caches_elements)
         if operand.kind is Kind.SHORT:
