@@ -24,14 +24,7 @@ WORKLOADS = {
     ),
     "adam-1": _race("Adam on one array of 1,024", "dense", "AdamOptimizer", STEPS, 1, 1024),
     "adam-100": _race("Adam on 100 of them", "dense", "AdamOptimizer", STEPS, 100, 1024),
-    "momentum-100": _race(
-        "SGD with momentum on the same",
-        "dense",
-        "SgdOptimizer",
-        {"momentum": 0.9, **STEPS},
-        100,
-        1024,
-    ),
+    "sgd-100": _race("SGD on the same", "dense", "SgdOptimizer", STEPS, 100, 1024),
     "adagrad-1M": _race("Adagrad on 2^20 floats", "dense", "AdagradOptimizer", STEPS, 1, 1 << 20),
     "slices-64": _race(
         "feeding 64 rows of 32, and Adagrad on them", "slices", "AdagradOptimizer", STEPS, [64]

@@ -10,6 +10,8 @@ Each function takes its operands and returns run(rate, *operands). The letters s
 
 import functools
 
+import numpy as np
+
 import opreg as mx
 from opreg import autograd, nd, sym
 
@@ -87,11 +89,11 @@ def mxnet_optimizer(*operands):
 
     def run(rate, w, g, m, v, other, h, n, u, t):
         optimizer.set_learning_rate(rate)
+        shown = np.asarray(t)  # Ctrl-C would land in an assignment of ours, and leave it behind.
         try:
             optimizer.update([0, 1], [w, other], [g, h], [(m, v), (n, u)])
-        finally:  # Ctrl-C may come between the two weights.
-            optimizer._index_update_count.update(dict.fromkeys([0, 1], optimizer.num_update))
-            t[:] = optimizer.num_update
+        finally:
+            shown[:] = optimizer.num_update
 
     return run
 
