@@ -62,7 +62,7 @@ def slices(library, kind, options, counts):
     random = np.random.RandomState(2)
     batches = [(random.randint(100_000, size=n), normal(n, n, 32)) for n in counts * 4]
     front.feed("table", normal(0, 100_000, 32))
-    for name, value in zip(("ids", "rows"), batches[0]):  # noqa: B905 - This runs on Python 3.8.
+    for name, value in zip(("ids", "rows"), batches[0]):
         front.feed(name, value)
     getattr(front.optim, kind)(**options)(net, init, "table", front.Slice("ids", "rows"))
     front.bound(init)()

@@ -14,17 +14,25 @@ from opreg import (
     parsers,
     register,
 )
-from opreg.core.errors import OpregError, OpregValueError
+from opreg.core.errors import OpregValueError, placed
 from opreg.core.inference import Shape, same_type_except
 from opreg.core.params import Params
 from opreg.runtime.compute import Runner, Step
-from opreg.storage import ORDERED_SLICES, SUMMED_SLICES, RowSlices, Storage, assign
+from opreg.storage import ORDERED_SLICES, SUMMED_SLICES, Dense, RowSlices, Storage, assign
 
 
 def _table_shape(params: Params, ids: Shape, values: Shape, table: Shape) -> Shape:
     if not table or values != (*ids, *table[1:]):
         raise OpregValueError(f"values {values} for ids {ids} are not rows of a table {table}")
     return table
+
+
+def fill_slices(target: Storage, ids: Dense, values: Dense) -> None:
+    """Checks and groups the ids. The target borrows the values, a row for each id."""
+    flat, spec = ids.array.reshape(-1), target.spec
+    shape = (len(flat), *spec.shape[1:])
+    rows = values if values.spec.shape == shape else values.view(values.array.reshape(shape))
+    assign(target, RowSlices.from_parts(rows, flat, spec.shape, spec.stype), take_over=True)
 
 
 class _Slicer(Runner):
@@ -34,13 +42,8 @@ class _Slicer(Runner):
 
     def prepare(self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any]) -> Step:
         def step() -> None:
-            ids, values, spec = inputs[0].array.reshape(-1), inputs[1], self.call.outputs[0]
-            rows = values.view(values.array.reshape(len(ids), *spec.shape[1:]))
-            try:
-                slices = RowSlices.from_parts(rows, ids, spec.shape, spec.stype)
-            except OpregError as error:
-                raise error.within(self.call.op.name) from None
-            assign(outputs[0], slices, take_over=True)
+            with placed(self.call.op.name):
+                fill_slices(outputs[0], inputs[0], inputs[1])
 
         return step
 

@@ -2,17 +2,42 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from nd.ndarray import NDArray, storage_of, wrap
-from opreg.core.errors import OpregError, OpregKeyError, did_you_mean
+from operators.tensor.slices import fill_slices
+from opreg.core.errors import OpregKeyError, did_you_mean, placed
 from opreg.core.registry import get_op
 from opreg.device.context import CPU
 from opreg.runtime.dispatch import plan_for
-from opreg.storage import Spec, Storage, overlapping, zeros
+from opreg.storage import Dense, Spec, Storage, empty, overlapping, zeros
+from opreg.storage.overlap import Footprint, extent
 from sym.execution.executor import Executor
 from sym.graph.creation import Group, Variable, _after
 from sym.nets.net import Blob, OpCall, Temporary
 from sym.symbol import Symbol, compose
+
+
+class _FedSlices(NamedTuple):
+    """A GradientSlice that the net only reads. It is grouped before the executors run.
+
+    They then depend on neither its arrays nor its length, which is apt to change at every step.
+    """
+
+    call: OpCall
+    target: Storage
+
+    def parts(self, blobs: Mapping[str, NDArray], written: Footprint) -> tuple[Dense, Dense] | None:
+        """Its ids and values, unless the executors must be bound anew for them."""
+        ids, values = (getattr(blobs.get(name), "_storage", None) for name in self.call.inputs[:2])
+        if not (isinstance(ids, Dense) and isinstance(values, Dense)):
+            return None
+        table, given = self.target.spec, values.spec
+        fits = given.shape == (*ids.spec.shape, *table.shape[1:]) and given.dtype == table.dtype
+        if not fits or given.ctx is not CPU or ids.spec.ctx is not CPU:
+            return None
+        apart = not (written.touches(*extent(ids)) or written.touches(*extent(values)))
+        return (ids, values) if apart else None
 
 
 class BoundCalls:
@@ -20,25 +45,29 @@ class BoundCalls:
 
     def __init__(self, calls: Sequence[OpCall]) -> None:
         self.calls = calls
-        self.executors: list[Executor] = []
-        self.read: dict[str, NDArray] = {}
-        self.written: dict[str, NDArray] = {}
-        """Those that are not among the read ones."""
+        self._bound: _Lowering | None = None
 
     def run(self, blobs: dict[str, NDArray]) -> None:
-        if not (self.executors and _holds(blobs, self.read) and _holds(blobs, self.written)):
-            lowering = _Lowering(blobs)
-            for call in self.calls:
-                try:
-                    lowering.add(call)
-                except OpregError as error:
-                    raise error.within(f"writing {call.outputs[0]}") from None
-            lowering.bind()
-            self.executors, self.read = lowering.executors, lowering.read
-            self.written = {k: v for k, v in lowering.written.items() if self.read.get(k) is not v}
-        for executor in self.executors:
+        bound = self._bound
+        if not (bound and bound.serves(blobs) and bound.feed(blobs)):
+            bound = self._lowered(blobs, feeds_slices=True)
+            if not bound.feed(blobs):  # The net writes their memory under another name.
+                bound = self._lowered(blobs, feeds_slices=False)
+            self._bound = bound
+        for executor in bound.executors:
             executor.forward(is_train=True)
-        blobs.update(self.written)
+        blobs.update(bound.made)
+
+    def _lowered(self, blobs: Mapping[str, NDArray], *, feeds_slices: bool) -> "_Lowering":
+        lowering = _Lowering(blobs)
+        outputs = {name for call in self.calls for name in call.outputs}
+        for call in self.calls:
+            with placed(f"writing {call.outputs[0]}"):
+                is_fed = call.op.name == "_row_slices" and outputs.isdisjoint(call.inputs[:2])
+                if not (feeds_slices and is_fed and lowering.add_fed_slices(call)):
+                    lowering.add(call)
+        lowering.finish()
+        return lowering
 
 
 def _holds(blobs: Mapping[str, NDArray], arrays: Mapping[str, NDArray]) -> bool:
@@ -62,6 +91,19 @@ class _Lowering:
         self.views = overlapping(map(storage_of, blobs.values()))
         self.behind: dict[Storage, dict[Storage, None]] = {}
         """For each array, those in its memory that have a later value."""
+        self.slices: dict[str, _FedSlices] = {}
+        self.changed: list[Storage] = []
+
+    def add_fed_slices(self, call: OpCall) -> bool:
+        """False on a GPU, whose executor checks all ids with one wait."""
+        ids, values = (storage_of(self._blob(name)).spec for name in call.inputs[:2])
+        specs = [ids, values, self._spec(call.inputs[2])]
+        spec, name = plan_for(call.op, call.params, specs, call.ctx).outputs[0], call.outputs[0]
+        if spec.ctx is not CPU:
+            return False
+        self.slices[name] = _FedSlices(call, empty(spec))
+        self.temporaries[name] = Variable(str(name)), spec
+        return True
 
     def add(self, call: OpCall) -> None:
         plan = plan_for(call.op, call.params, list(map(self._spec, call.inputs)), call.ctx)
@@ -97,16 +139,40 @@ class _Lowering:
     def bind(self) -> None:
         """Ends the present graph."""
         if self.latest:
-            self.executors.append(Group(self.latest.values()).bind(self.ctx, self.arguments))
+            fed = {str(name): wrap(each.target) for name, each in self.slices.items()}
+            self.executors.append(Group(self.latest.values()).bind(self.ctx, self.arguments | fed))
+            self.changed += self.latest
         self.arguments, self.variables, self.latest, self.behind = {}, {}, {}, {}
+
+    def finish(self) -> None:
+        self.bind()
+        self.made = {k: v for k, v in self.written.items() if self.read.get(k) is not v}
+        """The written blobs that are not among the read ones."""
+        self.footprint = Footprint([each for each in self.changed if isinstance(each, Dense)])
+        self.views = {}  # It would keep all of the workspace's arrays alive.
+
+    def serves(self, blobs: Mapping[str, NDArray]) -> bool:
+        return _holds(blobs, self.read) and _holds(blobs, self.made)
+
+    def feed(self, blobs: Mapping[str, NDArray]) -> bool:
+        """Groups the slices. False if one does not suit these executors."""
+        for each in self.slices.values():
+            if not (parts := each.parts(blobs, self.footprint)):
+                return False
+            with placed(each.call.inputs[0]):
+                fill_slices(each.target, *parts)
+        return True
 
     def _array(self, name: str) -> NDArray:
         if name in self.written:
             return self.written[name]
+        return self.read.setdefault(str(name), self._blob(name))
+
+    def _blob(self, name: str) -> NDArray:
         if name not in self.blobs:
             hint = did_you_mean(name, self.blobs) or "; feed it, or run the net that makes it first"
             raise OpregKeyError(f"there is no blob {str(name)!r}{hint}")
-        return self.read.setdefault(str(name), self.blobs[name])
+        return self.blobs[name]
 
     def _spec(self, name: str) -> Spec:
         if name in self.temporaries:

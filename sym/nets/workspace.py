@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 import nd
-from nd.arrays.conversion import assign_exactly
+from nd.arrays.conversion import store, values_of
 from nd.ndarray import NDArray, storage_of
+from nd.runtime import tape
 from opreg.core.errors import OpregError, OpregKeyError, OpregTypeError, did_you_mean
 from opreg.core.interrupts import Guard
 from opreg.device.context import as_context
@@ -60,7 +61,8 @@ class Workspace(MutableMapping[str, NDArray]):
         elif not isinstance(value, np.ndarray):
             raise OpregTypeError(f"{name} needs an NDArray or a NumPy array, not {value!r:.80}")
         elif name in self._fed and _fits(self._blobs[name], value):
-            assign_exactly(self._blobs[name], value)
+            tape.require_untracked("assignment", self._blobs[name], value)
+            store(storage_of(self._blobs[name]), ..., values_of(value))
         else:
             self._blobs[name] = nd.array(value, dtype=value.dtype)
             self._fed.add(name)

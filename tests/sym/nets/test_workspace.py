@@ -141,3 +141,30 @@ def test_a_net_that_does_not_fit_the_blobs_writes_nothing(other, message):
         ws.run(net)
     assert values(ws, "weight") == [[1, 2]]
     assert "sum" not in ws
+
+
+def test_slices_of_any_length_need_no_new_binding(monkeypatch):
+    net, space, bindings, bind = sym.Net(), sym.Workspace(), [], sym.Symbol.bind
+    net.sgd_update(["w", sym.optim.GradientSlice("ids", "rows")], "w", lr=1)
+    monkeypatch.setattr(sym.Symbol, "bind", lambda *given: bindings.append(1) or bind(*given))
+    space["w"] = nd.zeros((4, 1))
+    for count in (2, 0, 4, 1):
+        space["ids"], space["rows"] = np.arange(count), nd.ones((count, 1))
+        space.run(net)
+    assert (space["w"].asnumpy().ravel().tolist(), len(bindings)) == ([-3, -2, -1, -1], 1)
+    space["rows"] = nd.ones((2, 1))
+    with pytest.raises(ValueError, match="not rows of a table"):
+        space.run(net)
+
+
+def test_slices_see_what_the_net_has_written_to_their_memory():
+    net, space = sym.Net(), sym.Workspace()
+    net.negative("x", "x")
+    net.sgd_update(["w", sym.optim.GradientSlice("ids", "rows")], "w", lr=1)
+    net.zeros_like("x", "x")
+    space.update(w=nd.zeros((1, 1)), x=nd.ones((2, 1)), ids=np.array([0]), rows=nd.zeros((1, 1)))
+    space.run(net)
+    space["x"][:] = 5
+    space["rows"] = space["x"][1:]
+    space.run(net)
+    assert space["w"].asscalar() == 5
