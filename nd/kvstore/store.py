@@ -103,7 +103,12 @@ class KVStore:
 
     def _push(self, key: Any, value: Any) -> None:
         with self._world.agreed("push") as facts:
-            sums = {each: _summed(arrays) for each, arrays in _matched(self._values, key, value)}
+            matched = _matched(self._values, key, value)
+            lends = self._only_reads_gradients()
+            sums = {
+                each: arrays[0] if lends and len(arrays) == 1 else _summed(arrays)
+                for each, arrays in matched
+            }
             steps = self._updater._steps_of(sums) if isinstance(self._updater, Updater) else {}
             facts.append("an optimizer" if self._updater else "no optimizer")
             facts += self._facts_about(sums, steps)
@@ -119,11 +124,15 @@ class KVStore:
             for arguments in zip(keys, grads, stored, strict=True):
                 self._updater(*arguments)
 
-    def _stepped_directly(self, keys: Any, grads: Any) -> bool:
-        """With nothing to add them to, gradients need no copy, for a step that only reads them."""
+    def _only_reads_gradients(self) -> bool:
+        """With nothing to add them to, gradients need no copy for a step that only reads them."""
         alone = self.num_workers == 1 and self._votes is None
+        return alone and isinstance(self._updater, Updater) and self._updater.optimizer._is_plain
+
+    def _stepped_directly(self, keys: Any, grads: Any) -> bool:
+        """A list that has come before needs no checks but the optimizer's own."""
         listed = isinstance(keys, list | tuple) and isinstance(grads, list | tuple)
-        if not (alone and listed and isinstance(self._updater, Updater)):
+        if not (listed and isinstance(self._updater, Updater) and self._only_reads_gradients()):
             return False
         if len(keys) != len(grads) or not {int, str}.issuperset(map(type, keys)):
             return False
@@ -191,6 +200,8 @@ class KVStore:
                 rows = wrap(ids).as_in_context(stored.context)
                 if target is storage_of(stored):
                     self._lender.keep_rows(str(each), rows)
+                elif target.spec.ctx == stored.context:
+                    op._sparse_retain(stored, rows, out=wrap(target))
                 else:
                     op._sparse_retain(stored, rows).copyto(wrap(target))
 

@@ -85,10 +85,16 @@ class TopKAccuracy(Tally):
         super().__init__(name, output_names, label_names, top_k=top_k)
 
     def _measure(self, label: Values, pred: Values) -> tuple[float, int]:
-        scores = pred.astype("float64").reshape(-1, pred.shape[-1])
+        scores = pred.reshape(-1, pred.shape[-1])
         like(label, scores[:, 0], pred)
-        best = np.argsort(-scores, kind="stable")[:, : self.top_k]
-        return int((best == label.astype("int64").reshape(-1, 1)).sum()), label.size
+        if np.isnan(scores.max(initial=0)):  # A NaN is the lowest score.
+            scores = np.where(np.isnan(scores), -np.inf, scores)
+        classes = label.astype("int64").reshape(-1, 1)
+        known = (classes >= 0) & (classes < scores.shape[1])
+        own = np.take_along_axis(scores, classes * known, axis=1)
+        # Counting the classes that come first needs no sort.
+        ahead = (scores > own) | ((scores == own) & (np.arange(scores.shape[1]) < classes))
+        return int((known[:, 0] & (ahead.sum(axis=1) < self.top_k)).sum()), label.size
 
 
 @alias("ce")
@@ -213,10 +219,13 @@ class _OfConfusion(Tally):
     def _measure(self, label: Values, pred: Values) -> tuple[Any, int]:
         true, predicted = _classes(label, pred)
         if self._binary:
-            if len(np.unique(true)) > 2:
+            low, high = true.min(initial=1), true.max(initial=0)
+            if high - low > 1 and len(np.unique(true)) > 2:
                 raise OpregValueError(f"{type(self).__name__} is for two classes; PCC takes more")
-            true, predicted = true == 1, predicted == 1
-        confusion = _Confusion(zip(true.tolist(), predicted.tolist(), strict=True))
+            counts = np.bincount(2 * (true == 1) + (predicted == 1), minlength=4).tolist()
+            confusion = _Confusion({divmod(at, 2): count for at, count in enumerate(counts)})
+        else:
+            confusion = _Confusion(zip(true.tolist(), predicted.tolist(), strict=True))
         return (self._score(confusion), 1) if self.average == "macro" else (confusion, label.size)
 
     def _value(self, total: Any, count: int) -> float:

@@ -321,6 +321,11 @@ class Optimizer:
         by_name = map(table.get, map(self.idx2name.get, indices), itertools.repeat(1.0))
         return [base * factor for factor in map(table.get, indices, by_name)]
 
+    @property
+    def _is_plain(self) -> bool:
+        """Whether its step is a built-in class's own, which never writes to a gradient."""
+        return False
+
     def _check_pair(self, index: Any, weight: Any, grad: Any) -> None:
         """Is called for a whole list before any of its weights is written."""
         if not (isinstance(grad, NDArray) and isinstance(weight, NDArray)):

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import operator
 import typing
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -25,7 +26,9 @@ from opreg.rules.variants import with_master
 from opreg.storage import zeros
 
 _COMMON = (*inspect.signature(Optimizer).parameters, "lazy_update")
-_HOOKS = ("update", "update_multi_precision", "_update_count", "_get_lr", "_get_wd")
+_hooks_of = operator.attrgetter(
+    "update", "update_multi_precision", "_update_count", "_get_lr", "_get_wd"
+)
 
 
 class Fused(Optimizer):
@@ -57,7 +60,13 @@ class Fused(Optimizer):
         recipe = self._recipe(self.lr, self.wd)
         recipe.op.parse(recipe.keywords(self.begin_num_update + 1))
 
+    @property
+    def _is_plain(self) -> bool:
+        return _hooks_of(type(self)) == _hooks_of(Fused)
+
     def _check_pair(self, index: Any, weight: Any, grad: Any) -> None:
+        if type(weight) is type(grad) is NDArray and weight._storage.spec is grad._storage.spec:
+            return
         super()._check_pair(index, weight, grad)
         held, given = storage_of(weight).spec, storage_of(grad).spec
         if type(self).update is Fused.update and (held.dtype, held.ctx) != (given.dtype, given.ctx):
@@ -97,6 +106,13 @@ class Fused(Optimizer):
             **{name: getattr(self, name) for name in vars(self)["_options"]},
             **more,
         )
+
+    def _read_options(self) -> list[object]:
+        """All that a recipe depends on, but for its weight, rate and decay."""
+        fields = vars(self)
+        common = self.rescale_grad, self.clip_gradient, fields["lazy_update"]
+        own = (getattr(self, name) for name in fields["_options"])
+        return [*common, fields["multi_precision"], *own]
 
     def _recipe_for(self, index: Index, lr: float, weight: NDArray, grad: NDArray) -> Recipe:
         return self._recipe(lr, self._get_wd(index), weight)
@@ -167,7 +183,7 @@ class Fused(Optimizer):
         states: Sequence[Any],
     ) -> bool:
         """Does the work of update_multi_precision on each in one call, if that is the same."""
-        if any(getattr(type(self), name) is not getattr(Fused, name) for name in _HOOKS):
+        if not self._is_plain:
             return False
         return self._stepped_all(indices, weights, grads, states, masters=self.multi_precision)
 
@@ -182,14 +198,10 @@ class Fused(Optimizer):
         """False leaves all as it was, and the weights must then be taken one by one."""
         known, first = self._index_update_count, itertools.repeat(self.begin_num_update)
         counts = typing.cast(list[int], list(map(known.get, indices, first)))
-        if (
-            self._row.singly
-            or is_capturing()
-            or {*map(type, weights)} != {NDArray}
-            or not {NDArray, RowSparseNDArray}.issuperset(map(type, grads))
-            or self._unmatched
-            or max(counts) > max(counts[0], self.num_update - 1)  # The schedule would move midway.
-        ):
+        moves_midway = max(counts) > max(counts[0], self.num_update - 1)  # The schedule would.
+        if self._row.singly or moves_midway or self._unmatched or is_capturing():
+            return False
+        if not {NDArray, RowSparseNDArray}.issuperset(map(type, grads)):
             return False
         with uninterrupted:
             latest, self.num_update = self.num_update, max(self.num_update, counts[0] + 1)
@@ -197,13 +209,15 @@ class Fused(Optimizer):
                 rates, decays = self._get_lrs(indices), self._get_wds(indices)
                 leaders = leaders_of(rates, decays)
                 if update := self._list_update(indices, weights, states, counts, leaders, masters):
-                    counts = update.step(
-                        lambda at: self._recipe(rates[at], decays[at], weights[at]), grads
-                    )
+                    counts = update.step(self._recipe, self._read_options(), rates, decays, grads)
                     known.update(zip(indices, counts, strict=True))
                     return True
-            except OpregError:  # Taken alone, the weight at fault is named by its index.
+            except (OpregError, TypeError, ValueError):
+                # Nothing is written yet. Taken alone, the weight at fault is named by its index.
                 self._lists.keep(tuple(indices), None)
+            except BaseException:
+                self.num_update = latest
+                raise
             self.num_update = latest
             return False
 
@@ -220,6 +234,8 @@ class Fused(Optimizer):
         key = tuple(indices)
         if (update := self._lists.get(key)) and update.holds(weights, states, counts, leaders):
             return update
+        if {*map(type, weights)} != {NDArray}:
+            return None
         seen, narrow = self._lists.has_seen(key), list(map(is_narrow, weights))
         self._lists.keep(key, None)
         if not seen or len(set(key)) < len(key) or list in map(type, states):

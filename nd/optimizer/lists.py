@@ -33,7 +33,8 @@ class _Recipes(Method):
         return setup_of(group["recipe"])
 
 
-_METHOD = _Recipes("mx.optimizer", Recipe, [Param("recipe", lambda recipe: recipe)], ())
+_METHOD = _Recipes("mx.optimizer", Recipe, [Param("numbers", tuple)], ())
+"""The engine reads a group anew once its "numbers" are another object."""
 
 
 class _Arguments(Arrays):
@@ -57,7 +58,7 @@ class ListUpdate:
     ) -> None:
         """leaders has, for each weight, the place of one that always has its rate and decay."""
         self._weights, self._states = list(weights), list(states)
-        self._counts, self._leaders = counts, leaders
+        self._counts, self._leaders, self._options = counts, leaders, list[object]()
         self._order = sorted(range(len(weights)), key=leaders.__getitem__)
         self._groups: dict[int, dict[str, Any]] = {at: {"params": []} for at in sorted({*leaders})}
         for at in self._order:
@@ -94,11 +95,27 @@ class ListUpdate:
         alike = counts == self._counts and leaders == self._leaders
         return alike and same_objects(weights, self._weights) and same_objects(states, self._states)
 
-    def step(self, recipe_at: Callable[[int], Recipe], grads: Sequence[NDArray]) -> list[int]:
-        """Checks all, and then updates all. Returns the new counts."""
+    def step(
+        self,
+        recipe_of: Callable[[float, float, NDArray], Recipe],
+        options: list[object],
+        rates: Sequence[float],
+        decays: Sequence[float],
+        grads: Sequence[NDArray],
+    ) -> list[int]:
+        """Checks all, and then updates all. Returns the new counts.
+
+        A group keeps its recipe while its rate, its decay and the options stay as they are.
+        """
+        edited = not same_objects(options, self._options)
         for leader, group in self._groups.items():
-            group["recipe"] = recipe_at(leader)
-        self._front.given = [grads[at] for at in self._order]
+            if edited or group.get("numbers") != (rates[leader], decays[leader]):
+                numbers = (rates[leader], decays[leader])
+                group.update(recipe=recipe_of(*numbers, self._weights[leader]), numbers=numbers)
+        self._options = options
+        self._front.given = (
+            grads if len(self._groups) == 1 else [grads[at] for at in self._order]
+        )
         try:
             self._engine.step(list(self._groups.values()), self._named, self._skips, lambda: None)
         finally:

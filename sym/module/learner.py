@@ -3,10 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 import nd
 from nd import NDArray
 from nd.io import DataBatch
 from nd.kvstore.store import Key, KVStore, Lender, combine, lend, take_from_rank_0, world_of
+from nd.ndarray import storage_of, wrap
 from nd.optimizer import Optimizer, Updater
 from nd.optimizer.saving import Saved, encode
 from opreg.core.errors import (
@@ -16,6 +19,7 @@ from opreg.core.errors import (
     OpregValueError,
 )
 from opreg.core.files import PathLike, naming, replacing
+from opreg.storage import Dense
 from sym import model
 from sym.graph.inference import check_names
 from sym.module.checkpoints import checksum_of, read_states
@@ -257,5 +261,7 @@ def _store_of(kvstore: str | KVStore | None) -> KVStore:
 
 def _flat(ids: NDArray | Sequence[NDArray], param: NDArray) -> NDArray:
     """A copy of the ids, which may come as a list by device."""
+    if type(ids) is NDArray and ids.dtype is np.int64 and ids.context == param.context:
+        return wrap(Dense.copy_of(storage_of(ids).buffer().reshape(-1)))
     parts = ids if isinstance(ids, list | tuple) else [ids]
     return joined([nd.array(part, param.context, "int64").reshape(-1) for part in parts])

@@ -90,3 +90,13 @@ def test_a_function_is_a_metric():
 def test_refusals(attempt, message):
     with pytest.raises(mx.OpregError, match=message):
         attempt()
+
+
+@pytest.mark.parametrize("top_k", [1, 3, 9])
+def test_top_k_is_that_of_a_stable_sort(top_k):
+    rng = np.random.default_rng(top_k)
+    scores, labels = rng.choice([0, 1, 2, np.nan], (200, 6)), rng.integers(-1, 7, 200)
+    metric = mx.metric.TopKAccuracy(top_k)
+    metric.update([labels], [scores])
+    best = np.argsort(-scores, kind="stable")[:, :top_k]
+    assert metric.get()[1] == (best == labels[:, None]).any(axis=1).mean()
