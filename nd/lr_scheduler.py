@@ -4,7 +4,7 @@ import bisect
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from opreg.core.errors import OpregValueError
 from opreg.core.parsers import Choice, Float, Int, Tuple, parsed
@@ -247,9 +247,14 @@ class CosineScheduler(_Descent):
         return (1 + math.cos(math.pi * done)) / 2
 
 
+def lacks_rate(scheduler: object) -> TypeGuard[LRScheduler]:
+    """Whether no one has given it a base_lr yet."""
+    return isinstance(scheduler, LRScheduler) and not getattr(scheduler, "_has_own_rate", True)
+
+
 def settle_rate(scheduler: object, given: float | None, default: float | None) -> None:
     """Makes a scheduler start from the rate given to its optimizer, or refuses to have two."""
-    if isinstance(scheduler, LRScheduler) and not getattr(scheduler, "_has_own_rate", True):
+    if lacks_rate(scheduler):
         rate = default if given is None and scheduler._takes_default_rate else given
         if rate is not None:
             scheduler._start_at(rate)

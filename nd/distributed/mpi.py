@@ -117,7 +117,7 @@ def _row_bytes(rows: Array) -> int:
 
 
 def _wait(request: Any) -> None:
-    """MPI's own wait spins, which starves ranks that share a core and is deaf to Ctrl-C."""
+    """MPI's own wait spins, which starves ranks that share a core."""
     while not request.Test():
         _give_way()
 

@@ -1,12 +1,13 @@
-"""The Optimizer base class: step counts, rates and decays per weight, and the registry."""
+"""The Optimizer base class: step counts, the rate, master weights, and the registry."""
 
 import itertools
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from nd import op, sparse
-from nd.lr_scheduler import settle_rate
+from nd.lr_scheduler import lacks_rate, settle_rate
 from nd.ndarray import NDArray, storage_of
+from nd.optimizer.multipliers import Index, Multipliers
 from nd.sparse import RowSparseNDArray
 from opreg.core.dtypes import FLOAT32, widened
 from opreg.core.errors import (
@@ -20,7 +21,6 @@ from opreg.core.errors import (
 from opreg.core.parsers import Float, Int, Optional, parsed
 from opreg.device.gpus import refuse_capture
 
-Index = Hashable
 C = TypeVar("C", bound="type[Optimizer]")
 
 
@@ -28,7 +28,7 @@ class _ScheduledError(OpregRuntimeError, UserWarning):
     """MXNet raises a UserWarning here."""
 
 
-class Optimizer:
+class Optimizer(Multipliers):
     """The base of MXNet's optimizers, which update weights that are known by a number or a name.
 
     A subclass defines `create_state` and `update`. As in MXNet, its `update` calls
@@ -66,7 +66,6 @@ class Optimizer:
     opt_registry: ClassVar[dict[str, type["Optimizer"]]] = {}
     aggregate_num = 0
     """If positive, an Updater hands update lists of up to so many weights."""
-    _decayed: ClassVar[tuple[str, ...]] = ("_weight", "_gamma")
     _default_rate: ClassVar[float | None] = None
     _shares_rate: ClassVar[bool] = True
     _master_last: ClassVar[bool] = False
@@ -94,23 +93,40 @@ class Optimizer:
         self.rescale_grad = rescale_grad
         self.wd: float = parsed("wd", Float(finite=True), wd)
         self.clip_gradient = parsed("clip_gradient", Optional(Float()), clip_gradient)
-        self.lr = (self._default_rate or 0.01) if learning_rate is None else learning_rate
-        self.lr_scheduler = lr_scheduler
+        rate = (self._default_rate or 0.01) if learning_rate is None else learning_rate
+        vars(self).update(lr=rate, lr_scheduler=lr_scheduler)
+        self._has_own_rate = learning_rate is not None
         self.num_update = self.begin_num_update = parsed(
             "begin_num_update", Int(0), begin_num_update
         )
         vars(self)["multi_precision"] = multi_precision
-        self.idx2name, self.param_dict = dict(param_idx2name or {}), param_dict or {}
-        self.sym_info = () if sym is None else (sym.attr_dict(), sym.list_arguments())
         self._index_update_count: dict[Index, int] = {}
-        self._unmatched: dict[str, set[str]] = {}
-        """For each kind of multiplier, the names that no weight is yet known to have."""
-        self._given_multipliers: dict[str, dict[Any, float]] = {}
-        self.set_lr_mult({})
-        self.set_wd_mult({})
+        Multipliers.__init__(self, param_idx2name, param_dict, sym)
         if lr_scheduler is not None:
             default = self._default_rate if self._shares_rate else None
             settle_rate(lr_scheduler, learning_rate, default)
+
+    @property
+    def lr(self) -> Any:
+        """The rate that was given. With a scheduler, `learning_rate` is the present one."""
+        return vars(self)["lr"]
+
+    @lr.setter
+    def lr(self, rate: float) -> None:
+        if (scheduler := vars(self).get("lr_scheduler")) is not None:
+            settle_rate(scheduler, rate, None)
+        vars(self).update(lr=rate, _has_own_rate=True)
+
+    @property
+    def lr_scheduler(self) -> Any:
+        """A function from the number of updates to the rate, or None."""
+        return vars(self)["lr_scheduler"]
+
+    @lr_scheduler.setter
+    def lr_scheduler(self, scheduler: Any) -> None:
+        if lacks_rate(scheduler) and vars(self).get("_has_own_rate"):
+            settle_rate(scheduler, self.lr, None)
+        vars(self)["lr_scheduler"] = scheduler
 
     @property
     def multi_precision(self) -> bool:
@@ -199,7 +215,9 @@ class Optimizer:
     @property
     def learning_rate(self) -> float:
         """The present rate, before any weight's multiplier."""
-        return self.lr if self.lr_scheduler is None else self.lr_scheduler(self.num_update)
+        scheduler = self.lr_scheduler
+        rate: float = self.lr if scheduler is None else scheduler(self.num_update)
+        return rate
 
     def set_learning_rate(self, lr: float) -> None:
         """Sets the rate of an optimizer that has no scheduler."""
@@ -207,96 +225,26 @@ class Optimizer:
             raise _ScheduledError("the learning rate comes from lr_scheduler, so it cannot be set")
         self.lr = parsed("lr", Float(finite=True), lr)
 
-    def set_lr_mult(self, args_lr_mult: Mapping[Any, float]) -> None:
-        """Sets the rate's multipliers by index or name, over the symbol's __lr_mult__."""
-        self.lr_mult = self._multipliers("lr_mult", args_lr_mult)
-
-    def set_wd_mult(self, args_wd_mult: Mapping[Any, float]) -> None:
-        """Sets the decay's multipliers by index or name, over the symbol's __wd_mult__.
-
-        The default is 0 for a name in param_idx2name that ends in neither _weight nor _gamma.
-        """
-        spared = (n for n in self.idx2name.values() if not n.endswith(self._decayed))
-        self.wd_mult = dict.fromkeys(spared, 0.0) | self._multipliers("wd_mult", args_wd_mult)
-
-    def _declared(self, kind: str) -> dict[str, str]:
-        """The multipliers that the symbol's variables have."""
-        attributes, arguments = self.sym_info or ({}, ())
-        key = f"__{kind}__"
-        return {n: attributes[n][key] for n in arguments if key in attributes.get(n, ())}
-
-    def _multipliers(self, kind: str, given: Mapping[Any, float]) -> dict[Any, float]:
-        found = {
-            name: parsed(f"{kind} of {name!r}", Float(finite=True), value)
-            for name, value in {**self._declared(kind), **given}.items()
-        }
-        # A symbol also has arguments that are not trained, and so are not in idx2name.
-        names = {name for name in (given if self.idx2name else found) if isinstance(name, str)}
-        if self.idx2name:
-            _refuse_unknown(kind, names, {*self.idx2name, *self.idx2name.values()})
-        self._unmatched.pop(kind, None)
-        if names and not self.idx2name:
-            self._unmatched[kind] = names
-        self._given_multipliers[kind] = dict(given)
-        return found
-
     def _serve(self, symbol: Any, names: Sequence[str]) -> dict[str, Index]:
         """Takes up a Module's parameters, whose states start afresh. Returns each one's index."""
-        indices = {name: index for index, name in self.idx2name.items()}
-        free = (index for index in itertools.count() if index not in self.idx2name)
-        indices |= {name: next(free) for name in names if name not in indices}
-        arguments = symbol.list_arguments()
-        for kind, unmatched in self._unmatched.items():
-            _refuse_unknown(kind, unmatched, [*indices, *arguments])
-        self.idx2name |= {indices[name]: name for name in names}
-        self._unmatched = {}
-        if not self.sym_info:
-            self.sym_info = symbol.attr_dict(), arguments
-            for kind in ("lr_mult", "wd_mult"):
-                given = self._given_multipliers.get(kind, ())
-                for name, value in self._declared(kind).items():
-                    if name not in given:
-                        getattr(self, kind)[name] = parsed(kind, Float(finite=True), value)
+        indices = self._take_up(symbol, names)
         counts = self._index_update_count
-        if stale := counts.keys() & map(indices.get, names):
+        if stale := counts.keys() & indices.values():
             records = [counts, *(getattr(self, name) for name in self._progress)]
             for record, index in itertools.product(records, stale):
                 if isinstance(record, dict):
                     record.pop(index, None)
             self.num_update = max(counts.values(), default=self.begin_num_update)
-        return {name: indices[name] for name in names}
-
-    def _check_multipliers(self, index: Index) -> None:
-        """Without param_idx2name, a multiplier's name can match only an index that is a name."""
-        counts = self._index_update_count
-        known = [*self.idx2name.values(), *(each for each in counts if isinstance(each, str))]
-        if not (known or isinstance(index, str)):
-            kind, names = min(self._unmatched.items())
-            raise OpregValueError(
-                f"{kind} names {min(names)!r}, but the weights go by numbers; pass param_idx2name"
-            )
-        if index in counts:  # A second round begins. A weight may yet come, so this is no error.
-            unmatched, self._unmatched = self._unmatched, {}
-            for kind, names in unmatched.items():
-                for name in sorted(names.difference(known)):
-                    warn(
-                        f"{kind} names {name!r}, which has had no update{did_you_mean(name, known)}"
-                    )
+        return indices
 
     def _update_count(self, index: Any) -> None:
         refuse_capture("its count is on the host; use nd.optim, with capturable=True")
         counts = self._index_update_count
         for each in index if isinstance(index, list | tuple) else [index]:
             if self._unmatched:
-                self._check_multipliers(each)
+                self._check_multipliers(each, counts)
             counts[each] = counts.get(each, self.begin_num_update) + 1
             self.num_update = max(self.num_update, counts[each])
-
-    def _multiplier(self, kind: str, index: Index) -> float:
-        if index in self.param_dict:
-            return float(getattr(self.param_dict[index], kind))
-        table: Mapping[Any, float] = getattr(self, kind)
-        return table[index] if index in table else table.get(self.idx2name.get(index), 1.0)
 
     def _get_lr(self, index: Index) -> float:
         return self.learning_rate * self._multiplier("lr_mult", index)
@@ -349,12 +297,6 @@ class Optimizer:
     ) -> bool:
         """Whether it has updated all of these in one call. If not, nothing has changed."""
         return False
-
-
-def _refuse_unknown(kind: str, names: Collection[str], known: Collection[Any]) -> None:
-    if unknown := set(names).difference(known):
-        hint = did_you_mean(min(unknown), [name for name in known if isinstance(name, str)])
-        raise OpregValueError(f"{kind} names {min(unknown)!r}, which matches no parameter{hint}")
 
 
 def _follow(master: NDArray, weight: NDArray) -> None:

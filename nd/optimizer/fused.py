@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from nd.ndarray import NDArray, storage_of, wrap
-from nd.optimizer.base import Index, Optimizer, is_narrow
+from nd.optimizer.base import Optimizer, is_narrow
 from nd.optimizer.docstrings import docstring_of
 from nd.optimizer.lists import ListUpdate, ListUpdates, leaders_of, setup_of
+from nd.optimizer.multipliers import Index
 from nd.runtime.invoke import function_of
 from nd.sparse import RowSparseNDArray
 from nd.update.precision import MASTER, state_specs

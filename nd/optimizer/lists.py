@@ -11,6 +11,7 @@ from nd.update.members import STEP
 from nd.update.method import Handling, Method, Setup
 from nd.update.precision import state_specs
 from nd.update.states import States, same_objects
+from opreg.core.errors import OpregValueError
 from opreg.core.params import Param
 from opreg.kernel.expression import Axes
 from opreg.rules.recipes import Recipe
@@ -68,7 +69,7 @@ class ListUpdate:
 
     def adopt(self, recipe: Recipe, arrays: Sequence[Sequence[NDArray]]) -> bool:
         """Takes each weight's states, with any master last. False if the engine would copy one."""
-        storages = [storage_of(each) for each in self._weights]
+        storages, self._op = [storage_of(each) for each in self._weights], recipe.op
         for weight, own, count in zip(self._weights, arrays, self._counts, strict=True):
             specs = state_specs(setup_of(recipe), storage_of(weight).spec)
             if len(own) != len(specs):
@@ -111,7 +112,10 @@ class ListUpdate:
         for leader, group in self._groups.items():
             if edited or group.get("numbers") != (rates[leader], decays[leader]):
                 numbers = (rates[leader], decays[leader])
-                group.update(recipe=recipe_of(*numbers, self._weights[leader]), numbers=numbers)
+                recipe = recipe_of(*numbers, self._weights[leader])
+                if recipe.op is not self._op:  # The engine would make states that no one saves.
+                    raise OpregValueError("the options now ask for other states")
+                group.update(recipe=recipe, numbers=numbers)
         self._options = options
         self._front.given = (
             grads if len(self._groups) == 1 else [grads[at] for at in self._order]

@@ -5,8 +5,8 @@ from typing import Any
 
 from nd import op
 from nd.ndarray import NDArray, storage_of
-from nd.optimizer.base import Index
 from nd.optimizer.fused import Fused
+from nd.optimizer.multipliers import Index
 from nd.sparse import RowSparseNDArray
 from opreg.core.dtypes import widened
 from opreg.core.interrupts import uninterrupted

@@ -98,11 +98,12 @@ class Module(Learner):
         reset: bool = True,
         sparse_row_id_fn: RowIds = None,
     ) -> Iterator[tuple[list[NDArray], int, DataBatch]]:
-        """For each batch: its outputs without the padding, its number, and itself."""
+        """For each batch: copies of its outputs without the padding, its number, and itself."""
         for number, batch in enumerate(
             self._inferring(eval_data, num_batch, reset, sparse_row_id_fn)
         ):
-            yield self._unpadded(self.get_outputs(), batch.pad), number, batch
+            outputs = self._unpadded(self.get_outputs(), batch.pad)
+            yield [output.copy() for output in outputs], number, batch
 
     def predict(
         self,
@@ -125,10 +126,8 @@ class Module(Learner):
         """
         if hasattr(eval_data, "shape"):
             eval_data, reset = [DataBatch([eval_data])], False
-        batches = [
-            [output.copy() for output in outputs]
-            for outputs, _, _ in self.iter_predict(eval_data, num_batch, reset, sparse_row_id_fn)
-        ]
+        predicted = self.iter_predict(eval_data, num_batch, reset, sparse_row_id_fn)
+        batches = [outputs for outputs, _, _ in predicted]
         if not (merge_batches and batches):
             return batches
         merged = [joined(parts) for parts in zip(*batches, strict=True)]

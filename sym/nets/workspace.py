@@ -1,6 +1,7 @@
 """The blobs that nets work on, and the running of nets."""
 
 import itertools
+import typing
 import weakref
 from collections.abc import Iterator, MutableMapping
 from typing import Any
@@ -14,6 +15,7 @@ from nd.runtime import tape
 from opreg.core.errors import OpregError, OpregKeyError, OpregTypeError, did_you_mean
 from opreg.core.interrupts import Guard
 from opreg.device.context import as_context
+from opreg.storage import Dense
 from sym.nets.lowering import BoundCalls
 from sym.nets.net import HostCall, Net, OpCall, as_blob
 
@@ -62,7 +64,7 @@ class Workspace(MutableMapping[str, NDArray]):
             raise OpregTypeError(f"{name} needs an NDArray or a NumPy array, not {value!r:.80}")
         elif name in self._fed and _fits(self._blobs[name], value):
             tape.require_untracked("assignment", self._blobs[name], value)
-            store(storage_of(self._blobs[name]), ..., values_of(value))
+            store(typing.cast(Dense, storage_of(self._blobs[name])), ..., values_of(value))
         else:
             self._blobs[name] = nd.array(value, dtype=value.dtype)
             self._fed.add(name)

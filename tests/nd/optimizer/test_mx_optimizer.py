@@ -424,3 +424,26 @@ def test_a_scheduler_owns_the_rate():
     assert train(mx.optimizer.get_updater(optimizer), mx.nd.zeros((1,)), [[1], [1]]) == -1.5
     with pytest.raises(mx.OpregError, match="lr_scheduler"):
         optimizer.set_learning_rate(0.1)
+    with pytest.raises(mx.OpregError, match="base_lr=1"):
+        optimizer.lr = 0.1
+
+
+def test_a_scheduler_that_is_assigned_starts_from_the_given_rate():
+    optimizer = mx.optimizer.SGD(learning_rate=0.5)
+    optimizer.lr_scheduler = mx.lr_scheduler.CosineScheduler(10)
+    assert optimizer.learning_rate == 0.5
+
+
+def test_a_list_follows_edited_options_and_a_copy_goes_on_alone():
+    updater, weights = updater_for("sgd", learning_rate=1), [mx.nd.zeros(1), mx.nd.zeros(1)]
+    grads = [mx.nd.ones(1)] * 2
+    for scale in (1, 1, 1, 10, 100):
+        updater.optimizer.rescale_grad = scale
+        updater([0, 1], grads, weights)
+    twin, copies = pickle.loads(pickle.dumps((updater, weights)))
+    twin([0, 1], grads, copies)
+    assert [each.asscalar() for each in weights + copies] == [-113, -113, -213, -213]
+    updater.optimizer.momentum = 0.5  # There is no state for it.
+    with pytest.raises(mx.OpregError, match="mom"):
+        updater([0, 1], grads, weights)
+    assert (weights[0].asscalar(), updater.optimizer.num_update) == (-113, 5)

@@ -117,6 +117,14 @@ def test_predict_joins_more_batches_than_one_op_takes(monkeypatch):
     assert found.asnumpy().tolist() == list(range(0, 56, 2))
 
 
+def test_the_outputs_of_iter_predict_outlast_the_next_batch():
+    module = trained(1)
+    kept = [outputs[0] for outputs, _, _ in module.iter_predict(batches(11))]
+    np.testing.assert_equal(
+        mx.nd.concatenate(kept).asnumpy(), module.predict(batches(11)).asnumpy()
+    )
+
+
 def test_a_pattern_or_a_method_for_biases_is_used():
     class Gated(mx.init.Zero):
         def _init_bias(self, name, array):
