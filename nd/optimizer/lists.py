@@ -117,9 +117,7 @@ class ListUpdate:
                     raise OpregValueError("the options now ask for other states")
                 group.update(recipe=recipe, numbers=numbers)
         self._options = options
-        self._front.given = (
-            grads if len(self._groups) == 1 else [grads[at] for at in self._order]
-        )
+        self._front.given = grads if len(self._groups) == 1 else [grads[at] for at in self._order]
         try:
             self._engine.step(list(self._groups.values()), self._named, self._skips, lambda: None)
         finally:

@@ -5,7 +5,6 @@ from typing import Any, Self
 
 import numpy as np
 
-import nd
 from nd import NDArray
 from nd.io import DataBatch
 from nd.kvstore.store import Key, KVStore, Lender, combine, lend, take_from_rank_0, world_of
@@ -19,7 +18,8 @@ from opreg.core.errors import (
     OpregValueError,
 )
 from opreg.core.files import PathLike, naming, replacing
-from opreg.storage import Dense
+from opreg.device.context import activated, moved
+from opreg.storage import Dense, checked_indices
 from sym import model
 from sym.graph.inference import check_names
 from sym.module.checkpoints import checksum_of, read_states
@@ -260,8 +260,11 @@ def _store_of(kvstore: str | KVStore | None) -> KVStore:
 
 
 def _flat(ids: NDArray | Sequence[NDArray], param: NDArray) -> NDArray:
-    """A copy of the ids, which may come as a list by device."""
-    if type(ids) is NDArray and ids.dtype is np.int64 and ids.context == param.context:
-        return wrap(Dense.copy_of(storage_of(ids).buffer().reshape(-1)))
-    parts = ids if isinstance(ids, list | tuple) else [ids]
-    return joined([nd.array(part, param.context, "int64").reshape(-1) for part in parts])
+    """A checked copy of the ids, which may come as a list by device."""
+    parts, ctx = [], param.context
+    for part in ids if isinstance(ids, list | tuple) else [ids]:
+        given = storage_of(part).to_dense() if isinstance(part, NDArray) else np.asarray(part)
+        with activated(ctx):
+            rows = checked_indices(moved(given, ctx), len(param), "row")
+        parts.append(wrap(Dense.copy_of(rows)))
+    return joined(parts)

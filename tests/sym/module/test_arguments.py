@@ -125,6 +125,16 @@ def test_the_outputs_of_iter_predict_outlast_the_next_batch():
     )
 
 
+def test_rows_are_not_pulled_by_ids_that_may_have_been_rounded():
+    table = sym.var("w", shape=(2**25, 1), stype="row_sparse")
+    module = mx.mod.Module(sym.MakeLoss(sym.sparse.dot(sym.var("data", stype="csr"), table)))
+    module.bind([("data", (1, 2**25))])
+    module.init_params(arg_params={"w": mx.nd.sparse.zeros("row_sparse", (2**25, 1))})
+    module.init_optimizer(mx.kv.create())
+    with pytest.raises(mx.OpregError, match="int64"):
+        module.prepare(None, lambda batch: {"w": mx.nd.array([2.0**24])})
+
+
 def test_a_pattern_or_a_method_for_biases_is_used():
     class Gated(mx.init.Zero):
         def _init_bias(self, name, array):
