@@ -17,7 +17,7 @@ from opreg.kernel.backends import executable_for, run_together
 from opreg.kernel.program import Kernel, Launch, Operand, Reach, load
 from opreg.kernel.rows import pooling_kernel
 from opreg.storage import SUMMED_SLICES, Dense, RowGroups, RowSlices, RowSparse, Spec, group_rows
-from opreg.storage.indices import bag_of_each, checked_bounds
+from opreg.storage.indices import Grouping, bag_of_each, checked_bounds, group_together
 
 _NO_SCALARS = array.array("d")
 
@@ -156,20 +156,33 @@ class Lookup:
             bags = Bags(array_module(ctx), self.places, _multiples(len(self) + 1, 1, ctx).array)
         return bags._replace(ids=self._listed(bags.ids)) if self._listed else bags
 
-    def gradient(self, grad: Dense, pitch: int = 1) -> SparseGradient:
-        """The table's gradient. It may borrow the result's, which lies as reading() put that."""
-        shape, bags = self.table.weight.spec.shape, self.bags
+    def _slices(self, grad: Dense, pitch: int) -> tuple[Dense, Grouping] | SparseGradient:
+        """The slices of its gradient, and how to group them; or else the gradient itself."""
+        spec, bags = self.table.weight.spec, self.bags
         if bags is None:
             rows = self._listed(self.places) if self._listed else self.places
-            groups = group_rows(rows, shape[0], padded=True)
-        elif bags.mean or bags.factors:
-            own = Dense.copy_of(grad.array[::pitch]) if pitch > 1 else grad
-            return self.gradient_bags().table_gradient(own, shape)
-        else:
-            groups = group_rows(self.gradient_bags().ids, shape[0], bags.bounds, padded=True)
-        if pitch > 1:
-            groups.order.array *= pitch
-        return RowSlices(grad, groups, shape, SUMMED_SLICES)
+            return grad, Grouping(rows, spec.shape[0], None, pitch)
+        bags = self.gradient_bags()
+        if bags.mean or bags.factors:
+            grad, pitch = Dense.copy_of(grad.array[::pitch]) if pitch > 1 else grad, 1
+            if bags.factors:
+                return bags.table_gradient(grad, spec.shape)
+        return bags.averaged(grad), Grouping(bags.ids, spec.shape[0], bags.bounds, pitch)
+
+
+def gradients(
+    lookups: Sequence[Lookup], grads: Sequence[tuple[Dense, int]]
+) -> list[SparseGradient]:
+    """Each table's. It may borrow its result's gradient, which lies as reading() put the result."""
+    found = [lookup._slices(*grad) for lookup, grad in zip(lookups, grads, strict=True)]
+    jobs = [each[1] for each in found if isinstance(each, tuple)]
+    groups = iter(group_together(jobs, padded=True))
+    return [
+        RowSlices(each[0], next(groups), (each[1].limit, each[0].spec.width), SUMMED_SLICES)
+        if isinstance(each, tuple)
+        else each
+        for each in found
+    ]
 
 
 def catch_up(lookups: Sequence[Lookup]) -> None:

@@ -1,6 +1,7 @@
 """Which rows a table's step visits, and how the others make up for it."""
 
 import collections
+import functools
 import typing
 from collections.abc import Sequence
 from typing import Generic
@@ -36,14 +37,28 @@ class Cohort:
 
     def __init__(self, setup: Setup, number: int) -> None:
         self.setup, self.number = setup, number
-        able = LAZY in setup.recipe.op.params_by_name
-        self.lazy = able and bool(setup.recipe.keywords(number).get(LAZY, True))
-        """Whether the rule leaves out the rows that a sparse gradient does not list."""
-        # The host cannot know a capturable step's numbers.
-        self.idle = setup.recipe.idle(number) if able and not setup.counted else None
-        self.leaves_others = bool(self.idle and self.idle.changes_nothing)
-        self.is_closed = bool(self.idle and not why_inexact(self.idle))
+        self._able = LAZY in setup.recipe.op.params_by_name
         self._params: dict[object, Params] = {}
+
+    @functools.cached_property
+    def lazy(self) -> bool:
+        """Whether the rule leaves out the rows that a sparse gradient does not list."""
+        return self._able and bool(self.setup.recipe.keywords(self.number).get(LAZY, True))
+
+    @functools.cached_property
+    def idle(self) -> Idle | None:
+        """The host cannot know a capturable step's numbers."""
+        return (
+            self.setup.recipe.idle(self.number) if self._able and not self.setup.counted else None
+        )
+
+    @functools.cached_property
+    def leaves_others(self) -> bool:
+        return bool(self.idle and self.idle.changes_nothing)
+
+    @functools.cached_property
+    def is_closed(self) -> bool:
+        return bool(self.idle and not why_inexact(self.idle))
 
     def params_for(self, member: Member[A]) -> Params:
         flags = member.flags | {LAZY: True}
@@ -181,6 +196,8 @@ class TableUpdate(Generic[A]):
 
 def share_histories(updates: Sequence[TableUpdate[A]]) -> dict[History, Idle]:
     """Gives each table a history that can take its step, and that no other step will change."""
+    if not updates:
+        return {}
     sharing = collections.defaultdict[tuple[History | None, Cohort], list[TableUpdate[A]]](list)
     for update in updates:
         pending = update.table.pending

@@ -127,6 +127,15 @@ class Dense(Storage):
         return dense
 
     @classmethod
+    def at(cls, array: Any, address: int) -> "Dense":
+        """As adopt, for a host array that is known to be plain and to start at an address."""
+        dense = cls.__new__(cls)
+        dense.array, dense.spec = array, _dense_spec(array.shape, array.dtype, CPU)
+        dense.address, dense.plain, dense.serial = address, True, next(_serials)
+        dense.memory = dense.owner = Memory()
+        return dense
+
+    @classmethod
     def copy_of(cls, array: Any, dtype: DType | None = None) -> "Dense":
         """Plain storage with the values of a NumPy or CuPy array, on the same device."""
         ctx = context_of(array)

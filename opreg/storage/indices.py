@@ -1,6 +1,8 @@
 """Checks row indices, and groups the repeated ones."""
 
 import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -116,11 +118,40 @@ def group_rows(ids: Any, limit: int, bounds: Any = None, *, padded: bool = False
     If bag i holds ids[bounds[i] : bounds[i + 1]], the order names bags rather than positions.
     Only kernels can read groups that are padded, but a GPU makes those without a wait.
     """
-    ctx = context_of(ids)
-    native, shift = native_indices(ctx), len(ids if bounds is None else bounds).bit_length()
-    if native and limit.bit_length() + shift < 63:
-        return RowGroups(*map(Dense.adopt, native.group_rows(ids, limit, bounds, shift)))
-    xp = array_module(ctx)
+    return group_together([Grouping(ids, limit, bounds)], padded=padded)[0]
+
+
+class Grouping(NamedTuple):
+    """The arguments of group_rows."""
+
+    ids: Any
+    limit: int
+    bounds: Any = None
+    pitch: int = 1
+    """Multiplies the order, for slices that are every so many rows of a matrix."""
+
+
+def group_together(jobs: Sequence[Grouping], *, padded: bool = False) -> list[RowGroups]:
+    """As group_rows for each of several jobs on one device, in one call where that can be."""
+    native = jobs and native_indices(context_of(jobs[0].ids))
+    if native and all(map(_fits_a_key, jobs)):
+        made = native.group_together(jobs)
+        return [RowGroups(*itertools.starmap(Dense.at, parts)) for parts in made]
+    groups = [_grouped(ids, limit, bounds, padded) for ids, limit, bounds, _ in jobs]
+    for job, each in zip(jobs, groups, strict=True):
+        if job.pitch > 1:
+            each.order.array *= job.pitch
+    return groups
+
+
+def _fits_a_key(job: Grouping) -> bool:
+    """Whether an int64 has room for a row and for a position."""
+    positions = len(job.ids if job.bounds is None else job.bounds)
+    return job.limit.bit_length() + positions.bit_length() < 63
+
+
+def _grouped(ids: Any, limit: int, bounds: Any, padded: bool) -> RowGroups:
+    xp = array_module(ctx := context_of(ids))
     ids, order = _sorted(xp, ids, limit)
     order = order if bounds is None else bag_of_each(xp, bounds, len(ids))[order]
     edges = xp.ones(len(ids) + 1, np.bool_)

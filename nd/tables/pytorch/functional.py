@@ -20,7 +20,7 @@ from opreg.device.context import CPU
 
 Tensor = torch.Tensor
 _INTEGERS = (torch.int32, torch.int64)
-SMALL = 1 << 16
+SMALL = 1 << 18
 """With up to so many elements, a table costs less as a dense parameter."""
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,8 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from nd.tables.core import Locks
-from nd.tables.lookup import Lookup, catch_up
+from nd.tables.index import SparseGradient
+from nd.tables.lookup import Lookup, catch_up, gradients
 from nd.tables.pytorch.gradient import RowSum, TableGradient, with_shape
 from nd.tables.pytorch.watched import Watched
 from nd.torch_bridge import private
@@ -162,25 +164,31 @@ class _Lookups(torch.autograd.Function):
     @never_compiled
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         reads: Sequence[_Read] = ctx.reads
-        needed, gradients = ctx.needs_input_grad[2:], list[torch.Tensor | None]()
-        given = [grad for grad in grads if grad is not None]
-        plain = all(type(grad) is torch.Tensor and private.has_storage(grad) for grad in given)
-        in_kernels = plain and not (torch.is_grad_enabled() or private.is_transformed())
-        if ctx.together and given and in_kernels:
-            parts = _parts(_copy_of(given[0]), reads)
-        elif ctx.together and given:
-            grads = given[0].split([read.shape[-1] for read in reads], -1)  # type: ignore[no-untyped-call]
+        found: list[torch.Tensor | None] = [None] * len(reads)
+        own = grads * len(reads) if ctx.together else grads
+        pairs = enumerate(zip(own, ctx.needs_input_grad[2:], strict=True))
+        given = {at: grad for at, (grad, needed) in pairs if needed and grad is not None}
+        plain = all(
+            type(g) is torch.Tensor and private.has_storage(g) for g in grads if g is not None
+        )
         with reads[0].lookup.table.views.running(), without_torch_function():
-            for at, read in enumerate(reads):
-                grad = grads[at if len(grads) > 1 else 0]
-                if grad is None or not needed[at]:
-                    gradients.append(None)
-                elif in_kernels:
-                    part = parts[at] if ctx.together else _matrix(_copy_of(grad), read)
-                    gradients.append(_by_kernels(read, part, grad))
+            if not plain or torch.is_grad_enabled() or private.is_transformed():
+                starts = [0, *itertools.accumulate(read.shape[-1] for read in reads)]
+                for at, grad in given.items():
+                    grad = (
+                        grad.narrow(-1, starts[at], reads[at].shape[-1]) if ctx.together else grad
+                    )
+                    found[at] = _by_operators(reads[at], grad)
+            elif given:
+                if ctx.together:
+                    every = _parts(_copy_of(next(iter(given.values()))), reads)
+                    parts = [every[at] for at in given]
                 else:
-                    gradients.append(_by_operators(read, grad))
-        return None, None, *gradients
+                    parts = [_matrix(_copy_of(grad), reads[at]) for at, grad in given.items()]
+                slices = gradients([reads[at].lookup for at in given], parts)
+                for (at, grad), own_slices in zip(given.items(), slices, strict=True):
+                    found[at] = _carried(reads[at], own_slices, grad)
+        return None, None, *found
 
 
 # Under torch.func, no lookup comes here.
@@ -192,11 +200,13 @@ def _copy_of(grad: torch.Tensor) -> torch.Tensor:
     return grad.clone(memory_format=torch.contiguous_format)
 
 
-def _by_kernels(read: _Read, part: tuple[Dense, int], like: torch.Tensor) -> torch.Tensor:
-    total = RowSum([read.lookup.gradient(*part)], read.sparse, like, read.lookup.table)
+def _carried(read: _Read, slices: SparseGradient, like: torch.Tensor) -> torch.Tensor:
+    total = RowSum([slices], read.sparse, like, read.lookup.table)
     # DistributedDataParallel asks in native code whether a gradient is sparse.
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if read.sparse and distributed and not read.lookup.table.index.grows:
+    distributed = (
+        read.sparse and torch.distributed.is_available() and torch.distributed.is_initialized()
+    )
+    if distributed and not read.lookup.table.index.grows:
         return total.realized()
     return TableGradient.of(total, read.weight_shape)
 

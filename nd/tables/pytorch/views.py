@@ -25,11 +25,14 @@ if TYPE_CHECKING:
 class Claim:
     """Lives as long as one watched tensor. A weak reference to that would stop swap_tensors."""
 
-    __slots__ = ("__weakref__", "buffer")
+    __slots__ = ("buffer",)
 
     def __init__(self, buffer: Buffer) -> None:
         self.buffer = buffer
-        buffer.claims.add(self)
+        buffer.claims += 1
+
+    def __del__(self) -> None:
+        self.buffer.claims -= 1
 
 
 class Buffer:
@@ -38,7 +41,7 @@ class Buffer:
     def __init__(self, storage: torch.UntypedStorage, column: Column | None = None) -> None:
         self.owner = [storage]
         """Our only reference to it, so that any other shows."""
-        self.handle, self.claims = private.storage_handle(storage), weakref.WeakSet[Claim]()
+        self.handle, self.claims = private.storage_handle(storage), 0
         self.column, self.dense = column, column and column.dense
         """If the table made it: its column, and the memory that this had then."""
         self.is_foreign = not (column or storage.resizable())
@@ -48,19 +51,16 @@ class Buffer:
     def is_shared(self) -> bool:
         return (
             self.is_foreign
-            or private.tensors_on(self.handle) > len(self.claims)
-            or _references(self.owner) > _ONLY_OURS
+            or private.tensors_on(self.handle) > self.claims
+            or sys.getrefcount(self.owner[0]) > _ONLY_OURS
             or (self._on_host and self.owner[0].is_shared())  # with other processes
         )
 
 
-def _references(owner: list[torch.UntypedStorage]) -> int:
-    return sys.getrefcount(owner[0])
-
-
 def _only_ours() -> int:
     tensor = torch.empty(1, device="cpu")
-    return _references([tensor.untyped_storage()])
+    owner = [tensor.untyped_storage()]
+    return sys.getrefcount(owner[0])
 
 
 _ONLY_OURS = _only_ours()

@@ -1,11 +1,15 @@
 """Checks and groups row indices natively. NumPy's many passes cost as much as the update itself."""
 
+from __future__ import annotations
+
+import array
 import contextlib
 import ctypes
 import functools
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,7 +17,12 @@ from opreg.core.dtypes import FLOAT32, FLOAT64, INT64, DType
 from opreg.device.memory import address_of
 from opreg.kernel.llvm.body import element_type
 from opreg.kernel.llvm.builder import Builder, Carried
+from opreg.kernel.llvm.drivers import Word
 from opreg.kernel.llvm.machine import compile_functions, fresh_symbol
+from opreg.kernel.llvm.sharing import run_tasks
+
+if TYPE_CHECKING:
+    from opreg.storage.indices import Grouping
 
 DIGIT = 11  # the most bits that one pass of the radix sort orders
 _CHECKED = (INT64, FLOAT32, np.dtype("int32"), FLOAT64)
@@ -21,6 +30,10 @@ _GROUPING = (
     ("ids", "bounds", "scratch", "rows", "order", "starts"),
     ("count", "bags", "size", "shift"),
 )
+_HEAD = Word.CHUNKS + 1
+"""The words of a task that the threads read. Those of a grouping follow."""
+_TASK_LENGTH = _HEAD + len(_GROUPING[0]) + len(_GROUPING[1]) + 5
+_pack = struct.Struct(f"{_TASK_LENGTH}q").pack
 
 
 def checked_indices(flat: Any, limit: int, *, bounds: bool = False) -> Any:
@@ -34,23 +47,64 @@ def checked_indices(flat: Any, limit: int, *, bounds: bool = False) -> Any:
     return None if check(address_of(flat), address_of(whole), len(flat), limit) else whole
 
 
-def group_rows(ids: Any, limit: int, bounds: Any, shift: int) -> tuple[Any, Any, Any]:
-    """The fields of RowGroups, for checked indices that leave `shift` bits for a position."""
-    count, words = len(ids), limit // 64 + 1
-    if words <= count:  # A bit for each row then costs less than a sort does.
-        grouping, size, zeroed, others = _ranking(bounds is not None), words, words, words
-    else:
-        passes = max(1, -(-limit.bit_length() // DIGIT))
-        grouping, size = _sorting(passes, bounds is not None), -(-limit.bit_length() // passes)
-        zeroed, others = passes << size, count
-    ids, scratch = np.ascontiguousarray(ids, INT64), np.empty(count + others + zeroed, INT64)
-    scratch[count + others :] = 0
-    rows, order, starts = parts = np.empty((3, count + 1), INT64)
-    bags = ids if bounds is None else np.ascontiguousarray(bounds, INT64)
-    first, step = address_of(parts), parts.strides[0]
-    addresses = *map(address_of, (ids, bags, scratch)), first, first + step, first + 2 * step
-    found = grouping(*addresses, count, len(bags) - 1, size, shift)
-    return rows[:found], order[:count], starts[: found + 1]
+def group_together(jobs: Sequence[Grouping]) -> list[list[tuple[Any, int]]]:
+    """For each job, the arrays of RowGroups with their addresses. The threads share the jobs."""
+    found, tasks, made, work = array.array("q", bytes(8 * len(jobs))), [], [], 0
+    for at, (ids, limit, bounds, pitch) in enumerate(jobs):
+        count, words, in_bags = len(ids), limit // 64 + 1, bounds is not None
+        if words <= count:  # A bit for each row then costs less than a sort does.
+            function, size, zeroed, others = _ranking(in_bags), words, words, words
+        else:
+            passes = max(1, -(-limit.bit_length() // DIGIT))
+            function, size = _sorting(passes, in_bags), -(-limit.bit_length() // passes)
+            zeroed, others = passes << size, count
+        ids, scratch = np.ascontiguousarray(ids, INT64), np.empty(count + others + zeroed, INT64)
+        bags = np.ascontiguousarray(bounds, INT64) if in_bags else ids
+        parts, given = np.empty((3, count + 1), INT64), address_of(ids)
+        first, step = address_of(parts), 8 * (count + 1)
+        pointers = given, address_of(bags) if in_bags else given, address_of(scratch)
+        pointers += first, first + step, first + 2 * step
+        sizes = count, len(bags) - 1, size, len(bags).bit_length()
+        extras = count + others, zeroed, pitch, found.buffer_info()[0] + 8 * at
+        head = _TASK_LENGTH, _grouping_task(), 1, 1, 1
+        tasks.append(_pack(*head, function, *pointers, *sizes, *extras))
+        made.append((parts, first, step, ids, bags, scratch))
+        work += 16 * count  # An id costs about as much as so many elements of an update.
+    run_tasks(b"".join(tasks), work if len(jobs) > 1 else 0)
+    return [
+        [
+            (parts[0, :n], first),
+            (parts[1, :-1], first + step),
+            (parts[2, : n + 1], first + 2 * step),
+        ]
+        for n, (parts, first, step, *_) in zip(found, made, strict=True)
+    ]
+
+
+@functools.cache
+def _grouping_task() -> int:
+    """Clears the scratch, calls one of the groupings, and multiplies its order by a pitch."""
+    builder = Builder()
+    let, read, write = builder.let, builder.read, builder.write
+    kinds = ["ptr"] * (1 + len(_GROUPING[0])) + ["i64"] * (len(_GROUPING[1]) + 3) + ["ptr"]
+    words = [
+        read(builder.offset("%task", "i64", at), kind, 0) for at, kind in enumerate(kinds, _HEAD)
+    ]
+    function, *arguments, start, zeroed, pitch, found = words
+    named = dict(zip([*_GROUPING[0], *_GROUPING[1]], arguments, strict=True))
+    builder.declare("void @llvm.memset.p0.i64(ptr, i8, i64, i1)")
+    cleared, length = builder.offset(named["scratch"], "i64", start), let(f"shl i64 {zeroed}, 3")
+    builder.do(f"call void @llvm.memset.p0.i64(ptr {cleared}, i8 0, i64 {length}, i1 false)")
+    typed = ", ".join(f"{kind} {each}" for kind, each in zip(kinds[1:], arguments, strict=False))
+    write(found, "i64", 0, let(f"call i64 {function}({typed})"))
+    scaled = let(f"select i1 {let(f'icmp eq i64 {pitch}, 1')}, i64 0, i64 {named['count']}")
+    with builder.loop("0", scaled, 1) as at:
+        place = read(named["order"], "i64", at.value)
+        write(named["order"], "i64", at.value, let(f"mul i64 {place}, {pitch}"))
+    symbol = fresh_symbol("grouping")
+    source = builder.function(f"void @{symbol}(ptr %task, i64 %start, i64 %stop)")
+    address: int = compile_functions(source, symbol)[0]
+    return address
 
 
 @functools.cache
@@ -78,7 +132,7 @@ def _checking(dtype: DType, bounds: bool) -> Any:
 
 
 @functools.cache
-def _ranking(in_bags: bool) -> Any:
+def _ranking(in_bags: bool) -> int:
     """A row's group is the number of bits that are set before its own. %size counts their words."""
     builder = Builder()
     let, read, write = builder.let, builder.read, builder.write
@@ -118,11 +172,11 @@ def _ranking(in_bags: bool) -> Any:
         places = [_raised(builder, ends, let(f"lshr i64 {key}, %shift")) for _, key in batch]
         for place, (_, key) in zip(places, batch, strict=True):
             write("%order", "i64", place, let(f"and i64 {key}, {low}"))
-    return routine(builder, "rank", *_GROUPING, found.value)
+    return _address(routine(builder, "rank", *_GROUPING, found.value))
 
 
 @functools.cache
-def _sorting(passes: int, in_bags: bool) -> Any:
+def _sorting(passes: int, in_bags: bool) -> int:
     """%size is the bits that a pass orders."""
     builder = Builder()
     let, write = builder.let, builder.write
@@ -138,7 +192,7 @@ def _sorting(passes: int, in_bags: bool) -> Any:
             found.value = counted(builder, found.value, let(f"icmp ne i64 {row}, {before.value}"))
             before.value = row
     write("%starts", "i64", found.value, "%count")
-    return routine(builder, "sort", *_GROUPING, found.value)
+    return _address(routine(builder, "sort", *_GROUPING, found.value))
 
 
 def _sorted(builder: Builder, passes: int, in_bags: bool) -> str:
@@ -218,6 +272,10 @@ def _batches(builder: Builder, keys: str, *carried: Carried) -> Iterator[list[tu
 
 def counted(builder: Builder, count: str, truth: str) -> str:
     return builder.let(f"add i64 {count}, {builder.let(f'zext i1 {truth} to i64')}")
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def routine(
