@@ -27,7 +27,7 @@ _VALUE = re.compile(
 """A number, or what programs write in the place of one."""
 _DECIMAL_COMMA = re.compile(r"\d,(\d\d?|\d{4,})(?!\d)|(?<!\d)(0|\d{4,}),\d")
 """A comma that cannot be one between thousands."""
-_PLAIN_DIGITS = {0x2212: "-"} | {0xFEE0 + ord(each): each for each in "0123456789+-"}
+_PLAIN_DIGITS = {0x2212: "-"} | {0xFEE0 + ord(each): each for each in "0123456789+-."}
 _SWAP_MARKS = str.maketrans(",.", ".,")
 
 
@@ -36,14 +36,14 @@ class Layout(NamedTuple):
     decimal_comma: bool = False
 
     def table(self, rows: Sequence[str], dtype: DType) -> NDArray[Any] | None:
+        if not all(map(str.isascii, rows)):  # as in text that was typeset, or typed full-width
+            rows = [row.translate(_PLAIN_DIGITS) for row in rows]
         separator = self.separator
         if self.decimal_comma:
             # A point, which may stand between thousands here, becomes a comma and so an error.
             separator = separator and separator.translate(_SWAP_MARKS)
             rows = [row.translate(_SWAP_MARKS) for row in rows]
         table = _plain_table(rows, dtype, separator or " ")
-        if table is None and not all(map(str.isascii, rows)):  # typeset, or typed full-width
-            rows = [row.translate(_PLAIN_DIGITS) for row in rows]
         return table_of(rows, dtype, separator) if table is None else table
 
 

@@ -35,7 +35,7 @@ def rows(batches):
         "sep=;\n1,0;2\n;\n3;4,00\n",
         '"1,0",2\n3,"4,0"\n',
         "Sales 2024\n\nx,y\n(kg),%\n1,2\nx,y\n3,4\n",
-        "# 2 columns\n1 2\n\N{FULLWIDTH DIGIT THREE} 4\n",
+        "# 2 columns\n1 2\n\N{FULLWIDTH DIGIT THREE}\N{FULLWIDTH FULL STOP}0 4\n",
     ],
 )
 def test_csv_as_people_save_it(saved, text):
