@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from opreg.core.dtypes import is_bfloat16, named
 from opreg.core.errors import OpregAttributeError, OpregError, OpregTypeError, OpregValueError
 from opreg.core.inference import Shape
 from opreg.device.context import CPU, Context, activated, array_module, as_context, gpu, moved
-from opreg.device.gpus import num_gpus
+from opreg.device.gpus import synchronize
 from opreg.device.memory import note_writes, shared_memory
 from opreg.storage import Csr, Dense, RowSparse, Storage
 
@@ -185,11 +184,6 @@ def from_numpy(ndarray: Any, zero_copy: bool = True) -> NDArray:
     return wrap(Dense.sharing(ndarray) if zero_copy else Dense.copy_of(ndarray))
 
 
-def synchronize(ctx: Context) -> None:
-    """Waits for the work that a GPU has been given."""
-    array_module(ctx).cuda.Device(ctx.device_id).synchronize()
-
-
 def waitall() -> None:
     """Returns once every array is computed. On the CPU they always are.
 
@@ -197,9 +191,7 @@ def waitall() -> None:
         >>> product = nd.dot(nd.ones((64, 64)), nd.ones((64, 64)))
         >>> nd.waitall()  # before reading a clock
     """
-    if "cupy" in sys.modules:
-        for number in range(num_gpus()):
-            synchronize(gpu(number))
+    synchronize()
 
 
 def pickled(storage: Any) -> tuple[Any, ...]:

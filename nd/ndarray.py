@@ -20,6 +20,7 @@ from opreg.core.errors import OpregTypeError, OpregValueError
 from opreg.core.inference import Shape
 from opreg.core.registry import get_op
 from opreg.device.context import CPU, Context, activated, as_context, moved
+from opreg.device.gpus import synchronize
 from opreg.device.memory import shared_memory
 from opreg.runtime.dispatch import plan_for
 from opreg.storage import Dense, converted
@@ -161,7 +162,7 @@ class NDArray(Handle, Arithmetic, holds=Dense):
     def wait_to_read(self) -> None:
         """Returns once the values are computed. On the CPU they always are."""
         if self._storage.spec.ctx is not CPU:
-            interop.synchronize(self.context)
+            synchronize(self.context.device_id)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any:
         shareable = type(self._storage) is Dense and self.context is CPU

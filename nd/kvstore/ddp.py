@@ -1,7 +1,5 @@
 """The store's majority vote, as a communication hook of PyTorch's DistributedDataParallel."""
 
-import contextlib
-
 from nd.distributed.vote import check_voter, vote
 from nd.distributed.world import World
 from opreg.core.errors import OpregTypeError
@@ -17,7 +15,7 @@ from torch.distributed import GradBucket  # type: ignore[attr-defined]  # noqa: 
 
 from nd.distributed.process_group import GroupWorld, flat_tensor  # noqa: E402
 from nd.optim.pytorch.tensors import Tensors  # noqa: E402
-from nd.torch_bridge.running import on_current_stream  # noqa: E402
+from nd.torch_bridge.running import as_pytorch_runs, gpus_of  # noqa: E402
 
 __all__ = ["MajorityVoteState", "majority_vote_hook"]
 
@@ -71,7 +69,7 @@ def majority_vote_hook(
     gradient = bucket.buffer()
     world = GroupWorld(state.process_group, gradient.device)
     on_gpu = gradient.is_cuda
-    with on_current_stream(gradient.get_device()) if on_gpu else contextlib.nullcontext():
+    with as_pytorch_runs(*gpus_of([gradient])):
         signs = _voted(world, gradient, state.step)
     state.step += bucket.is_last()
     state.bytes_sent += world.bytes_sent

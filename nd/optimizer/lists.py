@@ -30,7 +30,7 @@ def setup_of(recipe: Recipe) -> Setup:
 class _Recipes(Method):
     """The optimizer has read its own options, so a group brings its recipe ready-made."""
 
-    def read(self, group: Mapping[str, Any]) -> Setup:
+    def read(self, group: Mapping[str, Any], *, counted: bool = False) -> Setup:
         return setup_of(group["recipe"])
 
 

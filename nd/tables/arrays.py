@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from nd.arrays.handle import Handle, storage_of, wrap
+from nd.interop import cuda_interface_of
 from nd.ndarray import NDArray
 from nd.tables.core import TableCore
 from opreg import Array
+from opreg.core.errors import OpregAttributeError
 from opreg.device.context import CPU, moved
 from opreg.storage import Column, Dense
 from opreg.storage.borrowed import borrowed
@@ -60,12 +62,23 @@ class Watched(NDArray):
             lent.array.flags.writeable = False
         return lent
 
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Its reader gets a bare address, and nothing tells when it is done. So the loan stays."""
+        if (spec := self._unwatched.spec).ctx is CPU:  # Libraries ask any array for it.
+            raise OpregAttributeError(f"__cuda_array_interface__ cannot describe {spec}")
+        interface = cuda_interface_of(lent := self._storage)
+        self._table.views.lasting[lent.address] = lent  # type: ignore[attr-defined]
+        return interface
+
 
 class ArrayViews:
     """The views of a table that is behind an nd.Table."""
 
     def __init__(self) -> None:
         self.loans = weakref.WeakSet[_Loan]()
+        self.lasting: dict[int, Dense] = {}
+        """By its address, what has been lent for good."""
 
     def running(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

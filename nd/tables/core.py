@@ -47,6 +47,30 @@ class Views(Protocol):
     def to_host(self, array: Any) -> Array: ...
 
 
+class TableGuard(Guard):
+    """Its holder's work also runs where the front's own does, such as on PyTorch's stream."""
+
+    def __init__(self, views: Views) -> None:
+        super().__init__()
+        self._views = views
+        self._blocks: list[AbstractContextManager[None]] = []
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        try:
+            (block := self._views.running()).__enter__()
+        except BaseException:
+            super().__exit__()
+            raise
+        self._blocks.append(block)
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._blocks.pop().__exit__(None, None, None)
+        finally:
+            super().__exit__()
+
+
 class TableCore:
     """It holds none of its front's arrays, so it is freed with the last of them.
 
@@ -58,7 +82,7 @@ class TableCore:
     """The serial of the newest table."""
 
     def __init__(self, index: Index, views: Views, states: StateColumns | None = None) -> None:
-        self.index, self.views, self.guard = index, views, Guard()
+        self.index, self.views, self.guard = index, views, TableGuard(views)
         self.serial = TableCore.latest = next(_serials)
         self.states = states
         """An optimizer's, if the table holds them, as it must if its rows grow or lie in files."""
@@ -104,7 +128,7 @@ class TableCore:
         """Brings every row up to date."""
         if not self.pending:
             return
-        with self.guard, self.views.running():
+        with self.guard:
             if self.pending:
                 rows = self.index.rows
                 rows.note_changes()
@@ -124,7 +148,7 @@ class TableCore:
     def expose_rows(self, places: Array, *, writing: bool) -> None:
         """The same for some rows of columns that are arranged. They may repeat, or be spare."""
         rows = self.index.rows
-        with self.guard, self.views.running(), activated(rows.ctx):
+        with self.guard, activated(rows.ctx):
             self.check()
             self.index.arrange()
             if rows.count < rows.size:

@@ -6,7 +6,6 @@ the storage from ever being resized.
 
 import ctypes
 import functools
-import importlib.util
 import mmap
 import sys
 from collections.abc import Callable
@@ -19,7 +18,7 @@ from opreg import Array
 from opreg.core.dtypes import FLOAT_NAMES, DType, as_dtype
 from opreg.core.errors import OpregTypeError, OpregValueError
 from opreg.core.inference import Shape
-from opreg.device.context import CPU, Context, gpu
+from opreg.device.context import CPU, Context, gpu, num_gpus
 from opreg.device.memory import prefer_huge_pages
 from opreg.storage import Dense, spec_of
 from opreg.storage.borrowed import borrowed, host_array
@@ -30,6 +29,7 @@ COMPLEX = {real.to_complex(): real for real in (torch.float16, torch.float32, to
 _DTYPES |= {pair: _DTYPES[real] for pair, real in COMPLEX.items()}
 _LARGE = 1 << 22
 FLOATS = frozenset(getattr(torch, name) for name in FLOAT_NAMES)
+NO_CUPY = "CUDA needs CuPy, from the extra cuda12 or cuda13"
 F = TypeVar("F", bound=Callable[..., object])
 
 
@@ -47,9 +47,9 @@ def never_compiled(function: F) -> F:
     return wrapped
 
 
-@functools.cache
-def has_cupy() -> bool:
-    return importlib.util.find_spec("cupy") is not None
+def is_reachable(tensor: torch.Tensor) -> bool:
+    """Whether kernels can run on its device. CUDA takes a CuPy that works."""
+    return (tensor.is_cpu or tensor.is_cuda) and (context_of(tensor) is CPU or num_gpus() > 0)
 
 
 def dtype_of(tensor: Any) -> DType:
@@ -73,6 +73,8 @@ def obstacle(tensor: torch.Tensor) -> str | None:
         return None  # It has no gradient until it has memory.
     if not (tensor.is_cpu or tensor.is_cuda):
         return f"the device {tensor.device} is not supported; use cpu or cuda"
+    if not is_reachable(tensor):
+        return NO_CUPY
     if tensor.layout is not torch.strided or tensor.is_nested:
         return "it must be dense, though a gradient need not"
     if tensor.is_neg() or tensor.is_conj():

@@ -36,6 +36,8 @@ subclass_of: Callable[[type[T], torch.Tensor, bool], T] = torch.Tensor._make_sub
 """A tensor of a subclass on another's memory, given whether it requires a gradient."""
 wrapper_of: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 """One without memory, given a shape, `dtype` and `device`."""
+multiply_each: Callable[[list[torch.Tensor], torch.Tensor], None] = torch._foreach_mul_
+"""Multiplies many tensors in place by one number, in few launches."""
 _use_count = torch._C._storage_Use_Count
 
 

@@ -1,16 +1,19 @@
-"""Runs kernels where PyTorch runs its own: on its threads, or on its current stream."""
+"""The one entry to all our work under PyTorch: its threads, device, stream and allocator."""
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
+from torch import UntypedStorage, cuda
 
+from nd.torch_bridge import memory
 from nd.torch_bridge.private import NATIVE_LIBRARY
 from opreg.core.forking import after_fork
+from opreg.core.scopes import setting
 from opreg.device import threads
-from opreg.device.context import CPU, Context, activated, gpu
-from opreg.device.gpus import load_cupy
+from opreg.device.context import CPU, Context
+from opreg.device.gpus import captured_device, load_cupy
 
 
 def _openmp() -> threads.Team | None:
@@ -26,24 +29,51 @@ _team = [_openmp()]
 after_fork(_team.clear)  # OpenMP would wait for ever for the threads that a child lacks.
 
 
-def on_pytorchs_threads() -> contextlib.AbstractContextManager[None]:
-    """A block whose kernels use as many threads as PyTorch does and, if they can, the same ones."""
-    return threads.num_threads(torch.get_num_threads(), *_team)
+def as_pytorch_runs(*contexts: Context) -> contextlib.AbstractContextManager[None]:
+    """A block whose work on the CPU and on these devices runs where PyTorch's own would."""
+    on_threads = threads.num_threads(torch.get_num_threads(), *_team)
+    return _with_cuda(on_threads, contexts) if uses_cuda() else on_threads
+
+
+def uses_cuda() -> bool:
+    started: bool = cuda.is_initialized()  # type: ignore[no-untyped-call]
+    return started
+
+
+def gpus_of(tensors: Iterable[torch.Tensor]) -> set[Context]:
+    """Those that kernels can work on."""
+    reachable = filter(memory.is_reachable, tensors) if uses_cuda() else ()
+    return set(map(memory.context_of, reachable)) - {CPU}
 
 
 @contextlib.contextmanager
-def on_current_stream(device: int) -> Iterator[None]:
-    """Makes CuPy queue its work where PyTorch does, so that neither has to wait for the other."""
-    cuda = load_cupy().cuda
-    with activated(gpu(device)):
-        before = cuda.get_current_stream()
-        cuda.Stream.from_external(torch.cuda.current_stream(device)).use()
+def _with_cuda(
+    on_threads: contextlib.AbstractContextManager[None], contexts: Iterable[Context]
+) -> Iterator[None]:
+    captured = cuda.current_device() if cuda.is_current_stream_capturing() else None
+    with on_threads, setting(captured_device, captured), contextlib.ExitStack() as stack:
+        for ctx in contexts:
+            if ctx is not CPU:
+                stack.enter_context(_on_gpu(ctx.device_id))
+        yield
+
+
+@contextlib.contextmanager
+def _on_gpu(number: int) -> Iterator[None]:
+    """With one stream neither library waits for the other, and with one pool neither starves it."""
+    theirs = load_cupy().cuda
+    with cuda.device(number), theirs.using_allocator(_allocate):
+        before = theirs.get_current_stream()
+        theirs.Stream.from_external(cuda.current_stream(number)).use()
         try:
             yield
         finally:
             before.use()
 
 
-def as_pytorch_runs(ctx: Context) -> contextlib.AbstractContextManager[None]:
-    """A block for work on one device."""
-    return on_pytorchs_threads() if ctx is CPU else on_current_stream(ctx.device_id)
+def _allocate(size: int) -> object:
+    """CuPy's pointer to memory of PyTorch's. Unlike a tensor, a storage is made by no operator."""
+    theirs = load_cupy().cuda
+    number = theirs.runtime.getDevice()
+    storage = UntypedStorage(size, device=torch.device("cuda", number))  # type: ignore[no-untyped-call]
+    return theirs.MemoryPointer(theirs.UnownedMemory(storage.data_ptr(), size, storage, number), 0)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from nd.torch_bridge.memory import shared
-from nd.torch_bridge.running import on_current_stream
+from nd.torch_bridge.running import as_pytorch_runs, gpus_of
 from nd.torch_ops.signature import dtype_of, torch_dtype
 from opreg.core.binding import Bound
 from opreg.core.dtypes import FLOAT32
@@ -31,9 +31,9 @@ def computed(op: Op, call: Bound) -> list[torch.Tensor]:
         for spec in plan.outputs
     ]
     with contextlib.ExitStack() as stack:
+        if gpus := gpus_of(results):
+            stack.enter_context(as_pytorch_runs(*gpus))
         stack.enter_context(num_threads(min(get_num_threads(), torch.get_num_threads())))
-        if device.type == "cuda":
-            stack.enter_context(on_current_stream(device.index))
         if op.random:  # Checkpointing counts on PyTorch's generator to draw the same again.
             stack.enter_context(seeded(int(torch.randint(2**62, (), device="cpu"))))
         plan.run(call.params, inputs, [shared(each, dtype_of(each.dtype)) for each in results])

@@ -16,7 +16,8 @@ from nd.update.sharding import Gathered
 from opreg.core.errors import placed
 from opreg.core.params import Params
 from opreg.core.record import Op
-from opreg.device.gpus import refuse_capture
+from opreg.device.context import gpu
+from opreg.device.gpus import capturing_device, refuse_capture
 from opreg.rules.update_rule import GRADIENT, REACHES
 from opreg.runtime.compute import Step
 from opreg.runtime.dispatch import Plan
@@ -226,8 +227,18 @@ class KeptCalls(Generic[A]):
     def _check_replayable(self, setups: Sequence[Setup], info: GradientInfo[A]) -> None:
         """A replay would make new states anew, and would use temporaries that have been freed."""
         call = self._last
-        if call and not call.prepared.only_launches:
-            refuse_capture("it needs dense gradients, weights without gaps, and a fused rule")
+        captured = gpu(capturing_device() or 0)
+        for at, member in self.parameters.members.items():
+            if info.layouts[at] is not None and (ctx := member.weight.spec.ctx) is not captured:
+                refuse_capture(
+                    f"{self.parameters.labels[at]} is on {ctx}, and replays run only on "
+                    f"{captured}; give it to an optimizer that steps outside the capture"
+                )
+        if call and (call.fetched or not call.prepared.only_launches):
+            refuse_capture(
+                "it needs dense gradients that are laid out as their weights are, weights "
+                "without gaps, and a fused rule"
+            )
         if not call or self._renewed(call, setups, info) is None:
             refuse_capture("first take a step outside the capture, on gradients like these")
 

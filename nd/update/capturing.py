@@ -7,7 +7,7 @@ import numpy as np
 
 from opreg import Tensor
 from opreg.device.context import CPU, Context
-from opreg.device.gpus import cuda_device
+from opreg.device.gpus import synchronize
 from opreg.kernel.functions import isfinite, where
 from opreg.rules.counting import Formulas, traced
 from opreg.rules.recipes import Recipe
@@ -25,6 +25,8 @@ class Counted(NamedTuple):
     """The recipe at a rate, if that is an array and a state starts from it."""
     rate: Dense | None = None
     """The memory of an lr that is an array."""
+    veto: Dense | None = None
+    """A number that makes kernels skip the step, unless it is 0."""
 
     @classmethod
     def of(cls, recipe: Callable[..., Recipe], options: Mapping[str, Any], fed: bool) -> "Counted":
@@ -38,7 +40,9 @@ class Counted(NamedTuple):
         return cls(formulas, keywords, at if starts_from_rate else None)
 
     def outline(self) -> object:
-        return self.formulas, self.rate and (self.rate.address, self.rate.spec)
+        return self.formulas, [
+            each and (each.address, each.spec) for each in (self.rate, self.veto)
+        ]
 
 
 def has_array_rate(group: Mapping[str, Any]) -> bool:
@@ -50,7 +54,7 @@ def has_array_rate(group: Mapping[str, Any]) -> bool:
 def settled(number: Dense) -> float:
     """A number that a step has left, whichever stream or graph it ran on."""
     if (ctx := number.spec.ctx) is not CPU:
-        cuda_device(ctx.device_id).synchronize()
+        synchronize(ctx.device_id)
     return number_in(number)
 
 
@@ -60,11 +64,14 @@ class Skips:
     def __init__(self) -> None:
         self._counts: dict[Context, Dense] = {}
 
+    def make_room(self, ctx: Context) -> None:
+        if ctx not in self._counts:
+            self._counts[ctx] = zeroed((1,), ctx)
+
     def note(self, squares: Dense) -> None:
         """Takes the square of a step's norm."""
-        if (ctx := squares.spec.ctx) not in self._counts:
-            self._counts[ctx] = zeroed((1,), ctx)
-        fill(self._counts[ctx], _count_skip, [self._counts[ctx], squares])
+        count = self._counts[squares.spec.ctx]
+        fill(count, _count_skip, [count, squares])
 
     def read(self) -> int:
         return int(sum(map(settled, self._counts.values())))

@@ -80,12 +80,14 @@ class Engine(Generic[A]):
         done: Callable[[], None],
         *,
         voted: bool = False,
+        veto: Dense | None = None,
     ) -> bool:
         """Checks every parameter, and then updates them. Returns False if it skipped the step.
 
         Where all groups are capturable, the host never learns that, and `unseen` counts it.
         `done` advances the caller's own counts, as part of a step that is taken.
         voted says that the gradients are the signs of a majority.
+        A veto is a number beside the parameters. Unless it is 0, kernels skip the step unseen.
         """
         params, hooks = params_of(groups), self._hooks
         with self.guard:
@@ -93,17 +95,23 @@ class Engine(Generic[A]):
                 hooks.attach(groups, states)
             with hooks:
                 hooks.ready()
-                taken = self._step(groups, params, states, unseen, voted)
+                setups = self._setups(groups, states, voted, veto)
+                taken = self._step(groups, params, states, unseen, setups)
                 if taken:
                     done()
                     hooks.end()
         return taken
 
     def _step(
-        self, groups: Groups, params: list[A], states: StatesOf[A], unseen: Skips, voted: bool
+        self,
+        groups: Groups,
+        params: list[A],
+        states: StatesOf[A],
+        unseen: Skips,
+        setups: list[Setup],
     ) -> bool:
-        setups, captured = self._setups(groups, states, voted), is_capturing()
-        if captured and not all(setup.counted for setup in setups):
+        captured = is_capturing()
+        if captured and not all(setup.handling.capturable for setup in setups):
             refuse_capture("its rate and count would stay as they are now; pass capturable=True")
         outline = [
             (setup.outline(), len(g["params"])) for setup, g in zip(setups, groups, strict=True)
@@ -123,14 +131,17 @@ class Engine(Generic[A]):
         call, step = calls.fed(setups, gradients, captured=captured)
         if captured:
             self._captured.append((calls, call, step))
-        step()
         measured = any(setup.measured for setup in setups[:1])
-        self._squares = (call.prepared.totals.first() or zeroed((1,), CPU)) if measured else None
-        if self._squares and setups[0].skips:
-            if all(setup.counted for setup in setups):
-                unseen.note(self._squares)
-            elif not math.isfinite(number_in(self._squares)):
-                return False
+        squares = (call.prepared.totals.first() or zeroed((1,), CPU)) if measured else None
+        unseen_skips = all(setup.skips and setup.counted for setup in setups)
+        if squares and unseen_skips:
+            unseen.make_room(squares.spec.ctx)
+        step()  # All that it needs has been allocated, so it is not cut short.
+        self._squares = squares
+        if squares and unseen_skips:
+            unseen.note(squares)
+        elif squares and setups[0].skips and not math.isfinite(number_in(squares)):
+            return False
         calls.commit(call)
         self._kept[key] = outline, calls
         return True
@@ -152,20 +163,24 @@ class Engine(Generic[A]):
                 modes.switch(self._method, self._front, groups, states, training)
                 self._hooks.end()
 
-    def _setups(self, groups: Groups, states: StatesOf[A], voted: bool) -> list[Setup]:
+    def _setups(
+        self, groups: Groups, states: StatesOf[A], voted: bool, veto: Dense | None = None
+    ) -> list[Setup]:
         read, self._read = self._read, []
         for number, group in enumerate(groups):
-            options = list(map(group.get, self._method.params))
+            options = [*map(group.get, self._method.params), veto is None]
             if number < len(read) and same_objects(options, read[number][1]):
                 self._read.append(read[number])
                 continue
             with placed(f"group {number}"):
-                setup = self._method.read(group)
+                setup = self._method.read(group, counted=veto is not None)
             unread = group["lr"] if has_array_rate(group) else None
             lasting = all(each is unread or _is_constant(each) for each in options)
             self._read.append((setup, options if lasting else []))
         setups = [_after_vote(setup) if voted else setup for setup, _ in self._read]
         for number, setup in enumerate(setups):
+            if veto and setup.counted:
+                setups[number] = setup = setup._replace(counted=setup.counted._replace(veto=veto))
             if (counted := setup.counted) and counted.formulas.takes_rate:
                 with placed(f"group {number}: lr"):
                     rate = self._front.storage(groups[number]["lr"])

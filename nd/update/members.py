@@ -125,11 +125,12 @@ class Member(Generic[A]):
         self.cell: NDArray[Any] | None = None
         """The memory of its count, unless kernels do the counting."""
         self._clock: list[Dense] = []
-        """If they do: the count, and any rate that is an array."""
+        """If they do: the count, any rate that is an array, and any veto."""
         if setup.counted:
-            self.op = counting(self.op, setup.counted.formulas)
+            rate, veto = setup.counted.rate, setup.counted.veto
+            self.op = counting(self.op, setup.counted.formulas, veto is not None)
             self.states.append(count := self._count_beside(count))
-            self._clock = [front.storage(count), *filter(None, [setup.counted.rate])]
+            self._clock = [front.storage(count), *filter(None, [rate, veto])]
         else:
             count, self.cell = front.counter(state.get(STEP), count_of(count))
         self.entries = {STEP: count, **arrays}

@@ -55,7 +55,7 @@ class Setup(NamedTuple):
     """Some group needs the norm of all gradients."""
     skips: bool = False
     counted: Counted | None = None
-    """If it is capturable."""
+    """If kernels count the steps, as they do for a capturable group."""
 
     @property
     def handled(self) -> bool:
@@ -137,15 +137,16 @@ class Method:
         """A group's options, each one checked and converted."""
         return _parsed(self.params.values(), group)
 
-    def read(self, group: Mapping[str, Any]) -> Setup:
-        """What a group's options ask for now."""
+    def read(self, group: Mapping[str, Any], *, counted: bool = False) -> Setup:
+        """What a group's options ask for now. With `counted`, kernels count as if capturable."""
         fed = has_array_rate(group)  # Reading it would wait, and the states do not depend on it.
         options = _parsed(self.own, {**group, "lr": 1.0} if fed else group)
         recipe, handling = self.recipe(**options), Handling(**_parsed(_HANDLING, group))
-        if handling.capturable and recipe.carried:
+        if not (counted or handling.capturable):
+            return Setup(recipe, handling)
+        if recipe.carried:
             raise OpregValueError("it cannot be capturable, since its groups change at each step")
-        counted = Counted.of(self.recipe, options, fed) if handling.capturable else None
-        return Setup(recipe, handling, counted=counted)
+        return Setup(recipe, handling, counted=Counted.of(self.recipe, options, fed))
 
 
 def _parsed(params: Iterable[Param], group: Mapping[str, Any]) -> dict[str, Any]:

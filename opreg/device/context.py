@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opreg.core.errors import OpregTypeError, OpregValueError
-from opreg.device.gpus import cuda_device, load_cupy
+from opreg.device.gpus import load_cupy, on_device, refuse_capture
 from opreg.device.gpus import num_gpus as num_gpus  # MXNet has it in mx.context too.
 
 
@@ -139,10 +139,7 @@ def sparse_module(ctx: Context) -> Any:
 
 def activated(ctx: Context) -> contextlib.AbstractContextManager[Any]:
     """Makes the array module allocate and compute on ctx."""
-    if ctx is CPU:
-        return _NOTHING
-    device: contextlib.AbstractContextManager[Any] = cuda_device(ctx.device_id)
-    return device
+    return _NOTHING if ctx is CPU else on_device(ctx.device_id)
 
 
 def context_of(array: Any) -> Context:
@@ -155,6 +152,7 @@ def moved(array: Any, ctx: Context) -> Any:
     source = context_of(array)
     if source == ctx:
         return array
+    refuse_capture(f"it copies an array from {source} to {ctx}")
     if ctx is CPU:
         with activated(source):
             return array.get()

@@ -1,5 +1,6 @@
 """Finds CuPy and the GPUs, on first use."""
 
+import contextvars
 import functools
 import importlib
 import re
@@ -10,6 +11,11 @@ from opreg.core.errors import OpregRuntimeError
 OLDEST_CUPY = (14, 2)
 _INSTALL = "install opreg with the extra that suits your driver: '.[cuda12]' or '.[cuda13]'"
 _DRIVER_TOO_OLD, _NO_DEVICE = 35, 100  # cudaErrorInsufficientDriver, cudaErrorNoDevice
+
+in_use: set[int] = set()
+"""The GPUs that opreg has worked on. To touch any other would make a context there."""
+captured_device = contextvars.ContextVar[int | None]("captured device", default=None)
+"""Set where another library knows of a capture on one of its streams."""
 
 
 @functools.cache
@@ -52,27 +58,63 @@ def load_cupy() -> Any:
     return _found()[0]
 
 
-def cuda_device(number: int) -> Any:
-    """CuPy's handle on a GPU. Inside `with handle:` it is the current one."""
-    cupy, count = _found()
-    if number >= count:
-        present = {0: "no GPU", 1: "only gpu(0)"}.get(count, f"only gpu(0) to gpu({count - 1})")
-        raise OpregRuntimeError(f"there is no gpu({number}): the NVIDIA driver finds {present}")
-    return cupy.cuda.Device(number)
+class on_device:  # noqa: N801 - It is used as a function is.
+    """Makes a GPU the current one inside the block.
+
+    Setting a device makes a context there, which takes hundreds of megabytes. So unlike CuPy's
+    Device, this does not go back to a device that nothing has used.
+    """
+
+    __slots__ = ("_before", "_cuda", "_number")
+
+    def __init__(self, number: int) -> None:
+        cupy, count = _found()
+        if number >= count:
+            few = {0: "no GPU", 1: "only gpu(0)"}
+            present = few.get(count, f"only gpu(0) to gpu({count - 1})")
+            raise OpregRuntimeError(f"there is no gpu({number}): the NVIDIA driver finds {present}")
+        self._cuda, self._number = cupy.cuda, number
+
+    def __enter__(self) -> None:
+        before = self._cuda.runtime.getDevice()
+        self._before: int | None = None
+        if before != self._number:
+            if before in in_use or self._cuda.driver.ctxGetCurrent():
+                self._before = before
+            self._cuda.runtime.setDevice(self._number)
+        in_use.add(self._number)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._before is not None:
+            self._cuda.runtime.setDevice(self._before)
+
+
+def synchronize(number: int | None = None) -> None:
+    """Waits for every stream of one GPU, or of all that are in use."""
+    for each in sorted(in_use) if number is None else [number]:
+        with on_device(each):
+            load_cupy().cuda.runtime.deviceSynchronize()
+
+
+def capturing_device() -> int | None:
+    """The GPU whose current stream is recording a CUDA graph, if any. This never loads CuPy."""
+    if (number := captured_device.get()) is not None:
+        return number
+    for number in tuple(in_use):
+        stream = load_cupy().cuda.get_current_stream(number)
+        if stream.ptr and stream.is_capturing():
+            return number
+    return None
 
 
 def is_capturing() -> bool:
-    """Whether work on the current stream goes into a CUDA graph. This never loads CuPy."""
-    if not _found.cache_info().currsize or not _found()[1]:
-        return False
-    stream = load_cupy().cuda.get_current_stream()
-    return bool(stream.ptr and stream.is_capturing())
+    return capturing_device() is not None
 
 
 def refuse_capture(reason: str) -> None:
     """Raises if a CUDA graph is capturing, for work that its replays would get wrong."""
     if is_capturing():
-        raise OpregRuntimeError(f"a CUDA graph cannot capture this step: {reason}")
+        raise OpregRuntimeError(f"a CUDA graph cannot capture this: {reason}")
 
 
 def num_gpus() -> int:

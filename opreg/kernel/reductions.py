@@ -173,4 +173,6 @@ def only_if(condition: Tensor) -> None:
     """Makes an update in place store nothing at all, unless a condition on a whole tensor holds."""
     if condition.expression.axes > Axes.TENSOR:
         raise OpregTypeError("the condition must be one for the whole tensor")
-    current_tracing("only_if").condition = condition.expression
+    tracing = current_tracing("only_if")
+    earlier = tracing.condition
+    tracing.condition = (condition if earlier is None else Tensor(earlier) & condition).expression

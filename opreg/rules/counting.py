@@ -14,6 +14,7 @@ from opreg.core.params import Param
 from opreg.core.parsers import Float
 from opreg.core.record import Input, Op
 from opreg.kernel.expression import Axes, Expression, Kind, expression, ordered, replaced
+from opreg.kernel.reductions import only_if
 from opreg.kernel.tracer import Tensor, Value, as_expression
 from opreg.rules.layouts import COUNT, Layout, Width
 from opreg.rules.recipes import Keywords
@@ -21,6 +22,7 @@ from opreg.rules.update import op_with
 from opreg.rules.update_rule import UpdateRule
 
 _RATE = Layout(Input("rate_array", "The learning rate."), Axes.GLOBAL, Width.ANY)
+_VETO = Layout(Input("veto", "Unless it is 0, the step is skipped."), Axes.GLOBAL, Width.ANY)
 
 
 class Formulas(NamedTuple):
@@ -58,13 +60,16 @@ def traced(
 
 
 @functools.cache
-def counting(op: Op, formulas: Formulas) -> Op:
-    """Adds the count, and then any rate, as inputs. The formulas take the place of parameters."""
+def counting(op: Op, formulas: Formulas, vetoed: bool = False) -> Op:
+    """Adds the count, any rate and any veto as inputs. The formulas take parameters' places."""
     rule: UpdateRule = op.rule
-    added, computed = (COUNT, _RATE)[: 1 + formulas.takes_rate], dict(formulas.nodes)
+    added = [COUNT] + [_RATE] * formulas.takes_rate + [_VETO] * vetoed
+    computed = dict(formulas.nodes)
 
     def counted(*given: Any, **params: Any) -> Value | tuple[Value, ...]:
         own = dict(zip((each.name for each in added), given[-len(added) :], strict=True))
+        if vetoed:
+            only_if(own.pop(_VETO.name) == 0)
         own[COUNT.name] += 1
         own |= {name: params.pop(name) for name in formulas.constants}
         nodes = replaced(computed.values(), {_leaf(name): x.expression for name, x in own.items()})

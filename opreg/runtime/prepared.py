@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from opreg.core.errors import OpregError, placed
 from opreg.core.params import Params
+from opreg.device.gpus import refuse_capture
 from opreg.device.memory import Memory, note_writes
 from opreg.kernel.program import Batch, Launch
 from opreg.runtime.compute import Step, Steps
@@ -168,6 +169,7 @@ class Prepared:
         for placeholder, at in self._dense.items():
             placeholder.address = addresses[at]
         for placeholder in self._unfit(addresses):
+            refuse_capture("an input is misaligned, or lies in what is written")
             copy = copies[self._dense[placeholder]] = Dense.copy_of(placeholder.array)
             placeholder.address = copy.address
         for batch in self._batches:

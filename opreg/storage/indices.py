@@ -10,6 +10,7 @@ import numpy as np
 from opreg.core.dtypes import INT64, DType, as_dtype, is_float, widened
 from opreg.core.errors import OpregIndexError, OpregTypeError, OpregValueError
 from opreg.device.context import CPU, activated, array_module, context_of
+from opreg.device.gpus import refuse_capture
 from opreg.kernel.backends import native_indices
 from opreg.storage.base import Dense
 from opreg.storage.checks import passes
@@ -24,6 +25,7 @@ def checked_indices(indices: Any, limit: int, what: str = "index") -> Any:
     native = native_indices(context_of(flat))
     if native and (whole := native.checked_indices(flat, bound)) is not None:
         return whole
+    refuse_capture(f"the host has to learn whether each {what} is in range")
     if fractional:
         flat = flat.astype(widened(as_dtype(dtype)), copy=False)
     if flat.size and limit and context_of(flat) is not CPU:

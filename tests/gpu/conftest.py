@@ -3,7 +3,7 @@
 import pytest
 
 import opreg
-from opreg.device.gpus import cuda_device
+from opreg.device.gpus import on_device
 
 pytest.importorskip("cupy")
 
@@ -21,7 +21,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--real-gpu", False):
         try:
-            cuda_device(0)
+            on_device(0)
         except opreg.OpregError as error:
             raise pytest.UsageError(f"there is no GPU to test: {error}") from None
 
@@ -52,12 +52,36 @@ def gpu():
 
 @pytest.fixture
 def record(gpu):
-    """The double's lists of waits and launches, both empty."""
+    """The double's lists of waits, launches and CuPy's own calls, all empty."""
     if REAL_GPUS:
         pytest.skip("only the double keeps a record")
     devices.waits.clear()
     devices.launches.clear()
+    devices.calls.clear()
     return devices
+
+
+@pytest.fixture
+def cuda(gpu):
+    """What stands for torch.cuda, under which CPU tensors count as the GPU's."""
+    if REAL_GPUS:
+        pytest.skip("only the double stands in for torch.cuda")
+    pytest.importorskip("torch")
+    from tests.gpu.double.pytorch import tensors_on
+
+    with tensors_on(gpu) as stand_in:
+        yield stand_in
+
+
+@pytest.fixture
+def device(gpu, request):
+    """PyTorch's name for the GPU."""
+    torch = pytest.importorskip("torch")
+    if not REAL_GPUS:
+        request.getfixturevalue("cuda")
+        return torch.device("cpu")
+    assert torch.cuda.is_available(), f"PyTorch {torch.__version__} cannot use the GPU"
+    return torch.device("cuda", gpu.device_id)
 
 
 @pytest.fixture(scope="session")

@@ -153,3 +153,58 @@ def test_a_rate_on_another_device_is_refused(gpu):
     optimizer = nd.optim.Adam(model(gpu), lr=nd.array([0.1]), capturable=True)
     with pytest.raises(opreg.OpregError, match=r"cpu\(0\)"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("other", [CPU, opreg.gpu(0)], ids=str)
+def test_parameters_that_replays_would_leave_out_are_refused(other, gpu):
+    if other is gpu:
+        pytest.skip("there is only one GPU")
+    optimizer = nd.optim.Adam(params := model(gpu) + model(other), capturable=True)
+    optimizer.step()
+    with capturing(gpu), activated(other), pytest.raises(opreg.OpregError, match="2 of .* is on"):
+        optimizer.step()
+    assert [int(optimizer.state[param]["step"]) for param in params] == [1] * 4
+
+
+def test_so_are_lookups_and_reads(gpu):
+    with gpu:
+        table, ids = nd.Table(9, 2), nd.array([1, 4], dtype="int64")
+        weight = nd.ones((9, 2))
+    for work in [
+        lambda: table.lookup(ids),
+        lambda: nd.Embedding(ids, weight, input_dim=9, output_dim=2),
+        weight.asnumpy,
+    ]:
+        with capturing(gpu), pytest.raises(opreg.OpregError, match="cannot capture"):
+            work()
+
+
+@pytest.mark.parametrize("layout", ["transposed", "with gaps"])
+def test_under_pytorch_a_strided_gradient_is_refused(layout, cuda):
+    import torch
+
+    weight = torch.zeros(3, 4)
+    weight.grad = torch.ones(4, 3).T if layout == "transposed" else torch.ones(3, 8)[:, ::2]
+    optimizer = opreg.torch_optim.Adam([weight], capturable=True)
+    optimizer.step()
+    cuda.stream.begin_capture()
+    with pytest.raises(opreg.OpregError, match="laid out as their weights"):
+        optimizer.step()
+
+
+def test_and_so_are_a_lookup_and_a_step_on_the_cpu(cuda, monkeypatch):
+    import torch
+
+    from nd.torch_bridge import memory
+
+    layer = opreg.torch_nn.Embedding(9, 2)
+    monkeypatch.setattr(memory, "context_of", lambda tensor: CPU)
+    weight = torch.zeros(3)
+    weight.grad = torch.ones(3)
+    optimizer = opreg.torch_optim.Adam([weight], capturable=True)
+    optimizer.step()
+    cuda.stream.begin_capture()
+    with pytest.raises(opreg.OpregError, match="look the ids up outside the capture"):
+        layer(torch.tensor([1]))
+    with pytest.raises(opreg.OpregError, match=r"is on cpu\(0\), and replays run only on gpu"):
+        optimizer.step()

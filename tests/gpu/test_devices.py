@@ -180,3 +180,31 @@ def test_a_csr_product_is_refused_if_float64_rounds_its_integers(gpu):
     eye = nd.eye(1, ctx=gpu, dtype="int64").tostype("csr")
     with pytest.raises(opreg.OpregError, match="round beyond"):
         nd.dot(eye, nd.full((1, 1), 2**53 + 1, gpu, "int64"))
+
+
+def test_no_context_is_made_on_a_device_that_is_not_used(gpu, record):
+    record.contexts.clear()
+    nd.waitall()
+    assert not record.contexts
+    weight = nd.ones(3, gpu)
+    weight.grad = weight * 2
+    (optimizer := nd.optim.Adam([weight], max_grad_norm=9)).step()
+    weight.wait_to_read()
+    nd.waitall()
+    assert optimizer.grad_norm == pytest.approx(12**0.5)
+    assert record.contexts == {gpu.device_id}
+
+
+def test_a_device_that_is_used_stays_the_current_one(gpu, record):
+    nd.ones(3, gpu).wait_to_read()
+    assert record.Device().id == 0
+
+
+def test_nor_does_work_under_pytorch_make_one_or_change_the_device(gpu, cuda, record):
+    import torch
+
+    record.contexts.clear()
+    layer = opreg.torch_nn.Embedding(9, 2)
+    layer(torch.tensor([1])).sum().backward()
+    opreg.torch_optim.AdamW(layer.parameters()).step()
+    assert (record.contexts, record.Device().id) == ({gpu.device_id}, 0)

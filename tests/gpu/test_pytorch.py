@@ -12,19 +12,9 @@ import opreg
 torch = pytest.importorskip("torch")
 
 from opreg import torch_nn, torch_ops, torch_optim  # noqa: E402
-from tests.gpu.double.pytorch import STREAM, tensors_on  # noqa: E402
+from tests.gpu.double.pytorch import STREAM  # noqa: E402
 
 REAL = opreg.num_gpus()
-
-
-@pytest.fixture
-def device(gpu):
-    if not REAL:
-        with tensors_on(gpu):
-            yield torch.device("cpu")
-        return
-    assert torch.cuda.is_available(), f"PyTorch {torch.__version__} cannot use the GPU"
-    yield torch.device("cuda", gpu.device_id)
 
 
 def trained(model, make, batches):

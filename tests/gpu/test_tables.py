@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose
 import nd
 import opreg
 from nd.tables.history import History
+from opreg.storage import spec_of
+from opreg.storage.borrowed import borrowed
 from tests.gpu.scenes import play, random
 
 
@@ -117,3 +119,14 @@ def test_a_table_in_files_stays_on_the_cpu(gpu, tmp_path):
     with pytest.raises(opreg.OpregError, match=r"a table in files is on the CPU, not on gpu"):
         nd.Table(20, 6, ctx=gpu, path=tmp_path / "table")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_view_by_the_cuda_array_interface_never_goes_stale(gpu):
+    with gpu:
+        table = nd.Table.from_array(random(20, 6))
+        optimizer = nd.optim.AdamW([table], lr=0.05)
+        step(table, optimizer, [1, 2])
+        address, _ = table.__cuda_array_interface__["data"]
+        step(table, optimizer, [3])
+    seen = borrowed(address, spec_of((20, 6), np.dtype("float32"), "default", gpu)).array.get()
+    assert_allclose(seen, table.asnumpy(), rtol=0)

@@ -8,15 +8,16 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from nd.optim.pytorch import saving, tensors
-from nd.optim.pytorch.fallback import NO_CUPY, TorchFallback, narrowed, obstacles
+from nd.optim.pytorch.fallback import TorchFallback, narrowed, obstacles
 from nd.optim.pytorch.options import Options
+from nd.optim.pytorch.scaling import Scaling
 from nd.optim.pytorch.zero import Zero
 from nd.tables.pytorch.watched import table_of
 from nd.torch_bridge import private
 from nd.torch_bridge.dtensor import calling_zero
-from nd.torch_bridge.memory import never_compiled
+from nd.torch_bridge.memory import NO_CUPY, never_compiled
 from nd.torch_bridge.products import with_pytorch
-from nd.torch_bridge.running import on_current_stream, on_pytorchs_threads
+from nd.torch_bridge.running import as_pytorch_runs, gpus_of
 from nd.update.engine import Engine
 from nd.update.method import HasMethod, Method
 from nd.update.parameters import Groups, label_of
@@ -25,6 +26,7 @@ from nd.update.states import States
 from opreg.core.errors import OpregError, OpregValueError, placed, warn
 from opreg.core.scopes import setting
 from opreg.rules.products import multiplier
+from opreg.storage import Dense
 
 T = TypeVar("T")
 
@@ -97,6 +99,15 @@ optimizer = mx.torch_optim.{name}([weight])"""
     @functools.cached_property
     def _engine(self) -> Engine[torch.Tensor]:
         return Engine(self._method, self._front, self._zero.ranks if self._zero else None)
+
+    @functools.cached_property
+    def _scaling(self) -> Scaling:
+        return Scaling(self._method)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """If so, GradScaler calls step() in any case, and sets `grad_scale` and `found_inf`."""
+        return not (self._mixed or self._zero) and self._scaling.suits(self.param_groups)
 
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
@@ -181,16 +192,20 @@ optimizer = mx.torch_optim.{name}([weight])"""
                 loss = closure()
         self._check_flat_shards()
         with self._engine.guard, placed(type(self).__name__):
+            found_inf, veto = vars(self).get("found_inf"), None
+            if found_inf is not None:
+                scale = vars(self).get("grad_scale")
+                veto = self._scaling.unscale(self.param_groups, scale, found_inf)
             # Looking for obstacles takes time, and the engine's refusal reveals most of them.
             suspect = self._mixed or any(map(self._options.beyond_kernels, self.param_groups))
             foreign = self._obstacles() if suspect else {}
             if not foreign:
                 try:
-                    self._step(self.param_groups)
+                    self._step(self.param_groups, veto)
                 except OpregError:
                     if not (foreign := self._obstacles()):
                         raise
-            if foreign:
+            if foreign and not found_inf:
                 self._step_apart(foreign)
             self._mixed = bool(foreign)
         return loss
@@ -203,11 +218,12 @@ optimizer = mx.torch_optim.{name}([weight])"""
         beyond = self._options.beyond_kernels
         return obstacles(self.param_groups, self.state, beyond, by_element=self._by_element)
 
-    def _step(self, groups: Groups) -> None:
+    def _step(self, groups: Groups, veto: Dense | None = None) -> None:
         zero = self._zero
         with zero.joined(groups, self.state) if zero else contextlib.nullcontext(groups) as joined:
             done = functools.partial(self._engine.carry, self.param_groups, self.state)
-            if not _in_pytorch(self._engine.step, joined, self.state, self._skips, done):
+            step = functools.partial(self._engine.step, veto=veto)
+            if not _in_pytorch(step, joined, self.state, self._skips, done):
                 self.skipped_steps += 1
 
     def _switch(self, training: bool) -> None:
@@ -267,7 +283,7 @@ optimizer = mx.torch_optim.{name}([weight])"""
 
 def _in_pytorch(work: Callable[..., T], groups: Groups, *more: object) -> T:
     """Does work whose kernels run on PyTorch's threads or streams, and use its matrix products."""
-    with on_pytorchs_threads(), setting(multiplier, with_pytorch), private.without_torch_function():
-        for device in tensors.cuda_devices(groups):
-            work = on_current_stream(device)(work)
-        return work(groups, *more)
+    with private.without_torch_function():
+        gpus = gpus_of(param for group in groups for param in group["params"])
+        with as_pytorch_runs(*gpus), setting(multiplier, with_pytorch):
+            return work(groups, *more)

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 
 from nd.torch_bridge.dtensor import local
-from nd.torch_bridge.memory import has_cupy, lists_elements, obstacle
+from nd.torch_bridge.memory import lists_elements, obstacle
 from nd.update.members import STEP
 from nd.update.parameters import Groups
 
-NO_CUPY = "CUDA needs CuPy, from the extra cuda12 or cuda13"
 ANY_WAY = ("foreach", "fused")
 """They choose among PyTorch's implementations, and each of our steps is both."""
 
@@ -21,6 +20,7 @@ class TorchFallback:
     def __init__(self, kind: Any) -> None:
         self.kind = kind
         self.positional = inspect.getfullargspec(kind.__init__).args[2:]
+        self.keywords = inspect.signature(kind).parameters.keys() - {"params", *ANY_WAY}
         self.defaults: dict[str, Any] = self.made([_any_matrix()], {}).defaults
         """Has the keys of its groups."""
         self.counts = kind.__name__ not in ("SGD", "Muon")
@@ -29,8 +29,7 @@ class TorchFallback:
 
     def made(self, params: list[Any], options: Mapping[str, Any]) -> Any:
         """An instance, with those of the options that its constructor takes."""
-        known = inspect.signature(self.kind).parameters.keys() - {"params", *ANY_WAY}
-        return self.kind(params, **{name: options[name] for name in known & options.keys()})
+        return self.kind(params, **{name: options[name] for name in self.keywords & options.keys()})
 
     def refusal(self, options: Mapping[str, Any]) -> str | None:
         """What its constructor says against some options."""
@@ -44,11 +43,20 @@ class TorchFallback:
         """Steps these groups on the optimizer's states, without its hooks."""
         stand_in = object.__new__(self.kind)
         vars(stand_in).update(vars(optimizer), param_groups=groups)
-        for group in groups if self.sparse_only else ():
-            for state in filter(None, map(optimizer.state.get, group["params"])):
-                state[STEP] = int(state[STEP])
+        vars(stand_in).update(grad_scale=None, found_inf=None)  # Our step has seen to them.
+        for group in groups:
+            for param in group["params"]:
+                if STEP in (state := optimizer.state.get(param, ())):
+                    self._place_count(state, group, param)
         step = self.kind.step
         (step.__wrapped__ if getattr(step, "hooked", False) else step)(stand_in)
+
+    def _place_count(self, state: dict[str, Any], group: Mapping[str, Any], param: Any) -> None:
+        """Gives it the form that PyTorch's own load_state_dict would have."""
+        if self.sparse_only:
+            state[STEP] = int(state[STEP])
+        elif (group.get("fused") or group.get("capturable")) and state[STEP].device != param.device:
+            state[STEP] = state[STEP].to(param.device, torch.float32)
 
 
 def _any_matrix() -> torch.Tensor:
@@ -81,8 +89,6 @@ def obstacles(
             return f"{param.dtype} is not supported"
         if by_element and lists_elements(param.grad):
             return "its gradient lists single elements"
-        if param.is_cuda and not has_cupy():
-            return NO_CUPY
         return obstacle(local(param))
 
     options = zip(groups, map(beyond_kernels, groups), strict=True)

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from nd.optim.pytorch.fallback import ANY_WAY, TorchFallback
@@ -32,13 +33,16 @@ class Group(dict[str, Any]):
 class Options:
     def __init__(self, declared: Method, fallback: TorchFallback | None, *, lenient: bool) -> None:
         self._declared, self._fallback = declared, fallback
-        self.method = _lenient(declared) if lenient else declared
+        self._is_only_theirs = functools.cache(self._only_fallback_takes)
+        self.method = _lenient(declared, self._is_only_theirs) if lenient else declared
         """Reads the groups."""
         theirs = fallback.defaults if fallback else {}
-        self.fixed = {k: v for k, v in theirs.items() if k not in (*declared.params, *ANY_WAY)}
-        self.fixed.pop("differentiable", None)
+        unknown = {k: v for k, v in theirs.items() if k not in (*declared.params, *ANY_WAY)}
+        self.fixed = {k: v for k, v in unknown.items() if fallback and k not in fallback.keywords}
         """What the fallback has in its groups and never changes, as AdamW's kind of decay."""
-        self._only_theirs = {"differentiable": False, **self.fixed}
+        self._only_theirs = {"differentiable": False, **unknown}
+        self._choices = [k for k in declared.params if isinstance(theirs.get(k, 0), str | None)]
+        """The shared options that take a name. A later PyTorch may know more names than we do."""
         self.extras = {**dict.fromkeys(ANY_WAY), "capturable": False, **self._only_theirs}
         ours = {**declared.defaults, **self.extras} if fallback else {}
         self.only_ours = {name: value for name, value in ours.items() if name not in theirs}
@@ -85,7 +89,19 @@ class Options:
 
     def beyond_kernels(self, group: Mapping[str, Any]) -> str | None:
         """An option that only the fallback's step honours, if the group sets one."""
+        for name in self._choices:
+            if isinstance(value := group.get(name), str) and self._is_only_theirs(name, value):
+                return f"{name}={value!r}"
         return _asked_for(group, self._only_theirs)
+
+    def _only_fallback_takes(self, name: str, value: str) -> bool:
+        if not self._fallback or name not in self._choices:
+            return False
+        try:
+            self._declared.params[name].parser(value)
+        except OpregError:
+            return self._fallback.refusal({name: value}) is None
+        return False
 
     def beyond_fallback(self, group: Mapping[str, Any]) -> str | None:
         """And one that only ours does."""
@@ -116,7 +132,7 @@ def _as_tuple(value: Any, default: object) -> Any:
     return value
 
 
-def _lenient(method: Method) -> Method:
+def _lenient(method: Method, is_only_theirs: Callable[[str, str], bool]) -> Method:
     """The same optimizer, which takes what schedulers and users leave in PyTorch's groups."""
 
     def recipe(**options: Any) -> Recipe:
@@ -126,14 +142,17 @@ def _lenient(method: Method) -> Method:
         made.op = variants.unbounded(made.op)
         return made
 
-    return Method(method.name, recipe, list(map(_unbounded, method.own)), method.positional)
+    params = [_unbounded(param, is_only_theirs) for param in method.own]
+    return Method(method.name, recipe, params, method.positional)
 
 
-def _unbounded(param: Param) -> Param:
+def _unbounded(param: Param, is_only_theirs: Callable[[str, str], bool]) -> Param:
     def parse(value: Any) -> Any:
         try:
             return param.parser(_as_tuple(value, param.default))
         except OpregError:
+            if isinstance(value, str) and is_only_theirs(param.name, value):
+                return param.default  # No kernel will step the group.
             if isinstance(param.default, bool) and not isinstance(value, str):
                 return bool(value)
             # A negative eps can only put a zero in a denominator.

@@ -231,9 +231,3 @@ class Tensors:
         return functools.partial(
             self._versions.bump, [each for each, joined in pairs if not joined]
         )
-
-
-def cuda_devices(groups: Sequence[Any]) -> set[int]:
-    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        return set()
-    return {param.get_device() for group in groups for param in group["params"] if param.is_cuda}

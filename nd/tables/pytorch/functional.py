@@ -14,7 +14,7 @@ from nd.tables.pytorch.gradient import with_shape
 from nd.tables.pytorch.lookups import Request, look_up
 from nd.tables.pytorch.watched import Role, Watched
 from nd.torch_bridge import private
-from nd.torch_bridge.memory import FLOATS, array_of
+from nd.torch_bridge.memory import FLOATS, array_of, is_reachable
 from opreg.core.errors import OpregValueError
 from opreg.device.context import CPU
 
@@ -31,7 +31,7 @@ def serves(weight: object, *indexes: object) -> bool:
         if not (_is_plain(each, weight) and each.dtype in _INTEGERS):  # type: ignore[attr-defined]
             return False
     usable = weight.dim() == 2 and weight.is_contiguous() and weight.dtype in FLOATS
-    return usable and weight.numel() > 0 and not (weight.is_meta or private.is_transformed())
+    return usable and weight.numel() > 0 and is_reachable(weight) and not private.is_transformed()
 
 
 def _is_plain(tensor: object, weight: Tensor) -> bool:
@@ -206,7 +206,7 @@ def _distinct(request: Request, *, pooled: bool) -> tuple[Tensor, Tensor, int | 
     ids, table = request.ids, request.weight._table
     distinct, places = torch.unique(ids, return_inverse=True)
     left_out = distinct != distinct if request.padding is None else distinct == request.padding
-    with table.guard.lock:
+    with table.guard.lock, table.views.running():
         (small,) = look_up([request._replace(ids=distinct)])
         if pooled and table.states and table.index.grows:
             left_out |= from_dlpack(table.states.rows.locate(array_of(distinct), add=False)) < 0

@@ -19,7 +19,7 @@ from nd.torch_bridge.private import tree_map_only, without_dispatch, without_tor
 from nd.torch_bridge.running import as_pytorch_runs
 from opreg import Array
 from opreg.core.errors import OpregValueError
-from opreg.device.context import activated, array_module
+from opreg.device.context import array_module
 from opreg.kernel.rows import sum_rows
 from opreg.storage import Dense, RowSlices, RowSparse
 
@@ -62,10 +62,9 @@ class RowSum:
 
     def _sums_of_parts(self) -> tuple[torch.Tensor, Array]:
         """The summed values of each part, end to end, and their rows."""
-        bounds = [0, *itertools.accumulate(part.rows.spec.size for part in self.parts)]
-        with torch.inference_mode(False):
+        with as_pytorch_runs(self.ctx), torch.inference_mode(False):
+            bounds = [0, *itertools.accumulate(part.rows.spec.size for part in self.parts)]
             sums = torch.empty((bounds[-1], self.shape[1]), dtype=self.dtype, device=self.device)
-        with as_pytorch_runs(self.ctx), activated(self.ctx):
             for part, (start, stop) in zip(self.parts, itertools.pairwise(bounds), strict=True):
                 own = dense_of(sums[start:stop])
                 if isinstance(part, RowSlices):

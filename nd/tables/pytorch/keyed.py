@@ -19,6 +19,7 @@ from nd.tables.stored.methods import Storable
 from nd.tables.stored.opening import Options, path_of
 from nd.torch_bridge import private
 from nd.torch_bridge.memory import array_of, dense_of
+from nd.torch_bridge.running import as_pytorch_runs
 from opreg.core.errors import OpregError, OpregIndexError, OpregValueError, placed
 from opreg.core.parsers import Int, parsed
 from opreg.device.context import CPU, moved
@@ -75,7 +76,8 @@ class KeyedLayer(torch.nn.Module, Storable):
             raise OpregValueError(f"a keyed table cannot be made from a weight on {weight.device}")
         spec, padding = weight._table.weight.spec, self.padding_idx
         shape, views = (self.num_embeddings, spec.width), TensorViews(spec.ctx)
-        table = opening.make_table(views, shape, spec.dtype, spec.ctx, options, _seed, padding)
+        with views.running():
+            table = opening.make_table(views, shape, spec.dtype, spec.ctx, options, _seed, padding)
         weight._table, weight._views, self._is_stored = table, views, True
         weight.requires_grad_(weight.requires_grad and not table.unwritable)
         self._loaded()
@@ -137,9 +139,10 @@ class KeyedLayer(torch.nn.Module, Storable):
             )
         if changed:
             spec, gradient = dense_of(probe).spec, weight.grad
-            values = array_of(fn(weight.detach()[: table.index.rows.count]))
-            typing.cast(TensorViews, table.views).ctx = spec.ctx
-            put_entries(table, values, entries_of(table), spec.dtype, spec.ctx)
+            with as_pytorch_runs(table.index.rows.ctx, spec.ctx):
+                values = array_of(fn(weight.detach()[: table.index.rows.count]))
+                typing.cast(TensorViews, table.views).ctx = spec.ctx
+                put_entries(table, values, entries_of(table), spec.dtype, spec.ctx)
             self._loaded()
             weight.grad = None if gradient is None else fn(gradient)
         self._parameters[WEIGHT] = None

@@ -18,6 +18,7 @@ from nd.torch_bridge import private
 from nd.torch_bridge.memory import array_of, never_compiled, tensor_over
 from nd.torch_bridge.private import without_torch_function
 from opreg.core.errors import OpregError
+from opreg.device.gpus import refuse_capture
 from opreg.kernel.backends import run_together
 from opreg.storage import Dense
 from opreg.storage.checks import checked_at_once
@@ -58,6 +59,7 @@ def look_up(requests: Sequence[Request], *, concat: bool = False) -> Sequence[to
     weights = [request.weight for request in requests]
     tables = [weight._table for weight in weights]
     with Locks(tables), tables[0].views.running():
+        refuse_capture("a table's lookup needs the host; look the ids up outside the capture")
         reads = checked_at_once(lambda: list(map(_located, requests)))
         catch_up([read.lookup for read in reads])
         for request, read in zip(requests, reads, strict=True):

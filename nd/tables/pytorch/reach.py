@@ -6,9 +6,10 @@ import torch
 
 from nd.torch_bridge.memory import array_of
 from nd.torch_bridge.private import Operator
+from nd.torch_bridge.running import as_pytorch_runs
 from opreg import Array
 from opreg.core.dtypes import INT64
-from opreg.device.context import activated, array_module
+from opreg.device.context import array_module
 from opreg.storage import Dense
 
 aten = torch.ops.aten
@@ -45,7 +46,7 @@ def rows_reached(
         return None
     start, ctx = torch.Tensor.data_ptr(view) - weight.address, weight.spec.ctx
     is_whole = not start and view.shape == (count, width) and view.stride() == (width, 1)
-    with activated(ctx):
+    with as_pytorch_runs(ctx):
         if is_whole:
             ids = None if args is None else _ids_of(operator, args)
             if ids is None or ids.device != view.device:

@@ -88,7 +88,10 @@ class TensorViews:
     def buffer_of(self, column: Column) -> Buffer:
         """The one on a column's present memory."""
         known = next((each for each in self._live() if each.dense is column.dense), None)
-        return known or self.buffer_for(tensor_over(column.dense).untyped_storage(), column)
+        if known:
+            return known
+        with self.running():
+            return self.buffer_for(tensor_over(column.dense).untyped_storage(), column)
 
     def _live(self) -> list[Buffer]:
         return [buffer for reference in self._buffers if (buffer := reference())]
@@ -116,7 +119,9 @@ class TensorViews:
         return on_column(table, column, Role.STATE)
 
     def from_host(self, table: TableCore, values: Array) -> torch.Tensor:
-        return tensor_over(Dense.copy_of(moved(values, self.ctx))).clone()
+        with self.running():
+            return tensor_over(Dense.copy_of(moved(values, self.ctx))).clone()
 
     def to_host(self, array: torch.Tensor) -> Array:
-        return moved(array_of(torch.as_tensor(array).detach()), CPU)
+        with self.running():
+            return moved(array_of(torch.as_tensor(array).detach()), CPU)

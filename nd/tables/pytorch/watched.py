@@ -25,7 +25,7 @@ from nd.tables.pytorch.gradient import TableGradient, as_long_as, with_shape
 from nd.tables.pytorch.reach import FILLS, rows_reached
 from nd.tables.pytorch.views import Buffer, Claim, TensorViews
 from nd.torch_bridge import memory, private
-from nd.torch_bridge.memory import FLOATS, LazyTensor, dtype_of, has_cupy, never_compiled, shared
+from nd.torch_bridge.memory import FLOATS, LazyTensor, dtype_of, never_compiled, shared
 from nd.torch_bridge.private import Operator, without_dispatch, without_torch_function
 from opreg.core.errors import OpregValueError
 from opreg.device.memory import prefer_huge_pages
@@ -222,6 +222,8 @@ class Watched(LazyTensor):
 
     def _ready(self) -> None:
         """Called on the weight before a step."""
+        if not memory.is_reachable(self):  # It has been moved, and PyTorch's code steps it.
+            return
         if self._lags():
             self._take_shape()
         self._bind()
@@ -404,7 +406,7 @@ def can_watch(tensor: Tensor) -> bool:
 def is_served(tensor: Tensor) -> bool:
     """Whether kernels can work on it. Otherwise a layer is simply PyTorch's."""
     return (
-        (tensor.is_cpu or (tensor.is_cuda and has_cupy()))
+        memory.is_reachable(tensor)
         and tensor.layout is torch.strided
         and tensor.is_leaf
         and not (tensor.is_inference() or private.is_transformed())

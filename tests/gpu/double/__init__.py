@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from opreg.device import gpus
-from tests.gpu.double import modules
+from tests.gpu.double import devices, modules
 
 
 @contextlib.contextmanager
@@ -15,6 +15,9 @@ def installed(**replacements):
     with pytest.MonkeyPatch.context() as patch:
         for name, module in (modules.MODULES | replacements).items():
             patch.setitem(sys.modules, name, module)
+        # As in a program that has already used its first device.
+        devices.current.device, devices.contexts = 0, {0}
+        patch.setattr(gpus, "in_use", set())
         gpus._found.cache_clear()
         try:
             yield

@@ -1,5 +1,6 @@
 """The double's array. It computes with NumPy, and refuses whatever CuPy refuses or leaves open."""
 
+import contextlib
 import functools
 import re
 import types
@@ -9,6 +10,7 @@ import numpy as np
 
 from tests.gpu.double import devices
 from tests.gpu.double.limits import (
+    HOST_ONLY,
     UNLIKE_NUMPY,
     VIEWING,
     WAITING,
@@ -70,8 +72,17 @@ class ndarray:  # noqa: N801 - CuPy's name
         return self._fetched("tolist").tolist()
 
     def _fetched(self, why):
-        devices.waits.append(why)
+        with self._as_current():
+            devices.waits.append(why)
         return self._host
+
+    @contextlib.contextmanager
+    def _as_current(self):
+        before, devices.current.device = devices.current.device, self._device
+        try:
+            yield
+        finally:
+            devices.current.device = before
 
     def __bool__(self):
         return bool(self._fetched("bool"))
@@ -104,6 +115,8 @@ class ndarray:  # noqa: N801 - CuPy's name
         return 2, self._device
 
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+        with self._as_current():
+            devices.check_stream("an export")  # The consumer is made to wait for this stream.
         return self._host.__dlpack__(max_version=max_version)
 
     def __len__(self):
@@ -114,7 +127,9 @@ class ndarray:  # noqa: N801 - CuPy's name
 
     def __getitem__(self, key):
         key, gathers = self._key(key)
-        return wrapped(unwrapped(self)[key]) if gathers else placed(self._host[key], self._device)
+        if gathers:
+            return computed("take", unwrapped(self)[key])
+        return placed(self._host[key], self._device)
 
     def __setitem__(self, key, value):
         if isinstance(value, list | tuple):
@@ -126,6 +141,8 @@ class ndarray:  # noqa: N801 - CuPy's name
             shifted = value.flags.c_contiguous and value.ctypes.data != target.ctypes.data
             if scatters or (shifted and value.strides == target.strides):
                 raise ValueError("the result of this overlapping assignment is undefined")
+        devices.allocate(int(scatters))  # It may convert the indices or the value.
+        devices.call("scatter" if scatters else "copy")
         host[key] = value
         if scatters and np.ndim(value):
             wanted = np.empty_like(host[key])
@@ -166,7 +183,7 @@ def placed(host, device):
 def from_other_device(array):
     if not (array.flags.c_contiguous or array.flags.f_contiguous):
         raise NotImplementedError("CuPy cannot copy non-contiguous array between devices.")
-    return wrapped(array._host.copy("K"))
+    return computed("copy", array._host.copy("K"))
 
 
 def unwrapped(value):
@@ -193,6 +210,14 @@ def wrapped(value):
     return value
 
 
+def computed(name, value):
+    """A result for which CuPy has allocated memory and launched a kernel."""
+    parts = value if isinstance(value, list | tuple) else [value]
+    devices.allocate(sum(getattr(part, "nbytes", 0) for part in parts))
+    devices.call(name)
+    return wrapped(value)
+
+
 def imitation(name, original, function, *, creates=False):
     """NumPy's function, under the rules of CuPy's function of that name."""
 
@@ -208,7 +233,7 @@ def imitation(name, original, function, *, creates=False):
         if name == "repeat" and isinstance([*arguments, keywords.get("repeats")][1], ndarray):
             devices.waits.append(name)
         if name in VIEWING and isinstance(first, ndarray):
-            with first.device:
+            with first._as_current():
                 result = wrapped(function(*unwrapped(arguments), **unwrapped(keywords)))
             if name not in ("ravel", "reshape") or first.flags.c_contiguous:
                 return result
@@ -216,14 +241,20 @@ def imitation(name, original, function, *, creates=False):
             return from_other_device(first)
         if name == "take":
             keywords["mode"] = "wrap"
+        if name == "sort":
+            devices.allocate(first.nbytes)  # Thrust's scratch.
         with np.errstate(all="ignore"):
             result = function(*unwrapped(arguments), **unwrapped(keywords))
         if name in WIDENING_BFLOAT16 and getattr(result, "dtype", None) == BFLOAT16:
             result = result if "out" in keywords else result.astype("float32")
         for given in (first, keywords.get("out")):
             if isinstance(given, ndarray) and given._host is result:
+                if "out" in keywords:
+                    devices.call(name)
                 return given
-        return wrapped(np.int64(result) if name == "count_nonzero" else result)
+        if name in HOST_ONLY:
+            return wrapped(result)
+        return computed(name, np.int64(result) if name == "count_nonzero" else result)
 
     return call
 
@@ -263,7 +294,10 @@ class Ufunc:
         keywords = {} if out is None else {"out": unwrapped(out)}
         with np.errstate(all="ignore"):
             result = self._numpy(*unwrapped(arguments), dtype=dtype, casting=casting, **keywords)
-        return wrapped(result) if out is None else out
+        if out is None:
+            return computed(self.__name__, result)
+        devices.call(self.__name__)
+        return out
 
     def __getattr__(self, method):
         # `at` is left out on purpose: CuPy's is atomic, so its sums vary from run to run.

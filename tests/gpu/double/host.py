@@ -81,6 +81,7 @@ class RawKernel:
             raise RuntimeError("CUDA_ERROR_INVALID_VALUE: the grid or the block")
         if not isinstance(batch, np.ndarray) or batch.size != 1 or batch.nbytes > 4096:
             raise TypeError("only a NumPy array of one record, up to 4 KB, passes by value")
+        devices.check_stream(self.name)
         place = devices.Device().id, devices.get_current_stream()
         devices.launches.append(devices.Launched(self.name, *place, blocks))
         run = functools.partial(self._run, batch.tobytes(), blocks, threads)

@@ -19,6 +19,8 @@ VIEWING = _names("""
     reshape split squeeze swapaxes transpose view
 """)
 """These launch nothing unless they must copy, so any device may be current."""
+HOST_ONLY = _names("can_cast may_share_memory ndim result_type shape size")
+"""These never reach the device."""
 WITHOUT_BFLOAT16 = _names("""
     argsort cumprod cumsum dot einsum inner lexsort matmul outer sort tensordot unique vdot
 """)

@@ -13,6 +13,7 @@ import scipy.special
 from tests.gpu.double import devices
 from tests.gpu.double.arrays import (
     Ufunc,
+    computed,
     from_other_device,
     imitation,
     ndarray,
@@ -54,9 +55,9 @@ def array(obj, dtype=None, copy=True, order="K", *, blocking=False):
         if obj.device.id != devices.Device().id:
             obj = from_other_device(obj)
         host = np.array(obj._host, dtype, copy=copy, order=order)
-        return obj if host is obj._host else wrapped(host)
+        return obj if host is obj._host else computed("array", host)
     host = np.array(obj, dtype, order=order)
-    return wrapped(host.astype(host.dtype.newbyteorder("=")))
+    return computed("array", host.astype(host.dtype.newbyteorder("=")))
 
 
 def asarray(a, dtype=None, order=None, *, copy=None, blocking=False):
@@ -67,6 +68,7 @@ def empty(shape, dtype=float, order="C"):
     """Never zeros by luck: floats start as NaN, and integers as -1."""
     host = np.empty(shape, dtype, order)
     host.reshape(-1, order="A").view("uint8")[...] = 1 if host.dtype == bool else 0xFF
+    devices.allocate(host.nbytes)
     return wrapped(host)
 
 
@@ -140,7 +142,17 @@ for _name in ("add", "sub", "mul", "matmul", "rmatmul", "neg", "getitem"):
         Matrix, _method, _on_matrices(lambda host, *rest, name=_method: getattr(host, name)(*rest))
     )
 
-_runtime = module(real.cuda.runtime, None, getDeviceCount=lambda: devices.COUNT)
+_runtime = module(
+    real.cuda.runtime,
+    None,
+    deviceSynchronize=lambda: devices.waits.append("Device.synchronize"),
+    getDevice=lambda: devices.current.device,
+    getDeviceCount=lambda: devices.COUNT,
+    setDevice=devices.set_device,
+)
+_driver = module(
+    real.cuda.driver, None, ctxGetCurrent=lambda: int(devices.current.device in devices.contexts)
+)
 _cuda = module(
     real.cuda,
     None,
@@ -148,8 +160,10 @@ _cuda = module(
     MemoryPointer=devices.MemoryPointer,
     Stream=devices.Stream,
     UnownedMemory=devices.UnownedMemory,
+    driver=_driver,
     get_current_stream=devices.get_current_stream,
     runtime=_runtime,
+    using_allocator=devices.using_allocator,
 )
 cupy = module(
     real,

@@ -1,6 +1,5 @@
 """The drop-in takes part in all that PyTorch does with an optimizer."""
 
-import contextlib
 import copy
 import io
 import subprocess
@@ -17,8 +16,6 @@ from torch.optim.optimizer import (
 import nd
 import opreg
 from nd.optim import pytorch as optim
-from nd.optim.pytorch import tensors
-from nd.torch_bridge import running
 from opreg import OpregError
 from opreg.device import threads
 from tests.nd.optim.fronts import (
@@ -206,24 +203,6 @@ def test_our_helpers_stand_in_for_a_team_that_was_absent(monkeypatch):
         train(DROP_IN, optimizer, [step])
         now += 1
     assert helpers == [2]
-
-
-def test_a_step_is_queued_on_pytorchs_current_stream(monkeypatch):
-    """CuPy is a mock here, so this shows only the order of the calls."""
-    cupy = mock.Mock()
-    monkeypatch.setattr(running, "load_cupy", lambda: cupy)
-    monkeypatch.setattr(running, "activated", contextlib.nullcontext)
-    monkeypatch.setattr(tensors, "cuda_devices", lambda groups: {1})
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: f"stream on {device}")
-    optimizer = start(DROP_IN, "SGD")
-    monkeypatch.setattr(optimizer._engine, "step", lambda *_: cupy.update())
-    optimizer.step()
-    assert cupy.mock_calls == [
-        mock.call.cuda.get_current_stream(),
-        *mock.call.cuda.Stream.from_external("stream on 1").use().call_list(),
-        mock.call.update(),
-        mock.call.cuda.get_current_stream().use(),
-    ]
 
 
 def test_a_model_and_its_optimizer_are_copied_together():
