@@ -5,6 +5,9 @@ The third has opreg's layers and optimizer, and reaches the dense loss at about 
 
 Given a ratings file, the model learns to rank what a user rated above a random item. Otherwise it
 reads Python's documentation, and learns to rank the next word above a random one.
+
+Under `torchrun --standalone --nproc-per-node 2`, it trains in the third way alone, to the same
+loss. Each rank then holds a share of the tables, and takes a share of every batch.
 """
 
 import argparse
@@ -16,6 +19,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from ratings import read_ratings
 from tqdm import trange
 from word_vectors import words_in
@@ -60,11 +64,20 @@ def documentation() -> np.ndarray:
     )
 
 
+def place() -> tuple[int, int]:
+    """This process's rank, and the number of ranks."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
 def train(name: str, examples: torch.Tensor, args: argparse.Namespace) -> list[tuple[float, float]]:
     """The seconds of training so far and the held-out loss, at the start and after each stretch."""
     torch.manual_seed(args.seed)  # All ways get the same weights and the same batches.
     layers, sparse, optimizers = WAYS[name]
     model = Recommender(layers, examples, args.width, sparse)
+    rank, ranks = place()
+    if ranks > 1:
+        # A model that has other parameters too would go on into DistributedDataParallel.
+        torch_nn.shard(model)
     optimizer = optimizers.AdamW(model.parameters(), args.lr, weight_decay=args.decay, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
 
@@ -72,11 +85,11 @@ def train(name: str, examples: torch.Tensor, args: argparse.Namespace) -> list[t
     held_out, seen = examples[torch.randperm(len(examples))].tensor_split([cut])
     rivals, loss_of = torch.randint(items, (cut,)), torch.no_grad()(model)
     seconds, curve = 0.0, [(0.0, loss_of(held_out, rivals).item())]
-    for step in trange(1, args.steps + 1, desc=name, leave=False, disable=None):
+    for step in trange(1, args.steps + 1, desc=name, leave=False, disable=bool(rank) or None):
         batch = seen[torch.randint(len(seen), (args.batch,))], torch.randint(items, (args.batch,))
         start = time.perf_counter()
         optimizer.zero_grad()
-        model(*batch).backward()
+        model(*(each[rank::ranks] for each in batch)).backward()
         optimizer.step()
         schedule.step()
         seconds += time.perf_counter() - start
@@ -129,6 +142,12 @@ def main() -> None:
     args = parser.parse_args()
     if args.plot and not importlib.util.find_spec("matplotlib"):
         parser.error("--plot needs matplotlib: pip install 'opreg[plot]'")
+    if dist.is_torchelastic_launched():
+        dist.init_process_group("gloo")
+    rank, ranks = place()
+    if args.batch % ranks:
+        parser.error(f"--batch must be a multiple of the {ranks} ranks")
+    say = print if rank == 0 else lambda _: None
 
     try:
         pairs = (
@@ -139,15 +158,17 @@ def main() -> None:
     if len(pairs) < 10:
         sys.exit(f"{args.ratings}: {len(pairs)} ratings are too few to hold a tenth out")
     rows = f"{pairs[:, :-1].max() + 1:,} and {pairs[:, -1].max() + 1:,} rows"
-    print(f"{len(pairs):,} examples, tables of {rows}, {args.steps:,} steps of {args.batch:,}")
+    say(f"{len(pairs):,} examples, tables of {rows}, {args.steps:,} steps of {args.batch:,}")
     curves = {}
-    for name in WAYS:
+    for name in WAYS if ranks == 1 else ["opreg, dense"]:
         curves[name] = train(name, torch.from_numpy(pairs), args)
         seconds, loss = curves[name][-1]
         each = 1000 * seconds / args.steps
-        print(f"{name:<16}{seconds:7.1f} s, {each:6.2f} ms a step, held-out loss {loss:.4f}")
-    if args.plot:
+        say(f"{name:<16}{seconds:7.1f} s, {each:6.2f} ms a step, held-out loss {loss:.4f}")
+    if args.plot and rank == 0:
         plot(curves, args.plot)
+    if dist.is_torchelastic_launched():
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """The World of a process group of torch.distributed. Importing this needs PyTorch."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -9,7 +11,9 @@ from torch.utils.dlpack import from_dlpack
 
 from nd.distributed.world import World
 from opreg.core.annotations import Array
-from opreg.device.context import CPU, array_module, context_of
+from opreg.core.errors import OpregRuntimeError
+from opreg.device.context import context_of
+from opreg.device.memory import allocate
 
 
 class GroupWorld(World):
@@ -20,15 +24,31 @@ class GroupWorld(World):
         self.group, self.device = group, device
 
     def exchange(self, rows: Array, sent: Array, received: Array) -> Array:
+        out = allocate((int(received.sum()), *rows.shape[1:]), rows.dtype, context_of(rows))
+        self.exchange_into(rows, sent, received, out)
+        return out
+
+    def exchange_into(self, rows: Array, sent: Array, received: Array, out: Array) -> None:
         width = math.prod(rows.shape[1:]) * rows.itemsize
-        source = flat_tensor(rows, torch.uint8).to(self.device)
-        target = source.new_empty(int(received.sum()) * width)
+        source, target = flat_tensor(rows, torch.uint8), flat_tensor(out, torch.uint8)
+        arrived = target.to(self.device)
         splits = (received * width).tolist(), (sent * width).tolist()
-        dist.all_to_all_single(target, source, *splits, group=self.group)
+        with self.in_touch():
+            dist.all_to_all_single(arrived, source.to(self.device), *splits, group=self.group)
+        if arrived is not target:
+            target.copy_(arrived)
         self.bytes_sent += int(sent.sum() - sent[self.rank]) * width
-        ctx = context_of(rows)
-        arrived = target.cpu().numpy() if ctx is CPU else array_module(ctx).from_dlpack(target)
-        return arrived.view(rows.dtype).reshape(int(received.sum()), *rows.shape[1:])
+
+    @contextlib.contextmanager
+    def in_touch(self) -> Iterator[None]:
+        """Surrounds a collective. Once one has failed, the ranks are out of step for good."""
+        if self.lost:
+            raise OpregRuntimeError(self.lost)
+        try:
+            yield
+        except RuntimeError as error:
+            self.lost = f"a rank has died, or has not made the same call in time: {error}"
+            raise OpregRuntimeError(self.lost) from error
 
 
 def flat_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:

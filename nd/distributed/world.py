@@ -39,6 +39,8 @@ class World(abc.ABC):
         self.local_rank = 0
         """Its number among the ranks on this machine."""
         self.bytes_sent = 0
+        self.lost: str | None = None
+        """Why the others can no longer be reached, if they cannot."""
         self.tables = 0
         """How many sharded tables have been made."""
         self.guard = Guard()
@@ -48,6 +50,10 @@ class World(abc.ABC):
     @abc.abstractmethod
     def exchange(self, rows: Array, sent: Array, received: Array) -> Array:
         """Sends rank r the next sent[r] rows, and returns the received[r] from each, joined."""
+
+    def exchange_into(self, rows: Array, sent: Array, received: Array, out: Array) -> None:
+        """The same, into an array that is there."""
+        out[...] = self.exchange(rows, sent, received)
 
     def gather(self, rows: Array, counts: Array) -> Array:
         """The rows of all ranks, joined. Rank r has counts[r]."""

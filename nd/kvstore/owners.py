@@ -1,20 +1,17 @@
 """Makes the array or table in which a rank keeps its rows of a sharded table."""
 
 import functools
-import re
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 
 from nd.arrays.creation import array
-from nd.distributed.routing import Share
+from nd.distributed.routing import Share, own_folder
 from nd.ndarray import NDArray, storage_of, wrap
 from nd.tables.stored.opening import Options
 from nd.tables.table import Table
 from opreg import Array
 from opreg.core.errors import OpregValueError
-from opreg.core.files import PathLike, naming
 from opreg.core.parsers import Bool, Int, parsed
 from opreg.device.context import CPU
 from opreg.storage import Spec, zeros
@@ -43,7 +40,7 @@ def new_shard(share: Share, whole: Spec, options: Options, sparse: bool) -> NDAr
             sparse=sparse,
             dtype=whole.dtype,
             ctx=whole.ctx,
-            path=None if path is None else _folder(path, share),
+            path=None if path is None else own_folder(path, share.rank, share.size),
             capacity=capacity if capacity is None else _part_of(capacity, share),
             seed=0,
             init=first_rows,
@@ -80,15 +77,3 @@ def _first_rows(share: Share, whole: Spec, init: Callable[[Ids], Array] | None, 
     if rows.shape != shape:
         raise OpregValueError(f"init gave the shape {rows.shape} for rows of {shape}")
     return storage_of(rows).buffer()
-
-
-def _folder(path: PathLike, share: Share) -> Path:
-    """This rank's working files, which suit only the number of ranks that made them."""
-    with naming(path):
-        for other in Path(path).glob("rank-*"):
-            match = re.fullmatch(r"rank-\d+-of-(\d+)", other.name)
-            if match and int(match[1]) != share.size:
-                raise OpregValueError(
-                    f"{match[1]} ranks made these files; for {share.size}, load a checkpoint"
-                )
-    return Path(path, f"rank-{share.rank}-of-{share.size}")

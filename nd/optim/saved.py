@@ -35,11 +35,12 @@ def match(
     shape_of: Callable[[Any], tuple[Shape, DType]],
     *,
     tolerant: bool = False,
+    adapt: Callable[[Any, dict[str, Any]], None] | None = None,
 ) -> Matched:
     """Checks a whole state_dict. shape_of describes an array, and refuses all else.
 
     As PyTorch does, `tolerant` lets entries of any other kind pass, and goes by position where the
-    names have changed.
+    names have changed. adapt(param, state) may edit each state before it is checked.
     """
     saved_groups, saved_states, others = _parts(saved)
     if others and not tolerant:
@@ -67,6 +68,8 @@ def match(
         for at, (param, key) in enumerate(zip(group["params"], keys, strict=True)):
             if state := dict(saved_states.get(key, {})):
                 with placed(label_of(group, number, at)):
+                    if adapt:
+                        adapt(param, state)
                     whole = shape_of(param)[0] if tolerant else tuple(param.shape)
                     _check_arrays(state, whole, setup, basic, shape_of, tolerant)
                 matched.states.append((param, state))

@@ -18,6 +18,7 @@ from opreg.device.context import activated
 from opreg.storage import Column, Dense, Rows
 
 if TYPE_CHECKING:
+    from nd.tables.pytorch.sharded.share import Sharding
     from nd.tables.states import StateColumns, TableState
 
 _serials = itertools.count(1)
@@ -100,6 +101,8 @@ class TableCore:
         self.unwritable: str | None = None
         """Why it cannot be trained or written, if it cannot."""
 
+    sharding: Sharding | None = None
+    """If it is one rank's share of a larger table: which."""
     on_collection: Callable[[TableCore], None] | None = None
 
     def __del__(self) -> None:

@@ -51,6 +51,8 @@ class NewRows:
     decay: Decay = field(default_factory=Decay)
     initials: dict[str, float | str] = field(default_factory=dict)
     """Each state's value before the first step: a number, or "weight"."""
+    first_id: int = 0
+    """What id 0 is in the larger table of which this is a share."""
 
     def weights(self, ids: Ids) -> Array:
         return self.drawn(ids, self.decay.weight)
@@ -64,6 +66,7 @@ class NewRows:
 
     def drawn(self, ids: Ids, factor: float) -> Array:
         """A multiple of the weights that these ids have before the first step."""
+        ids = ids + self.first_id
         if self.init:
             rows = np.array(self.init(ids.copy()))
         elif self.needs_init and len(ids):

@@ -164,6 +164,21 @@ class Split:
         return DTensor(part, spec, requires_grad=False)
 
 
+def in_runs(own: torch.Tensor, total: int, group: Any) -> Any:
+    """The DTensor of so many rows, of which each rank of the group has one run."""
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import Shard
+
+    mesh = DeviceMesh.from_group(group, own.device.type)
+    return Split(mesh, (Shard(0),), (total, *own.shape[1:])).spread(own)
+
+
+def is_run(tensor: Any, rank: int, size: int) -> bool:
+    """Whether a DTensor is split so, and holds the run of this rank."""
+    mesh, is_by_rows = tensor.device_mesh, all(each.is_shard(0) for each in tensor.placements)
+    return is_by_rows and (mesh.shape, tuple(mesh.get_coordinate() or ())) == ((size,), (rank,))
+
+
 def alike(tensor: Any, placements: tuple[Any, ...]) -> Any:
     """The DTensor itself if it is placed so, and otherwise a copy that is."""
     if tensor.placements == placements:

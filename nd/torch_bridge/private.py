@@ -5,7 +5,7 @@ tests/nd/torch_bridge/test_private.py notices when one changes.
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias, TypeVar
 
@@ -126,10 +126,25 @@ def destroy(library: torch.library.Library) -> None:
     library._destroy()  # type: ignore[no-untyped-call]
 
 
-def parameters_under_ddp() -> Sequence[torch.Tensor]:
-    """Those of the DistributedDataParallel whose forward pass is running, if one is."""
-    ddp = DistributedDataParallel._active_ddp_module
-    return () if ddp is None else ddp._module_parameters
+def leave_out_of_ddp(leaves_out: Callable[[torch.Tensor, Any], bool]) -> None:
+    """Has each new DistributedDataParallel ignore the parameters for which a function is true.
+
+    That gets the wrapper's process group too. A list of names on the module, which is PyTorch's
+    own way, would not count once the module is part of a larger one.
+    """
+
+    def on_submodule(parent: torch.nn.Module, name: str, module: torch.nn.Module | None) -> None:
+        if not isinstance(parent, DistributedDataParallel) or name != "module" or module is None:
+            return
+        left_out = {p for p in parent._module_parameters if leaves_out(p, parent.process_group)}
+        for key, param in module.named_parameters(remove_duplicate=False):
+            if param in left_out:  # In one place, the module's own parameters get a dot in front.
+                parent.parameters_to_ignore.update([key, f".{key}"])
+        parent._module_parameters = [p for p in parent._module_parameters if p not in left_out]
+        if left_out and not any(param.requires_grad for param in parent._module_parameters):
+            raise RuntimeError("DistributedDataParallel is not needed: it would train nothing")
+
+    torch.nn.modules.module.register_module_module_registration_hook(on_submodule)
 
 
 def is_flat_shard(param: torch.Tensor) -> bool:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from nd.update.front import A, GradientInfo, Hooks
 from nd.update.method import Setup
 from nd.update.parameters import ParameterSet
-from nd.update.sharding import Gathered
+from nd.update.sharding import Gathered, Team
 from opreg.core.errors import placed
 from opreg.core.params import Params
 from opreg.core.record import Op
@@ -74,11 +74,16 @@ class _Planned(NamedTuple):
 
 class KeptCalls(Generic[A]):
     def __init__(
-        self, parameters: ParameterSet[A], hooks: Hooks[A], sparse: set[A], peers: Peers | None
+        self,
+        parameters: ParameterSet[A],
+        hooks: Hooks[A],
+        sparse: set[A],
+        peers: Peers | None,
+        team: Team | None,
     ) -> None:
         """It keeps in sparse the parameters whose last gradient was so."""
         self.parameters, self._front, self._hooks = parameters, parameters.front, hooks
-        self._sparse, self._peers = sparse, peers
+        self._sparse, self._peers, self._team = sparse, peers, team
         self._read_gradients = self._front.gradient_reader(parameters.params)
         self._plans: dict[int, _Planned] = {}
         self._last: Call | None = None
@@ -199,7 +204,12 @@ class KeptCalls(Generic[A]):
             inputs = [weight, stand_in, *others]
             works.append(Work(known.plan, params, inputs, [weight], "write", label, shard))
         note = self.parameters.write_noter(slots.values())
-        prepared = Prepared(works, slots, joint=True, peers=self._peers, note=note)
+        team, params_in_call = self._team, (self.parameters.params[at] for at in slots.values())
+        copies = (
+            [n for n, param in enumerate(params_in_call) if team.is_copy(param)] if team else []
+        )
+        peers = team or self._peers
+        prepared = Prepared(works, slots, joint=True, peers=peers, copies=copies, note=note)
         return Call(prepared, layouts, fetched, [*cohorts.values()], _present(layouts)), storages
 
     def _enlist(self, setups: Sequence[Setup], at: int, info: GradientInfo[A]) -> None:

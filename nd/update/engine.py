@@ -19,6 +19,7 @@ from nd.update.capturing import Skips, has_array_rate, settled
 from nd.update.front import A, Front
 from nd.update.method import Method, Setup
 from nd.update.parameters import Groups, ParameterSet, params_of
+from nd.update.sharding import Team
 from nd.update.states import StatesOf, same_objects
 from opreg.core.errors import OpregValueError, placed
 from opreg.core.interrupts import Guard
@@ -38,6 +39,8 @@ class Engine(Generic[A]):
         """peers are processes that step the model's other parameters, which global sums span."""
         self._method, self._front, self._peers = method, front, peers
         self._hooks = front.hooks(method)
+        self.team: Team | None = None
+        """Those that take each step together with this one, or not at all."""
         self.guard = Guard()
         """Whoever holds it sees steps whole."""
         self._captured: list[object] = []
@@ -100,6 +103,8 @@ class Engine(Generic[A]):
                 if taken:
                     done()
                     hooks.end()
+        if self.team:  # Only now, since the hooks would take an error for a step cut short.
+            self.team.raise_failure()
         return taken
 
     def _step(
@@ -127,8 +132,10 @@ class Engine(Generic[A]):
             if kept or len(self._kept) >= KEPT_SETS:
                 self._kept.clear()  # The others may hold states that users have replaced.
             parameters = ParameterSet(self._front, groups, states, chosen)
-            calls = KeptCalls(parameters, self._hooks, self.sparse, self._peers)
+            calls = KeptCalls(parameters, self._hooks, self.sparse, self._peers, self.team)
         call, step = calls.fed(setups, gradients, captured=captured)
+        if self.team and not self.team.all_ready():
+            return False
         if captured:
             self._captured.append((calls, call, step))
         measured = any(setup.measured for setup in setups[:1])

@@ -46,6 +46,19 @@ class Shard(totals.Shard, Protocol):
         """Writes our shard of the whole."""
 
 
+class Team(totals.Peers, Protocol):
+    """Processes that have a share each of some tables, and copies of the other parameters."""
+
+    def is_copy(self, param: object) -> bool:
+        """Whether another process stands for it in the global sums."""
+
+    def all_ready(self) -> bool:
+        """Called once nothing but a step's kernels is left. Tells whether all have come so far."""
+
+    def raise_failure(self) -> None:
+        """Raises what kept another process from that, if anything did."""
+
+
 def with_whole_blocks(setup: Setup, shard: Shard | None) -> Setup:
     """8-bit codes share their scales along rows. Where shards cut those, bfloat16 stands in."""
     if setup.handling.state_dtype != "int8" or not shard:

@@ -43,6 +43,10 @@ class State(dict[Any, Any]):
 class States(State):
     """Each parameter's State. As in PyTorch, asking for an absent one makes it."""
 
+    def __bool__(self) -> bool:
+        """torch.distributed.checkpoint asks so whether there are states yet to load into."""
+        return any(self.values())
+
     def __missing__(self, param: Any) -> State:
         state = self[param] = State()
         return state

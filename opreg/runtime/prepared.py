@@ -55,6 +55,7 @@ class Prepared:
         *,
         joint: bool = False,
         peers: Peers | None = None,
+        copies: Sequence[int] = (),
         note: Callable[[], None] | None = None,
     ) -> None:
         self._slots = slots = slots or {}
@@ -64,7 +65,7 @@ class Prepared:
         self._written = list(itertools.chain.from_iterable(self._written_by))
         self._counted = [] if note else list({storage.memory: None for storage in self._written})
         self._notes = [note] if note else []
-        self.totals = Totals(len(works) * joint, peers)
+        self.totals = Totals(len(works) * joint, peers, copies)
         self._waiting: list[tuple[Work, Part, bool]] = []
         """The calls on a sparse input that is fed, and whether they need no staging."""
         self._calls: dict[int, Sequence[Step]] = {}

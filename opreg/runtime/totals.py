@@ -51,9 +51,12 @@ def zeroed(shape: Shape, ctx: Context, dtype: DType = FLOAT64) -> Dense:
 class Totals:
     """Each call stores its term in a place of its own, so the order of a sum is fixed."""
 
-    def __init__(self, calls: int, peers: Peers | None = None) -> None:
-        """peers are processes that have other parameters, which the sums span too."""
-        self._calls, self._peers = calls, peers
+    def __init__(self, calls: int, peers: Peers | None = None, copies: Sequence[int] = ()) -> None:
+        """peers are processes that have other parameters, which the sums span too.
+
+        copies are the calls that one of those makes as well, and whose terms are left to it.
+        """
+        self._calls, self._peers, self._copies = calls, peers, list(copies)
         self._sums = collections.defaultdict[Key, dict[Context, tuple[Dense, Dense]]](dict)
         self._keys: list[set[Key]] = [set() for _ in range(calls)]
         self.finale: Callable[[], None] | None = None
@@ -86,6 +89,8 @@ class Totals:
         steps: list[Callable[[], None]] = [
             launch for own in sums for pair in own for launch in fold("row_sum", *pair)
         ]
+        if self._copies:
+            steps[:0] = [functools.partial(self._drop_copies, own) for own in sums]
         steps += [functools.partial(_across_devices, own) for own in sums if len(own) > 1]
         if self._peers and sums:
             firsts = [own[0][1] for own in sums]
@@ -96,6 +101,11 @@ class Totals:
                 for _, total in own[1:]
             ]
         return steps
+
+    def _drop_copies(self, pairs: Sequence[tuple[Dense, Dense]]) -> None:
+        for terms, _ in pairs:
+            with activated(terms.spec.ctx):
+                terms.array[self._copies] = 0
 
     def clear(self) -> None:
         """Calls that do not run must add nothing."""

@@ -1,6 +1,9 @@
 """The PyTorch example and its reader of ratings, run as a user runs them."""
 
 import runpy
+import socket
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -37,6 +40,19 @@ def test_on_the_documentation_it_learns_as_dense_pytorch_does(example):
     assert ours == pytest.approx(dense, abs=2e-4)
     assert abs(lazy - dense) > 2e-3
     assert ours < 0.5  # Guessing gives 0.69.
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it names the loopback interface")
+def test_under_torchrun_it_reaches_the_loss_of_one_process(example, monkeypatch):
+    options = "--steps", "40", "--width", "8", "--lr", "0.1"
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *meeting
+    run = subprocess.run([*torchrun, SCRIPT, *options], capture_output=True, text=True, timeout=300)
+    assert run.returncode == 0, run.stderr
+    assert float(run.stdout.split()[-1]) == pytest.approx(example(*options)[0], abs=2e-4)
 
 
 @pytest.mark.slow

@@ -12,6 +12,8 @@ from nd.optim.pytorch.fallback import TorchFallback, narrowed, obstacles
 from nd.optim.pytorch.options import Options
 from nd.optim.pytorch.scaling import Scaling
 from nd.optim.pytorch.zero import Zero
+from nd.tables.pytorch.sharded.saving import spread_states
+from nd.tables.pytorch.sharded.steps import together
 from nd.tables.pytorch.watched import table_of
 from nd.torch_bridge import private
 from nd.torch_bridge.dtensor import calling_zero
@@ -191,7 +193,8 @@ optimizer = mx.torch_optim.{name}([weight])"""
             with torch.enable_grad():
                 loss = closure()
         self._check_flat_shards()
-        with self._engine.guard, placed(type(self).__name__):
+        ranks = together(self._engine, self._method, self.param_groups, self.state)
+        with self._engine.guard, placed(type(self).__name__), ranks:
             found_inf, veto = vars(self).get("found_inf"), None
             if found_inf is not None:
                 scale = vars(self).get("grad_scale")
@@ -252,6 +255,7 @@ optimizer = mx.torch_optim.{name}([weight])"""
             tables = {param: table_of(param) for param in self._engine.sparse}
             sparse = {param for param, table in tables.items() if not table or table.sparse}
             saving.export(packed, self.param_groups, self._fallback, sparse)
+            spread_states(packed, self.param_groups)
 
         with self._engine.guard, self.register_state_dict_post_hook(convert, prepend=True):
             return super().state_dict()

@@ -9,6 +9,7 @@ import torch
 from nd.optim import saved
 from nd.optim.pytorch import tensors
 from nd.optim.pytorch.fallback import TorchFallback
+from nd.tables.pytorch.sharded.saving import own_states
 from nd.tables.states import TableState
 from nd.torch_bridge import memory
 from nd.torch_bridge.private import tree_map
@@ -65,7 +66,7 @@ class Loaded(NamedTuple):
 
 def loaded(method: Method, front: tensors.Tensors, groups: Groups, source: Any) -> Loaded:
     """Checks a state dict and copies its states, in their own precision."""
-    matched = saved.match(method, groups, source, _described, tolerant=True)
+    matched = saved.match(method, groups, source, _described, tolerant=True, adapt=own_states)
     states, sparse = States(copy.deepcopy(matched.others)), []
     for param, state in matched.states:
         states[param] = State(

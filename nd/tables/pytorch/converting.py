@@ -10,6 +10,8 @@ from torch.nn import functional
 
 from nd.tables.pytorch.collection import EmbeddingDict, PlainEmbeddingDict
 from nd.tables.pytorch.layers import Embedding, EmbeddingBag
+from nd.tables.pytorch.sharded.overrides import drop_overrides, overrides_in
+from nd.tables.pytorch.sharded.saving import gathered
 from nd.tables.pytorch.watched import (
     Watched,
     can_watch,
@@ -116,7 +118,7 @@ def to_torch(module: nn.Module) -> nn.Module:
     """A copy of a model that is plain PyTorch, to export or to run where there is no opreg.
 
     A keyed layer becomes a module that searches its sorted `ids`. It gains no rows, and an id that
-    it lacks reads as in evaluation.
+    it lacks reads as in evaluation. Sharded tables are gathered, so all their ranks must call this.
 
     Args:
         module: Any model.
@@ -127,14 +129,17 @@ def to_torch(module: nn.Module) -> nn.Module:
         True
     """
     _check_module(module)
-    memo: dict[int, Any] = {}
+    memo: dict[int, Any] = {id(each): each for each in overrides_in(module)}
     layers = [each for each in module.modules() if isinstance(each, Embedding | EmbeddingBag)]
     for layer in layers:
         if layer.num_embeddings is None:
             memo[id(layer)] = _searching(layer, memo)
     for param in module.parameters():
         if type(param) is Watched and id(param) not in memo:
-            memo[id(param)] = nn.Parameter(param.detach().clone(), param.requires_grad)
+            memo[id(param)] = nn.Parameter(
+                gathered(param)["weight"] if param._table.sharding else param.detach().clone(),
+                param.requires_grad,
+            )
     plain = {
         Embedding: nn.Embedding,
         EmbeddingBag: nn.EmbeddingBag,
@@ -148,6 +153,7 @@ def to_torch(module: nn.Module) -> nn.Module:
         vars(memo[id(each)]).update(copy.deepcopy(fields, memo))
     twin = copy.deepcopy(module, memo)
     for each in twin.modules():
+        drop_overrides(each)
         if isinstance(vars(each).get(_SCRIPTING), _BeforeScripting):
             del vars(each)[_SCRIPTING]
     return twin
@@ -159,7 +165,8 @@ def _searching(layer: Embedding | EmbeddingBag, memo: dict[int, Any]) -> nn.Modu
         raise OpregTypeError(
             f"to_torch: {type(layer).__name__} is keyed, and has a forward of its own"
         )
-    entries = layer.state_dict()
+    is_sharded = layer._table and layer._table.sharding
+    entries = gathered(layer.weight) if is_sharded else layer.state_dict()
     ids, order = entries["ids"].to(layer.weight.device).sort()
     rows = functional.pad(entries["weight"][order], (0, 0, 0, 1))
     weight = memo.setdefault(

@@ -25,7 +25,7 @@ SMALL = 1 << 18
 
 
 def serves(weight: object, *indexes: object) -> bool:
-    if type(weight) is not Watched or weight._role is not Role.WEIGHT:
+    if type(weight) is not Watched or weight._role is not Role.WEIGHT or weight._table.sharding:
         return False
     for each in indexes:
         if not (_is_plain(each, weight) and each.dtype in _INTEGERS):  # type: ignore[attr-defined]

@@ -9,6 +9,7 @@ import torch
 
 from nd.tables.core import TableCore
 from nd.tables.index import WEIGHT
+from nd.tables.pytorch.ddp import watch_ddp
 from nd.tables.pytorch.foreign import follow_other_optimizers
 from nd.tables.pytorch.views import TensorViews
 from nd.tables.pytorch.watched import Watched, make_table, table_of
@@ -17,7 +18,6 @@ from nd.tables.stored.describing import stored_part
 from nd.tables.stored.entries import NEW_ROWS, entries_of, put_entries
 from nd.tables.stored.methods import Storable
 from nd.tables.stored.opening import Options, path_of
-from nd.torch_bridge import private
 from nd.torch_bridge.memory import array_of, dense_of
 from nd.torch_bridge.running import as_pytorch_runs
 from opreg.core.errors import OpregError, OpregIndexError, OpregValueError, placed
@@ -35,6 +35,8 @@ class KeyedLayer(torch.nn.Module, Storable):
     num_embeddings: Any
     padding_idx: int | None
     _is_stored = False
+    _unmade: Options | None = None
+    """On the meta device, the options of the table that shard() is to make."""
 
     @property
     def _table(self) -> TableCore | None:
@@ -66,22 +68,32 @@ class KeyedLayer(torch.nn.Module, Storable):
             build(0, None)
             self.num_embeddings = rows
             self.padding_idx = padding if padding is None or rows is None else padding % rows
-            self._make_table(options)
+            if self.weight.is_meta:
+                self._unmade = options
+            else:
+                self._make_table(options)
         return None
 
-    def _make_table(self, options: Options) -> TableCore:
-        """Puts a new table behind the present weight, whose values are dropped."""
+    def _make_table(
+        self, options: Options, rows: int | None = None, seed: int | None = None
+    ) -> TableCore:
+        """Puts a new table behind the present weight, whose values are dropped.
+
+        A rank's share has fewer rows than the layer, and in place of a random seed has rank 0's.
+        """
         weight = typing.cast(Watched, self.weight)
         if not make_table(weight):
             raise OpregValueError(f"a keyed table cannot be made from a weight on {weight.device}")
         spec, padding = weight._table.weight.spec, self.padding_idx
-        shape, views = (self.num_embeddings, spec.width), TensorViews(spec.ctx)
+        shape, views = (rows or self.num_embeddings, spec.width), TensorViews(spec.ctx)
+        draw = drawn_seed if seed is None else lambda: seed
         with views.running():
-            table = opening.make_table(views, shape, spec.dtype, spec.ctx, options, _seed, padding)
+            table = opening.make_table(views, shape, spec.dtype, spec.ctx, options, draw, padding)
         weight._table, weight._views, self._is_stored = table, views, True
         weight.requires_grad_(weight.requires_grad and not table.unwritable)
         self._loaded()
         follow_other_optimizers()
+        watch_ddp()
         return table
 
     def _loaded(self) -> None:
@@ -91,19 +103,16 @@ class KeyedLayer(torch.nn.Module, Storable):
     def _check_keyed(self) -> None:
         """Refuses a lookup that would take ids for rows, or mix the rows of different ids."""
         table = self._table
+        if self._unmade:
+            raise OpregValueError(
+                "only torch_nn.shard() makes a keyed table, or one in files, from the meta device"
+            )
         if self._is_stored and not (table and table.states):
             raise OpregValueError(
                 "a keyed table, or one in files, shares a weight only with another"
             )
         if (self.num_embeddings is None) != bool(table and table.index.grows):
             raise OpregValueError("a keyed table shares a weight only with another")
-        if self.num_embeddings is None and any(
-            self.weight is each for each in private.parameters_under_ddp()
-        ):
-            raise OpregValueError(
-                "under DistributedDataParallel each rank would give an id another row; "
-                "use a ShardedTable"
-            )
 
     def extra_repr(self) -> str:
         """PyTorch's own would take the repr of the parameters too, and so read every row."""
@@ -235,5 +244,5 @@ def _unwritable(copy: torch.Tensor) -> torch.Tensor:
     return copy
 
 
-def _seed() -> int:
+def drawn_seed() -> int:
     return int(torch.randint(2**63 - 1, (), device="cpu"))

@@ -77,6 +77,8 @@ class Watched(LazyTensor):
     _role: Role
     served: ClassVar[dict[object, Callable[..., Any]]] = {}
     """By PyTorch's function, our own for it. One may give NotImplemented."""
+    on_share: ClassVar[Callable[[TableCore, Any], Callable[..., Any]]]
+    """Gives what stands for a function on a sharded table's weight, or refuses it."""
 
     def __new__(cls, data: Tensor, requires_grad: bool = True, **_: object) -> Any:
         """Loaders make a new weight from the type of the old, with the old one's attributes."""
@@ -108,12 +110,14 @@ class Watched(LazyTensor):
             ) is not NotImplemented:
                 return result
             weights = [each for _, each in _watched_in(args, kwargs) if each._role is Role.WEIGHT]
+            if sharded := next((each._table for each in weights if each._table.sharding), None):
+                func = cls.on_share(sharded, func)
             if any(each._lags() for each in weights):
                 args, kwargs = private.tree_map_only(Watched, Watched._whole, (args, kwargs))
             for each in weights if private.is_tracing() else ():
                 each._lend_to_script()
             result = func(*args, **kwargs)
-            if type(result) is Tensor and result.requires_grad:
+            if type(result) is Tensor and result.requires_grad and sharded is None:
                 for each in weights:
                     each._table.cost.note(_whole_use(func))
             return result

@@ -1,0 +1,81 @@
+"""torch_nn.shard among gloo processes on loopback. The checks themselves are in ranks.py."""
+
+import subprocess
+import sys
+
+import pytest
+
+from opreg import OpregError, torch_nn
+from tests.paths import ROOT
+
+QUICK = ["catch_up", "clipping_and_accumulation", "evaluation", "traffic", "bad_input", "refusals"]
+QUICK += ["inside_a_larger_model", "saving", "loading"]
+LONG = ["other_rules", "lazy_rows", "on_the_meta_device", "loading_what_one_process_saved"]
+LONG += ["full_disk"]
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it forks, and has tables in files")
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+    def run(size, *checks):
+        command = [sys.executable, "-m", "tests.nd.tables.sharded.ranks", tmp_path, str(size)]
+        return subprocess.run(
+            [*command, *checks], capture_output=True, text=True, cwd=ROOT, timeout=600
+        )
+
+    return run
+
+
+def check(run):
+    assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.parametrize(
+    ("size", "checks"),
+    [
+        (2, QUICK),
+        pytest.param(2, LONG, marks=pytest.mark.slow),
+        pytest.param(3, QUICK + LONG, marks=pytest.mark.slow),
+    ],
+    ids=["2", "2-long", "3"],
+)
+def test_ranks_train_as_one_process_does(size, checks, job):
+    check(job(size, *checks))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("writers", "readers"), [(3, [2, 1, 0]), (0, [3])], ids=["3", "alone"])
+def test_a_checkpoint_loads_on_any_number_of_ranks(writers, readers, job):
+    check(job(writers, "saving"))
+    for size in readers:
+        check(job(size, "loading"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_dead_rank_is_an_error_and_leaves_all_files_at_one_step(size, job):
+    check(job(size, "dying"))
+    check(job(size, "reopening"))
+
+
+@pytest.mark.slow
+def test_an_uncaught_error_leaves_all_files_at_one_step(job):
+    errors = job(2, "crashing").stderr
+    assert "ZeroDivisionError" in errors
+    assert "a rank has died" in errors
+    check(job(2, "reopening"))
+    assert "2 ranks made these files" in job(3, "reopening").stderr
+
+
+@pytest.mark.slow
+def test_a_rank_that_hangs_is_an_error_within_the_time_out(job):
+    check(job(2, "hanging"))
+
+
+def test_one_of_several_processes_does_not_train_alone(monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(OpregError, match=r"call torch.distributed.init_process_group\(\) first"):
+        torch_nn.shard(torch_nn.Embedding(10, 4))
