@@ -24,6 +24,13 @@ FUSED = [("SGD", {}), ("SGD", {"momentum": 0.9}), ("Adagrad", {}), ("Adam", {}),
 BY_ROWS = {"SGD": 3, "Adagrad": 5, "SparseAdam": 7}  # how often a listed row is read or written
 ROW, BAG = 64, 16  # the values in a table's row, and the ids in a bag
 TABLE_TARGET = 3  # times as fast as PyTorch
+TABLES = 26
+# On listed rows, by catch-up and by replay. The last two have dense gradients in PyTorch.
+ON_TABLES = [
+    ("SparseAdam", {}),
+    ("AdamW", {"fused": True}),
+    ("Adam", {"weight_decay": 0.01, "fused": True}),
+]
 
 
 def seconds_of(step, calls):
@@ -189,11 +196,61 @@ def tables(elements, calls, device="cuda"):
             print(f"| {name} | {kind} | {figures} |", flush=True)
 
 
+def many_tables_step(ours, name, options, rows, batches):
+    """A lookup in each table, one backward pass and the update."""
+    import torch
+
+    device, sparse = next(iter(batches.values())).device, name == "SparseAdam"
+    layers = {
+        feature: torch.nn.EmbeddingBag(rows, ROW, mode="sum", sparse=sparse, device=device)
+        for feature in batches
+    }
+    weights = [layer.weight for layer in layers.values()]
+    if ours:
+        look_up = functools.partial(opreg.torch_nn.EmbeddingDict(layers), batches, concat=True)
+        optimizer = getattr(opreg.torch_optim, name)(weights, lr=0.01, **options)
+    else:
+
+        def look_up():
+            return torch.cat([layers[feature](ids) for feature, ids in batches.items()], 1)
+
+        optimizer = getattr(torch.optim, name)(weights, lr=0.01, **options)
+    head = look_up().detach()
+
+    def step():
+        optimizer.zero_grad()
+        look_up().backward(head)
+        optimizer.step()
+
+    return step
+
+
+def many_tables(elements, calls, device="cuda"):
+    import torch
+
+    rows = max(1, elements // 4 // ROW)
+    print(f"| {TABLES} tables of {rows:,} x {ROW} | Ids in each | EmbeddingDict, ms ", end="")
+    print(f"| PyTorch's layers, ms | {TABLE_TARGET}x |")
+    print("|---|---|--:|--:|---|")
+    for name, options in ON_TABLES:
+        for bag in (1, BAG):
+            shape = (max(1, rows // 64), bag)
+            batches = {f"t{at}": torch.randint(rows, shape, device=device) for at in range(TABLES)}
+            ours, theirs = (
+                seconds_of(many_tables_step(side, name, options, rows, batches), calls)
+                for side in (True, False)
+            )
+            label = f"{', '.join([name, *options])} | {shape[0]:,} bags of {bag}"
+            figures = f"{ours * 1e3:.3f} | {theirs * 1e3:.3f}"
+            print(f"| {label} | {figures} | {verdict(TABLE_TARGET * ours <= theirs)} |", flush=True)
+
+
 # Each takes the number of elements, the calls in a round and PyTorch's device.
 SECTIONS = {
     "rows": lambda elements, calls, _: by_rows(elements, calls),
     "drop-in": against_pytorch,
     "tables": tables,
+    "many-tables": many_tables,
     "dense": lambda elements, calls, _: against_copy(update_ops(), elements, calls),
 }
 

@@ -15,7 +15,7 @@ from nd.update.precision import MASTER
 from opreg import Array, Tensor
 from opreg.core.dtypes import INT64, DType, widened
 from opreg.core.interrupts import uninterrupted
-from opreg.device.context import CPU, activated, array_module
+from opreg.device.context import activated, array_module
 from opreg.kernel import sqrt, where
 from opreg.kernel.backends import backend, executable_for
 from opreg.kernel.expression import Level
@@ -49,10 +49,8 @@ class CatchUp(PendingRows):
         self.history, self._kept = history, None
         history.users.add(self)
 
-    def stepped(self, rows: Dense) -> None:
-        self.marks.initial = steps = self.history.steps
-        with activated(self.rows.ctx):
-            self.marks.dense.array[rows.array] = steps
+    def stepped(self) -> None:
+        self.marks.initial = self.history.steps
 
     def catching_up(self, rows: Dense) -> Step:
         if not self._kept or self._kept[0] is not self.marks.dense:  # The table may have grown.
@@ -91,8 +89,8 @@ class _Marked:
 
     def __init__(self, launch: Launch, marks: Dense) -> None:
         self._launch, self._marks, self._native = launch, marks, None
-        if launch.executable.backend == "llvm":
-            self._native = backend("llvm").StaleRows(launch, marks)
+        if (name := launch.executable.backend) != "numpy":
+            self._native = backend(name).StaleRows(launch, marks)
 
     def on(self, rows: Dense, steps: int) -> Step:
         if self._native:
@@ -101,17 +99,11 @@ class _Marked:
         return functools.partial(self._run, rows.array, steps)
 
     def _run(self, rows: Array, steps: int) -> None:
-        launch, ctx = self._launch, self._marks.spec.ctx
-        xp = array_module(ctx)
-        with uninterrupted, activated(ctx):
-            rows = xp.sort(rows)
+        launch = self._launch
+        with uninterrupted:
+            rows = np.unique(rows)
             marks = self._marks.array[rows].astype(INT64)
-            behind = marks != steps
-            behind[1:] &= rows[1:] != rows[:-1]
-            if ctx is CPU:
-                wanted, marks = rows[behind], marks[behind]
-            else:  # Counting them would wait, and a CUDA kernel skips a row that is out of bounds.
-                wanted = xp.where(behind, rows, -1)
+            wanted, marks = rows[marks != steps], marks[marks != steps]
             by_level = {Level.ELEMENT: Dense(wanted), Level.ROW: Dense(marks)}
             indexes = [by_level[each.level] for each in launch.executable.kernel.operands]
             dataclasses.replace(launch, count=len(wanted), indexes=indexes)()

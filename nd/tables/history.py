@@ -73,11 +73,10 @@ class History:
         """The last step's root of beta2 over its eps, if that step divided and moved weights."""
         self._entries = _entries(form)
         empty = np.array([float(row == column) for _, row, column in self._entries])
-        self._empty_run = moved(empty, ctx)
         self._runs = allocate((len(empty), capacity + 1), FLOAT64, ctx)
         self._numbers = allocate((number_count(form), capacity + 1), real, ctx)
         with activated(ctx):
-            self._runs[:, 0] = self._empty_run
+            self._runs[...] = moved(empty, ctx)[:, None]  # Each run begins as no step at all.
             self.numbers = list(map(Dense, self._numbers))
             """What catching up takes, for a row that has taken so many of the steps."""
             operands = [*map(Dense, self._runs), *self.numbers]
@@ -112,11 +111,9 @@ class History:
         self._extend([scale, pushed, idle.pull, kept, root, inverse, *idle.kept.values()])
 
     def _extend(self, numbers: list[float]) -> None:
-        """Takes every run through one more step, and begins the next run."""
+        """Takes every run through one more step."""
         self._launch.scalars, self._launch.count = array.array("d", numbers), self.steps
         self._launch()
-        with activated(self.ctx):
-            self._runs[:, self.steps] = self._empty_run
 
     def copy(self, capacity: int) -> "History":
         other = History(self.form, self.real, self.ctx, capacity)
@@ -150,7 +147,7 @@ class History:
                 self._inverse = float(stored[1, 0, self.steps - 1, 1] / pushed)
         runs = np.array([stored[matrix, row, :, column] for matrix, row, column in self._entries])
         with activated(self.ctx):
-            self._runs[:, : self.steps + 1] = moved(runs, self.ctx)
+            self._runs[:, : self.steps] = moved(runs[:, :-1], self.ctx)
         self._extend([1, 0, 0, 1, 1, 0, *[1] * len(self.form[0])])  # This gives their numbers.
 
 

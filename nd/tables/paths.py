@@ -29,7 +29,11 @@ from opreg.storage import Column, Dense, RowSlices, RowSparse, Storage
 
 LISTED_ROWS, CATCH_UP, REPLAY, EVERY_ROW = "listed rows", "catch-up", "replay", "every row: "
 _SHARED = "another array shares the memory of the weight or of a state"
-_REMEDIES = {_SHARED: "drop that array or keep a copy instead, and under PyTorch call convert()"}
+_UNSEEN = "only the device knows which steps are skipped"
+_REMEDIES = {
+    _SHARED: "drop that array or keep a copy instead, and under PyTorch call convert()",
+    _UNSEEN: "leave out capturable=True",
+}
 
 
 class Cohort:
@@ -78,6 +82,8 @@ class TableUpdate(Generic[A]):
     path: str
     rows: Dense | None
     """The places that the present step updates, unless it updates all."""
+    noting: Step | None
+    """What keeps its numbers for replay. It has to run before the update."""
 
     def __init__(self, table: TableCore, member: Member[A]) -> None:
         self.table, self.member, weight = table, member, member.weight
@@ -115,6 +121,8 @@ class TableUpdate(Generic[A]):
             return EVERY_ROW + _SHARED
         if cohort.is_closed and self._is_exact:
             return CATCH_UP
+        if cohort.setup.counted and cohort.setup.skips:
+            return EVERY_ROW + _UNSEEN
         idle = self._idle_step()
         return EVERY_ROW + idle if isinstance(idle, str) else REPLAY
 
@@ -128,7 +136,7 @@ class TableUpdate(Generic[A]):
 
     def begin(self, gradient: Storage | None) -> Storage | None:
         """Takes the gradient, unless it is plainly dense, and returns any other to step by."""
-        table, self.rows = self.table, None
+        table, self.rows, self.noting = self.table, None, None
         if not isinstance(gradient, RowSlices | RowSparse):
             self.path = EVERY_ROW + table.why_dense
             if table.pending or table.states:
@@ -147,7 +155,7 @@ class TableUpdate(Generic[A]):
         if table.states:
             with activated(gradient.spec.ctx):
                 gradient = table.index.placed(gradient)
-        # Padding repeats a row, and spares a GPU the wait for their number.
+        # Padding spares a GPU the wait for their number.
         self.rows = (gradient.padded if isinstance(gradient, RowSlices) else gradient).rows
         return gradient
 
@@ -170,7 +178,7 @@ class TableUpdate(Generic[A]):
             history = replay.History(idle, rows.ctx)
             table.pending = pending = Replaying(rows, self.states, history, inputs)
         inputs_now = self.member.inputs(self.member.weight)
-        pending.history.note(idle, self.cohort.params_for(self.member), inputs_now)
+        self.noting = pending.history.noting(idle, self.cohort.params_for(self.member), inputs_now)
 
     def begin_catch_up(self, history: History, idle: Idle) -> None:
         table, rows = self.table, self.table.index.rows
@@ -178,11 +186,11 @@ class TableUpdate(Generic[A]):
         if idle.peak_of:
             rows.note_changes()
         rows.add_column(MARKS, (), MARK, history.steps)
-        table.pending = pending = CatchUp(rows, self.states, history)
-        pending.raise_peak(idle)
+        (pending := CatchUp(rows, self.states, history)).raise_peak(idle)
+        table.pending = pending
 
     def end(self) -> Step | None:
-        """Returns any work that is left, which may run together with other tables'."""
+        """Returns any work that is left for when its rows have been marked."""
         table, cohort = self.table, self.cohort
         table.update_path = self.path
         table.cost.count_step()
@@ -191,7 +199,7 @@ class TableUpdate(Generic[A]):
             table.index.stepped()
             if cohort.idle and not (table.sparse and cohort.lazy):
                 table.states.new_rows.decay.advance(cohort.idle, self.real)
-        return table.pending.stepped(self.rows) if table.pending and self.rows else None
+        return table.pending.stepped() if table.pending and self.rows else None
 
 
 def share_histories(updates: Sequence[TableUpdate[A]]) -> dict[History, Idle]:

@@ -1,5 +1,6 @@
 """The rows of a table that have missed steps, since they had no gradient in them."""
 
+import typing
 from collections.abc import Mapping
 
 import numpy as np
@@ -19,6 +20,11 @@ class PendingRows:
     def __init__(self, rows: Rows, states: Mapping[str, Column]) -> None:
         self.rows, self.states, self.marks = rows, states, rows.columns[MARKS]
 
+    @property
+    def taken(self) -> int:
+        """The mark of a row that is up to date."""
+        return typing.cast(int, self.marks.initial)
+
     def catching_up(self, rows: Dense) -> Step:
         """The step that brings some rows up to date. They may repeat."""
         raise NotImplementedError
@@ -34,8 +40,8 @@ class PendingRows:
                 rows = array_module(ctx).arange(start + span.start, start + span.stop, dtype="i8")
             self.catching_up(Dense(rows))()
 
-    def stepped(self, rows: Dense) -> Step | None:
-        """Notes that only these rows have taken the last step. Returns any work that is left."""
+    def stepped(self) -> Step | None:
+        """Counts a step. Returns any work that is left for when its rows have been marked."""
         raise NotImplementedError
 
     def has(self, states: Mapping[str, Column]) -> bool:

@@ -28,6 +28,8 @@ class Replaying(PendingRows):
         return self._kept
 
     def catching_up(self, rows: Dense) -> Step:
+        if self._replay.takes_repeats:
+            return self._replay.launch(rows)
         with activated(self.rows.ctx):
             return self._replay.launch(group_rows(rows.array, self.rows.size, padded=True))
 
@@ -40,8 +42,8 @@ class Replaying(PendingRows):
     def settle(self, start: int, stop: int) -> None:
         self._replay.catch_up(range(start, stop))
 
-    def stepped(self, rows: Dense) -> Step:
+    def stepped(self) -> Step:
         """Each step also brings a slice of the table up to date, which keeps the history short."""
-        sweep = self._replay.counted(rows, self.rows.count)
+        sweep = self._replay.counted(self.rows.count)
         self.marks.initial = self.history.count
         return sweep

@@ -17,6 +17,7 @@ from opreg.device.gpus import is_capturing, refuse_capture
 from opreg.kernel.backends import run_together
 from opreg.rules.idle import Idle
 from opreg.storage import Storage
+from opreg.storage.indices import mark_rows
 
 
 class TableSteps(Generic[A]):
@@ -151,7 +152,8 @@ class TableSteps(Generic[A]):
                 gradients[at] = placed_gradient
         self._histories = share_histories([each for each in updates if each.path == CATCH_UP])
         pairs = [(each.table.pending, each.rows) for each in updates if each.rows]
-        run_together([pending.catching_up(rows) for pending, rows in pairs if pending])
+        notes = [each.noting for each in updates if each.noting]
+        run_together(notes + [pending.catching_up(rows) for pending, rows in pairs if pending])
         self._begun = [update.table for update in updates if update.table.states]
         for table in self._begun:
             table.index.rows.backing.begin()
@@ -159,6 +161,13 @@ class TableSteps(Generic[A]):
     def end(self) -> None:
         for history, idle in self._histories.items():
             history.append(idle)
-        run_together([sweep for update in self._updates.values() if (sweep := update.end())])
+        sweeps, marks = [], []
+        for update in self._updates.values():
+            if sweep := update.end():
+                sweeps.append(sweep)
+            if update.rows and (pending := update.table.pending):
+                marks.append((pending.marks.dense, update.rows, pending.taken))
+        mark_rows(marks)
+        run_together(sweeps)
         for shown in self._shown.values():
             shown.note_options()

@@ -132,6 +132,11 @@ def array_of(tensor: torch.Tensor) -> Array:
     return (dense if dense.plain else Dense.copy_of(dense.array)).array
 
 
+def strided_array_of(tensor: torch.Tensor) -> Array:
+    """The same with the tensor's own strides."""
+    return shared(tensor.resolve_neg(), _any_dtype(tensor.dtype)).array
+
+
 def dense_of(tensor: torch.Tensor) -> Dense:
     return Dense(array_of(tensor))
 

@@ -13,6 +13,7 @@ from opreg.core.errors import OpregValueError
 from opreg.core.gradient import Forward
 from opreg.core.inference import Shape, Shapes, Types, common_shape, first_known, same_type_except
 from opreg.core.params import Params
+from opreg.device.context import CPU
 from opreg.kernel import row_sum
 from opreg.kernel.backends import executable_for
 from opreg.kernel.expression import Level
@@ -30,6 +31,7 @@ from opreg.storage import (
 )
 from opreg.storage.checks import checked_at_once
 from opreg.storage.indices import bag_of_each, checked_bounds
+from opreg.storage.slices import LookupGradient, slices_on_gpu
 
 Ids = Annotated[Dense, "The row numbers of all bags, end to end."]
 Offsets = Annotated[Dense, "Where each bag starts in data: from 0, never falling."]
@@ -99,7 +101,10 @@ class Bags(NamedTuple):
         if self.factors is None:
             groups = group_rows(self.ids, shape[0], self.bounds, padded=True)
             return RowSlices(shares, groups, shape, SUMMED_SLICES)
-        groups = group_rows(self.ids, shape[0], padded=True)
+        if grad.spec.ctx is not CPU:
+            own = LookupGradient(shares.array, self.ids, self.bounds, None, self.factors.array)
+            return slices_on_gpu([(shape, [own])])[0]
+        groups = group_rows(self.ids, shape[0])
         by_bag = groups._replace(order=Dense.adopt(self.bag_of_each()[groups.order.array]))
         sums = Dense.empty(shares.spec.but(shape=(groups.rows.spec.size, *shape[1:])))
         sum_rows(shares, by_bag, sums, Dense.adopt(self.factors.array[groups.order.array]))

@@ -80,8 +80,8 @@ class _Interpreted(Executable):
     backend = "numpy"
 
     def run(self, launch: Launch) -> None:
-        if self.kernel.by_rows and launch.groups and launch.groups.listed:
-            launch = dataclasses.replace(launch, count=launch.groups.trimmed().rows.spec.size)
+        if self.kernel.by_rows:
+            launch = launch.trimmed()
         if not self.kernel.by_rows and any(each.per_tile for each in self.kernel.operands):
             count, lacking = tiles_in(launch.count), -launch.count % TILE  # a row for each tile
             launch = dataclasses.replace(launch, count=count, width=TILE, lacking=lacking)

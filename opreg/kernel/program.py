@@ -151,9 +151,19 @@ class Launch:
     """The rows in a block."""
     lacking: int = 0
     """For a ragged kernel, the elements by which the last row is short."""
+    before: Sequence[Launch] | None = field(default=None, init=False)
+    """Those that its back end runs first, once it has reserved their memory."""
 
     def __call__(self) -> None:
         self.executable.run(self)
+
+    def trimmed(self) -> Launch:
+        """The same without the padding of its groups, for a back end that cannot pass over it."""
+        if not ((padded := self.groups) and padded.padded):
+            return self
+        groups = padded.trimmed()
+        indexes = [groups.rows if each is padded.rows else each for each in self.indexes]
+        return replace(self, count=groups.rows.spec.size, indexes=indexes, groups=groups)
 
 
 def run_each(steps: Sequence[Callable[[], None]]) -> None:
@@ -205,6 +215,9 @@ class Executable:
 
     def run(self, launch: Launch) -> None:
         raise NotImplementedError
+
+    def reserve(self, launch: Launch) -> None:
+        """Takes any scratch memory now, so that a step cannot run out of it halfway."""
 
     def run_on_sparse(self, launch: Launch, number: int, sparse: RowSparse | RowSlices) -> None:
         """Runs as if the operand of that number, which holds the sparse values, were dense."""

@@ -89,8 +89,7 @@ class Replayer(Executable):
         self._step = compile_kernel(kernel.on_copies)
 
     def run(self, launch: Launch) -> None:
-        if launch.groups:
-            launch = dataclasses.replace(launch, count=launch.groups.trimmed().rows.spec.size)
+        launch = launch.trimmed()
         size = max(1, _BLOCK // launch.width)
         with activated(launch.operands[0].spec.ctx):
             rows = rows_of(launch)

@@ -59,6 +59,7 @@ class Launches:
         self.stacked, self.matrix = stacked, Matrix.of(operands.shape, stacked=stacked)
         self.scratch: dict[Expression, Dense] = {}
         self.rounds, self._round = [Steps()], 0
+        self._zeroed = part.totals.zeroed if part else zeroed
 
     def add(self, stage: Stage, executable: Executable) -> None:
         count, width, depth = self._extent(stage)
@@ -68,6 +69,7 @@ class Launches:
         lacking = count * width - math.prod(self.operands.shape) if stage.kernel.ragged else 0
         scalars, groups = self.params.scalars, self.operands.groups
         launch = Launch(executable, arrays, scalars, count, width, indexes, groups, depth, lacking)
+        executable.reserve(launch)
         step = self.wrapped(stage, launch)
         if self.part and stage.over is Axes.GLOBAL:
             self.part.totals.finale = self.part.totals.finale or step
@@ -125,16 +127,16 @@ class Launches:
             totals, number, _ = self.part
             parts, total = totals.term_and_total((stage.round, node.value), number, self.ctx)
         elif node.name == GLOBAL_SUM:
-            parts = total = zeroed((1,), self.ctx)
+            parts = total = self._zeroed((1,), self.ctx)
         elif node.name in ALONG_ROW:
-            parts, total = zeroed((count,), self.ctx, real), zeroed((1,), self.ctx)
+            parts, total = self._zeroed((count,), self.ctx, real), self._zeroed((1,), self.ctx)
             steps = fold(ALONG_ROW[node.name], parts, total)
         elif self.stacked:
-            parts = total = zeroed((self._matrices(), columns), self.ctx, real)
+            parts = total = self._zeroed((self._matrices(), columns), self.ctx, real)
         else:
             parts, total = (
-                zeroed((-(-count // depth), columns), self.ctx, real),
-                zeroed((columns,), self.ctx, real),
+                self._zeroed((-(-count // depth), columns), self.ctx, real),
+                self._zeroed((columns,), self.ctx, real),
             )
             steps = fold(node.name, parts, total)
         self.scratch[parts_of(node)], self.scratch[node] = parts, total
@@ -151,7 +153,7 @@ class Launches:
                 places = arange(rows) * -columns if key.axes is Axes.ROW else arange(columns)
                 self.scratch[key] = Dense.copy_of(places % key.value, stage.kernel.real)
         if key not in self.scratch:  # the sums along the rows, which this stage keeps
-            self.scratch[key] = zeroed((self.matrix.rows,), self.ctx, stage.kernel.real)
+            self.scratch[key] = self._zeroed((self.matrix.rows,), self.ctx, stage.kernel.real)
         return self.scratch[key]
 
     def _size(self, what: int | str) -> int:

@@ -40,6 +40,7 @@ from opreg.rules.update_rule import WEIGHT
 from opreg.runtime.dispatch import Plan
 from opreg.runtime.totals import zeroed
 from opreg.storage import Dense, RowGroups, Spec, Storage
+from opreg.storage.indices import mark_rows
 
 CAPACITY = 128
 """The steps that a history keeps. Each row is brought up to date once in half as many."""
@@ -207,13 +208,17 @@ class History:
 
         Call it before the step, which may change a state that the numbers come from.
         """
+        self.noting(idle, params, inputs)()
+
+    def noting(self, idle: IdleStep, params: Params, inputs: Sequence[Storage]) -> Launch:
+        """What `note` runs, to pack with other tables' launches."""
         if not self.accepts(idle):
             raise OpregValueError("this step has another kernel than those of the history")
         if (slot := self.count % self.capacity) not in self._slots:
             self._slots[slot] = self.ring.view(self.ring.array[slot])
         shared = (typing.cast(Dense, inputs[at]) for at in idle.shared)
         operands = self._slots[slot], self._places, *shared
-        Launch(idle.recorder, operands, params.scalars, idle.numbers)()
+        return Launch(idle.recorder, operands, params.scalars, idle.numbers)
 
     def to_array(self) -> NDArray[np.float64]:
         """The ring, on the host. Only this version of the rule knows what its columns mean."""
@@ -260,6 +265,8 @@ class Replay:
         self.history, self.marks = history, marks
         self._operands = (*columns, marks, history.ring)
         self._replaying = executable_for(idle.kernel, ctx)
+        self.takes_repeats = self._replaying.backend == "cuda"
+        """Whether the rows that catch up need not be distinct."""
         self._previewing = executable_for(Previewed.of(idle.kernel, self._width), ctx)
 
     def launch(self, rows: Dense | RowGroups | range | None = None) -> Launch:
@@ -296,18 +303,18 @@ class Replay:
         It also brings the next stretch of the first `count` rows up to date. Each round of half the
         history's capacity covers them all, so no row falls further behind than the history reaches.
         """
-        self.counted(rows, count)()
+        sweep = self.counted(count)
+        mark_rows([(self.marks, rows, self.history.count)])
+        sweep()
 
-    def counted(self, rows: Dense, count: int | None = None) -> Launch:
-        """As `stepped`, but gives the launch on that stretch, which must then be run."""
+    def counted(self, count: int | None = None) -> Launch:
+        """Only counts it. The caller marks the rows, and then runs this launch on that stretch."""
         history, count = self.history, self._rows if count is None else count
         period = history.capacity // 2
         left = period - history.count % period
         start = 0 if left == period else min(history.swept, count)
         history.swept = start - (start - count) // left
         history.clock[0] += 1
-        with activated(self.marks.spec.ctx):
-            self.marks.array[rows.array] = history.count
         return self.launch(range(start, history.swept))
 
 

@@ -70,7 +70,9 @@ class DenseUpdate(Runner):
             kernel, spec = executable.kernel, arrays[WEIGHT].spec
             extent = (shape[0], spec.width) if kernel.by_rows and shape else (spec.size, 1)
             own = [indexes[at] for at in kernel.indexed]
-            return [Launch(executable, arrays, params.scalars, *extent, own, groups)]
+            launch = Launch(executable, arrays, params.scalars, *extent, own, groups)
+            executable.reserve(launch)
+            return [launch]
         launches = Multiplying(params, operands, self.call.ctx, self.stacked, part)
         return launches.of(self.stages, self.executables)
 
@@ -153,12 +155,16 @@ class EveryRowUpdate(_SparseUpdate):
         self, params: Params, inputs: Sequence[Any], outputs: Sequence[Any], part: Part | None
     ) -> Sequence[Step]:
         gradient, arrays = inputs[GRADIENT], [*inputs, *outputs]
-        if isinstance(gradient, RowSlices) and self.call.ctx is CPU:
+        on_cpu = self.call.ctx is CPU
+        if isinstance(gradient, RowSlices) and on_cpu:
             gradient = gradient.summed()
-        arrays[GRADIENT] = gradient.values
+        # A GPU makes it dense now, so that the step cannot run out of memory halfway.
+        arrays[GRADIENT] = gradient.values if on_cpu else Dense.adopt(gradient.to_dense())
         self._begin(inputs, None)
         arrays = [each.filled() if isinstance(each, RowSparse) else each for each in arrays]
         operands = Operands(arrays, gradient.spec.shape)
+        if not on_cpu:
+            return self._rounds(params, operands, part)
         launches = _OnSparse(params, operands, self.call.ctx, self.stacked, part)
         launches.gradient = gradient
         return launches.of(self.stages, self.executables)

@@ -2,16 +2,20 @@
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
+from opreg.core.annotations import Array
 from opreg.core.dtypes import FLOAT64, DType, named
 from opreg.core.errors import OpregValueError
 from opreg.core.inference import Shape
-from opreg.device.context import Context, activated
+from opreg.device.context import CPU, Context, activated
 from opreg.device.memory import allocate
 from opreg.kernel.folds import fold
 from opreg.storage import Dense, Spec, Storage, assign, empty
+
+_ALIGNMENT, _BLOCK = 256, 1 << 24  # bytes
 
 Key: TypeAlias = tuple[int, int]
 """The round in which a sum is taken, and its number in the rule."""
@@ -64,6 +68,20 @@ class Totals:
         self.pauses: dict[int, dict[int, Pause]] = {}
         """For each call on a shard: those that follow its steps, by the step's number."""
         self._scratch: dict[tuple[int, int, Context], Dense] = {}
+        self._zeros: dict[Context, Array] = {}
+        """What is left of a GPU's last block of them."""
+
+    def zeroed(self, shape: Shape, ctx: Context, dtype: DType = FLOAT64) -> Dense:
+        """New zeros for one call. A GPU clears enough for all the calls in one launch."""
+        size = math.prod(shape) * dtype.itemsize
+        room = -(-size // _ALIGNMENT) * _ALIGNMENT
+        if ctx is CPU or not 0 < room < _BLOCK:
+            return zeroed(shape, ctx, dtype)
+        if len(self._zeros.get(ctx, ())) < room:
+            length = min(2 * room * max(self._calls, 1), _BLOCK)
+            self._zeros[ctx] = allocate((length,), named("uint8"), ctx, zeroed=True)
+        own, self._zeros[ctx] = self._zeros[ctx][:size], self._zeros[ctx][room:]
+        return Dense(own.view(dtype).reshape(shape), owned=True)
 
     def scratch(self, place: int, spec: Spec) -> Storage:
         """A temporary for a call's operand. The calls run in turn, so they can share it."""

@@ -1,9 +1,8 @@
 """Checks row indices, and groups the repeated ones."""
 
 import functools
-import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -11,10 +10,13 @@ from opreg.core.dtypes import INT64, DType, as_dtype, is_float, widened
 from opreg.core.errors import OpregIndexError, OpregTypeError, OpregValueError
 from opreg.device.context import CPU, activated, array_module, context_of
 from opreg.device.gpus import refuse_capture
-from opreg.kernel.backends import native_indices
+from opreg.kernel.backends import backend, native_indices
 from opreg.storage.base import Dense
-from opreg.storage.checks import passes
+from opreg.storage.checks import checked_on_gpu, passes
 from opreg.storage.exactness import exact_range
+
+if TYPE_CHECKING:
+    from opreg.kernel.cuda.routines import Named
 
 
 def checked_indices(indices: Any, limit: int, what: str = "index") -> Any:
@@ -22,10 +24,8 @@ def checked_indices(indices: Any, limit: int, what: str = "index") -> Any:
     flat, dtype = indices.reshape(-1), indices.dtype
     fractional = dtype.kind not in "iub" and is_float(as_dtype(dtype))
     bound = min(limit, _first_unsure(dtype)) if fractional else limit
-    native = native_indices(context_of(flat))
-    if native and (whole := native.checked_indices(flat, bound)) is not None:
+    if (whole := _natively_checked(flat, bound)) is not None:
         return whole
-    refuse_capture(f"the host has to learn whether each {what} is in range")
     if fractional:
         flat = flat.astype(widened(as_dtype(dtype)), copy=False)
     if flat.size and limit and context_of(flat) is not CPU:
@@ -42,6 +42,15 @@ def checked_indices(indices: Any, limit: int, what: str = "index") -> Any:
     if fractional and (whole != flat).any():
         raise OpregIndexError(f"{what} {flat[whole != flat][0].item()} is not a whole number")
     return whole
+
+
+def _natively_checked(flat: Any, limit: int, *, bounds: bool = False) -> Any:
+    """None if they are not valid, or no kernel takes them."""
+    if (ctx := context_of(flat)) is not CPU:
+        refuse_capture("the host has to learn whether its indices are in range")
+        return checked_on_gpu(flat, limit, bounds=bounds)
+    native = native_indices(ctx)
+    return native and native.checked_indices(flat, limit, bounds=bounds)
 
 
 def refuse_rounded(indices: Any, size: int | None = None, what: str = "index") -> None:
@@ -75,10 +84,9 @@ def are_ascending(ids: Any, limit: int) -> bool:
 
 def checked_bounds(offsets: Any, count: int) -> Any:
     """Where each bag starts among so many ids, and then where the last one ends, as int64."""
-    ctx = context_of(offsets)
-    native, flat = native_indices(ctx), offsets.reshape(-1)
+    ctx, flat = context_of(offsets), offsets.reshape(-1)
     refuse_rounded(flat, count + 1, "offset")
-    if native and (bounds := native.checked_indices(flat, count + 1, bounds=True)) is not None:
+    if (bounds := _natively_checked(flat, count + 1, bounds=True)) is not None:
         return bounds
     xp, starts = array_module(ctx), checked_indices(flat, count + 1, "offset")
     bounds = xp.concatenate([starts, xp.full(1, count, INT64)])
@@ -101,17 +109,18 @@ class RowGroups(NamedTuple):
     rows: Dense
     order: Dense
     starts: Dense
-    listed: Dense | None = None
-    """How many groups there are, if only their device knows. Padding follows them."""
+    padded: bool = False
+    """Whether some rows are -1, since only their device knows how many groups there are."""
 
     def trimmed(self) -> "RowGroups":
         """Without the padding. This waits for the device."""
-        if self.listed is None:
+        if not self.padded:
             return self
-        with activated(self.listed.spec.ctx):
-            count = self.listed.array.item()
-        rows, starts = self.rows.array[:count], self.starts.array[: count + 1]
-        return RowGroups(Dense.adopt(rows), self.order, Dense.adopt(starts))
+        with activated(ctx := self.rows.spec.ctx):
+            xp = array_module(ctx)
+            kept = xp.flatnonzero(self.rows.array >= 0)
+            starts = xp.concatenate([xp.zeros(1, INT64), self.starts.array[1:][kept]])
+            return RowGroups(Dense.adopt(self.rows.array[kept]), self.order, Dense.adopt(starts))
 
 
 def group_rows(ids: Any, limit: int, bounds: Any = None, *, padded: bool = False) -> RowGroups:
@@ -137,13 +146,25 @@ def group_together(jobs: Sequence[Grouping], *, padded: bool = False) -> list[Ro
     """As group_rows for each of several jobs on one device, in one call where that can be."""
     native = jobs and native_indices(context_of(jobs[0].ids))
     if native and all(map(_fits_a_key, jobs)):
-        made = native.group_together(jobs)
-        return [RowGroups(*itertools.starmap(Dense.at, parts)) for parts in made]
-    groups = [_grouped(ids, limit, bounds, padded) for ids, limit, bounds, _ in jobs]
+        return [
+            RowGroups(Dense.at(*rows), Dense.at(*order), Dense.at(*starts))
+            for rows, order, starts in native.group_together(jobs)
+        ]
+    if jobs and context_of(jobs[0].ids) is not CPU:
+        named = backend("cuda").routines.Named
+        groups = grouped_on_gpu([named(job.limit, [_plain_parts(job)]) for job in jobs])
+        groups = groups if padded else [each.trimmed() for each in groups]
+    else:
+        groups = [_grouped(ids, limit, bounds) for ids, limit, bounds, _ in jobs]
     for job, each in zip(jobs, groups, strict=True):
         if job.pitch > 1:
             each.order.array *= job.pitch
     return groups
+
+
+def _plain_parts(job: Grouping) -> tuple[Any, Any]:
+    ids, bounds = job.ids.astype(INT64, order="C", copy=False), job.bounds
+    return ids, None if bounds is None else bounds.astype(INT64, order="C", copy=False)
 
 
 def _fits_a_key(job: Grouping) -> bool:
@@ -152,18 +173,40 @@ def _fits_a_key(job: Grouping) -> bool:
     return job.limit.bit_length() + positions.bit_length() < 63
 
 
-def _grouped(ids: Any, limit: int, bounds: Any, padded: bool) -> RowGroups:
-    xp = array_module(ctx := context_of(ids))
+def grouped_on_gpu(tables: Sequence["Named"]) -> list[RowGroups]:
+    """The groups are padded, unless a table has so many rows that no memory could hold them."""
+    routines = backend("cuda").routines
+    if routines.fit_one_sort(tables):
+        return [
+            RowGroups(Dense.adopt(rows), Dense.adopt(order), Dense.adopt(starts), padded=True)
+            for rows, order, starts in routines.grouped(tables)
+        ]
+    if len(tables) > 1:
+        return [grouped_on_gpu([each])[0] for each in tables]
+    ((ids, bounds),) = tables[0].parts
+    return [_grouped(ids, tables[0].limit, bounds)]
+
+
+def _grouped(ids: Any, limit: int, bounds: Any) -> RowGroups:
+    xp = array_module(context_of(ids))
     ids, order = _sorted(xp, ids, limit)
     order = order if bounds is None else bag_of_each(xp, bounds, len(ids))[order]
     edges = xp.ones(len(ids) + 1, np.bool_)
     edges[1:-1] = ids[1:] != ids[:-1]
-    if not (padded and ctx is not CPU and len(ids)):
-        starts = xp.flatnonzero(edges) if len(ids) else xp.zeros(1, INT64)
-        return RowGroups(*map(Dense.adopt, (ids[starts[:-1]], order, starts)))
-    begun = edges[:-1].cumsum(dtype=INT64)
-    starts = xp.searchsorted(begun, xp.arange(len(edges), dtype=INT64), "right")
-    return RowGroups(*map(Dense.adopt, (ids[starts[1:] - 1], order, starts, begun[-1:])))
+    starts = xp.flatnonzero(edges) if len(ids) else xp.zeros(1, INT64)
+    return RowGroups(Dense.adopt(ids[starts[:-1]]), Dense.adopt(order), Dense.adopt(starts))
+
+
+def mark_rows(jobs: Sequence[tuple[Dense, Dense, int]]) -> None:
+    """For each job: gives the int32 marks of some rows, which may be padded, a value."""
+    tasks = []
+    for marks, rows, value in jobs:
+        if marks.spec.ctx is CPU:
+            marks.array[rows.array] = value
+        else:
+            tasks.append(backend("cuda").routines.marking(marks.array, rows.array, value))
+    if tasks:
+        backend("cuda").routines.run(tasks)
 
 
 def bag_of_each(xp: Any, bounds: Any, count: int) -> Any:

@@ -103,7 +103,8 @@ class KeyedRows(Rows):
             if evicting:
                 evicting(victims)
             places = np.concatenate([places, victims])
-        values = [column.first_rows(ids) for column in self.columns.values()]
+        values = [moved(column.first_rows(ids), self.ctx) for column in self.columns.values()]
+        on_device = moved(places, self.ctx) if len(victims) else None
         self.reserve(count)
         self._map.make_room(self.ids, len(ids))
         self.note_changes(places)
@@ -115,7 +116,7 @@ class KeyedRows(Rows):
                 self.changes = None
         target = places if len(victims) else slice(self.count, count)
         for column, rows in zip(self.columns.values(), values, strict=True):
-            column.write(target, rows)
+            column.write(target if on_device is None else on_device, rows)
         self._book(IDS)[target], self.count = ids, count
         self._map.insert(ids, places)
         self.backing.end()

@@ -37,6 +37,15 @@ def test_every_fused_step_is_timed(capsys):
     assert capsys.readouterr().out.count("| 1 of 2,048 |") == len(benchmark.FUSED)
 
 
+@pytest.mark.slow
+def test_many_tables_are_timed_beside_pytorch(device, capsys, monkeypatch):
+    monkeypatch.setattr(benchmark, "ROUNDS", 1)
+    benchmark.many_tables(4096, 1, device)
+    printed = capsys.readouterr().out
+    assert printed.startswith("| 26 tables of 16 x 64 |")
+    assert printed.count(" bags of ") == 2 * len(benchmark.ON_TABLES)
+
+
 def test_without_a_gpu_it_says_what_is_missing(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["gpu.py"])
     with double.installed(cupy=None), pytest.raises(SystemExit, match="no GPU to time: .* CuPy"):

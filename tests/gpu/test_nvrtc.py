@@ -11,14 +11,15 @@ from cupy.cuda import nvrtc
 
 import nd
 import opreg
-from opreg.core.dtypes import FLOAT32
-from opreg.kernel.cuda import launching, source_of
+from nd.tables.catch_up import catch_up_kernel
+from opreg.core.dtypes import FLOAT32, FLOAT_NAMES, named
+from opreg.kernel.cuda import launching, routines, source_of
 from opreg.kernel.cuda.drivers import PRELUDE, symbol_of
 from opreg.kernel.cuda.launching import OPTIONS
+from opreg.kernel.cuda.replaying import closed
 from opreg.kernel.cuda.tasks import TaskLayout
 from opreg.kernel.expression import Level
 from opreg.kernel.primitives import PRIMITIVES
-from opreg.kernel.program import run_each
 from opreg.tools.cli import main
 from tests.gpu import double
 from tests.gpu.cases import batches, every_case, rotating_cases
@@ -103,7 +104,6 @@ def launched_by(work):
     sources = {}
 
     def note(grid):
-        run_each(grid.before)
         sources[source_of(grid.executable.kernel, grid.capacity)] = None
 
     with double.installed(), opreg.gpu(), pytest.MonkeyPatch.context() as patch:
@@ -185,3 +185,17 @@ def test_the_name_of_an_op_changes_nothing_but_the_symbol(name):
 def test_the_source_needs_no_header():
     assert "#include" not in source_of(adam_kernel())
     assert source_of(adam_kernel()).startswith(PRELUDE)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_kernels_around_a_lookup_compile_to_machine_code(architecture):
+    fixed = [each for each in vars(routines).values() if isinstance(each, routines.Routine)]
+    own = [*fixed, *(routines.copier(named(name)) for name in FLOAT_NAMES)]
+    stale = closed(catch_up_kernel((("squares",), "mean", "squares"), FLOAT32))
+    sources = [each.source for each in own] + [source_of(stale, TaskLayout(stale).capacity)]
+    ptx, machine_code = compiled(program_of(sources), f"sm_{architecture}")
+    assert (len(fixed), machine_code[:4]) == (5, b"\x7fELF")
+    assert ".local" not in ptx
+    assert (
+        len(re.findall(r"\batom\.[\w.]*exch", ptx)) == len(re.findall(r"\b(atom|red)\.", ptx)) == 1
+    )

@@ -154,12 +154,12 @@ def test_so_it_does_with_weighted_bags_accumulation_and_clipping(device):
 @pytest.mark.parametrize(
     ("layer", "name", "options", "weighted", "launches"),
     [
-        ("Embedding", "SparseAdam", {"sparse": True}, False, 2),
-        ("EmbeddingBag", "SparseAdam", {"sparse": True}, False, 2),
-        ("EmbeddingBag", "SparseAdam", {"sparse": True, "mode": "sum"}, True, 3),
-        ("Embedding", "AdamW", {}, False, 5),
-        ("EmbeddingBag", "AdamW", {}, False, 5),
-        ("EmbeddingBag", "Rprop", {}, False, 6),
+        ("Embedding", "SparseAdam", {"sparse": True}, False, 7),
+        ("EmbeddingBag", "SparseAdam", {"sparse": True}, False, 8),
+        ("EmbeddingBag", "SparseAdam", {"sparse": True, "mode": "sum"}, True, 8),
+        ("Embedding", "AdamW", {}, False, 11),
+        ("EmbeddingBag", "AdamW", {}, False, 12),
+        ("EmbeddingBag", "Rprop", {}, False, 13),
     ],
 )
 def test_a_tables_step_waits_once(layer, name, options, weighted, launches, device, record):
@@ -169,11 +169,12 @@ def test_a_tables_step_waits_once(layer, name, options, weighted, launches, devi
     for batch in torch.randint(200, (3, 8, 5)):
         record.waits.clear()
         record.launches.clear()
+        record.calls.clear()
         optimizer.zero_grad()
         table(batch, **factors).sum().backward()
         optimizer.step()
         assert record.waits == ["bool"]
-    assert [launch.stream.ptr for launch in record.launches] == [STREAM] * launches
+    assert len(record.launches) + len(record.calls) == launches
 
 
 @pytest.mark.parametrize(

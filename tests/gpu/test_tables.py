@@ -130,3 +130,19 @@ def test_a_view_by_the_cuda_array_interface_never_goes_stale(gpu):
         step(table, optimizer, [3])
     seen = borrowed(address, spec_of((20, 6), np.dtype("float32"), "default", gpu)).array.get()
     assert_allclose(seen, table.asnumpy(), rtol=0)
+
+
+def test_rows_do_not_replay_a_step_that_only_the_device_has_skipped(gpu):
+    with gpu:
+        table, dense = nd.Table.from_array(random(30, 5)), random(30, 5)
+        dense.attach_grad()
+        for weight in (table, dense):
+            optimizer = nd.optim.AdamW([weight], lr=0.1, capturable=True, skip_nonfinite=True)
+            for row, factor in enumerate([1, 1, np.inf, 1]):
+                ids = nd.array([row], dtype="int64")
+                with nd.autograd.record():
+                    found = table.lookup(ids) if weight is table else nd.take(dense, ids)
+                    loss = found.sum() * factor
+                loss.backward()
+                optimizer.step()
+    assert_allclose(table.asnumpy(), dense.asnumpy(), rtol=1e-6)

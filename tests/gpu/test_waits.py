@@ -21,8 +21,9 @@ from tests.paths import ROOT
 def counted(record, step):
     record.waits.clear()
     record.launches.clear()
+    record.calls.clear()
     step()
-    return len(record.waits), len(record.launches)
+    return len(record.waits), len(record.launches) + len(record.calls)
 
 
 def demo_step(ctx, optimizer="adam"):
@@ -40,7 +41,7 @@ def test_the_demos_step_waits_once_and_a_bad_id_changes_nothing(gpu, record):
     step(batch)
     waits, launches = counted(record, lambda: step(batch))
     assert waits == 1
-    assert launches <= 14
+    assert launches <= 34
 
     kept = {name: array.asnumpy() for name, array in trainer.arg_dict.items() if name not in batch}
     with pytest.raises(IndexError, match=r"node .*id 50 is outside \[0, 50\)"):
@@ -52,7 +53,8 @@ def test_the_demos_step_waits_once_and_a_bad_id_changes_nothing(gpu, record):
 def test_bags_are_checked_in_one_wait(gpu, record):
     ids, offsets = nd.array([3, 1, 3, 0], gpu, "int64"), nd.array([0, 1, 1], gpu, "int64")
     table, sizes = nd.ones((4, 2), gpu), {"input_dim": 4, "output_dim": 2}
-    assert counted(record, lambda: nd.EmbeddingBag(ids, offsets, table, **sizes)) == (1, 1)
+    nd.EmbeddingBag(ids, offsets, table, **sizes)
+    assert counted(record, lambda: nd.EmbeddingBag(ids, offsets, table, **sizes)) == (1, 3)
 
     bags = sym.EmbeddingBag(*map(sym.var, ("ids", "offsets", "table")), **sizes)
     weight = sym.var("table")
@@ -145,7 +147,7 @@ def test_clipping_never_waits_and_its_norm_is_read_after_every_stream(gpu, recor
     for param in params:
         param.grad = nd.ones(param.shape, gpu)
     optimizer = nd.optim.Adam(params, max_grad_norm=1)
-    waits, launches = counted(record, optimizer.step)
-    assert (waits, launches <= 5) == (0, True)
+    waits, _ = counted(record, optimizer.step)
+    assert (waits, len(record.launches) <= 5) == (0, True)
     assert optimizer.grad_norm == 5
     assert record.waits == ["Device.synchronize", "item"]

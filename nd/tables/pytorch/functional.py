@@ -13,7 +13,7 @@ from torch.utils.dlpack import from_dlpack
 from nd.tables.pytorch.gradient import with_shape
 from nd.tables.pytorch.lookups import Request, look_up
 from nd.tables.pytorch.watched import Role, Watched
-from nd.torch_bridge import private
+from nd.torch_bridge import memory, private
 from nd.torch_bridge.memory import FLOATS, array_of, is_reachable
 from opreg.core.errors import OpregValueError
 from opreg.device.context import CPU
@@ -99,15 +99,15 @@ def _padding(weight: Watched, given: int | None) -> int | None:
     return padding % len(weight)
 
 
-def _starts(ids: Tensor, offsets: Tensor | None, include_last: bool) -> Tensor | None:
-    """Where each bag starts, if the last one ends where the ids do."""
+def _starts(ids: Tensor, offsets: Tensor | None, include_last: bool) -> Tensor | int | None:
+    """Where each bag starts, or the size of them all, if the last one ends where the ids do."""
     if offsets is None:
-        even = ids.dim() == 2 and ids.numel()
-        return torch.arange(0, ids.numel(), ids.shape[1], device=ids.device) if even else None
+        return ids.shape[1] if ids.dim() == 2 and ids.numel() else None
     if ids.dim() != 1 or offsets.dim() != 1 or offsets.numel() <= include_last:
         return None
-    if include_last:
-        return offsets[:-1] if offsets[-1] == ids.numel() else None
+    if include_last:  # On CUDA, PyTorch's own last bag ends there whatever the last offset is.
+        ends_there = memory.context_of(ids) is not CPU or offsets[-1] == ids.numel()
+        return offsets[:-1] if ends_there else None
     return offsets
 
 

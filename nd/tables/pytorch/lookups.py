@@ -11,15 +11,16 @@ from torch.utils.dlpack import from_dlpack
 
 from nd.tables.core import Locks
 from nd.tables.index import SparseGradient
-from nd.tables.lookup import Lookup, catch_up, gradients
+from nd.tables.lookup import Lookup, catch_up, gradients, gradients_on_gpu, read_rows
 from nd.tables.pytorch.gradient import RowSum, TableGradient, with_shape
 from nd.tables.pytorch.watched import Watched
-from nd.torch_bridge import private
-from nd.torch_bridge.memory import array_of, never_compiled, tensor_over
+from nd.torch_bridge import memory, private
+from nd.torch_bridge.memory import array_of, never_compiled, strided_array_of, tensor_over
 from nd.torch_bridge.private import without_torch_function
+from opreg import Array
 from opreg.core.errors import OpregError
+from opreg.device.context import CPU
 from opreg.device.gpus import refuse_capture
-from opreg.kernel.backends import run_together
 from opreg.storage import Dense
 from opreg.storage.checks import checked_at_once
 
@@ -36,7 +37,8 @@ class Request(NamedTuple):
     training: bool = False
     renorm: tuple[float, float] | None = None
     """max_norm and norm_type."""
-    offsets: torch.Tensor | None = None
+    offsets: torch.Tensor | int | None = None
+    """Or the size of every bag."""
     factors: torch.Tensor | None = None
     mean: bool = False
 
@@ -60,7 +62,7 @@ def look_up(requests: Sequence[Request], *, concat: bool = False) -> Sequence[to
     tables = [weight._table for weight in weights]
     with Locks(tables), tables[0].views.running():
         refuse_capture("a table's lookup needs the host; look the ids up outside the capture")
-        reads = checked_at_once(lambda: list(map(_located, requests)))
+        reads = checked_at_once(lambda: list(map(_located, requests)), together=True)
         catch_up([read.lookup for read in reads])
         for request, read in zip(requests, reads, strict=True):
             if request.renorm:
@@ -85,11 +87,11 @@ def _located(request: Request) -> _Read:
     try:
         lookup = Lookup(
             table,
-            array_of(ids),
+            _integers(ids),
             training=training and trainable,
             writing=recorded or renorm is not None,
-            offsets=None if offsets is None else array_of(offsets),
-            factors=None if factors is None else Dense.copy_of(array_of(factors).reshape(-1)),
+            offsets=_integers(offsets) if isinstance(offsets, torch.Tensor) else offsets,
+            factors=None if factors is None else Dense(array_of(factors).reshape(-1)),
             mean=mean,
             padding=padding,
         )
@@ -101,6 +103,13 @@ def _located(request: Request) -> _Read:
             weight.grad = with_shape(weight.grad, weight.shape, table)
     leading = ids.shape if offsets is None else (len(lookup),)
     return _Read(lookup, torch.Size((*leading, table.weight.spec.width)), weight.shape, sparse)
+
+
+def _integers(tensor: torch.Tensor) -> Array:
+    """A GPU's kernel reads a column of a batch where it lies, which saves a launch."""
+    if tensor.is_contiguous() or tensor.dim() != 1 or memory.context_of(tensor) is CPU:
+        return array_of(tensor)
+    return strided_array_of(tensor)
 
 
 def _renorm(lookup: Lookup, max_norm: float, norm_type: float) -> None:
@@ -159,7 +168,7 @@ class _Lookups(torch.autograd.Function):
                     out for out, w in zip(results, weights, strict=True) if not w.requires_grad
                 )
                 ctx.mark_non_differentiable(*frozen)
-        run_together([read.lookup.reading(*part) for read, part in zip(reads, parts, strict=True)])
+        read_rows([each.lookup for each in reads], parts)
         return tuple(results)
 
     @staticmethod
@@ -175,12 +184,11 @@ class _Lookups(torch.autograd.Function):
         )
         with reads[0].lookup.table.views.running(), without_torch_function():
             if not plain or torch.is_grad_enabled() or private.is_transformed():
-                starts = [0, *itertools.accumulate(read.shape[-1] for read in reads)]
-                for at, grad in given.items():
-                    grad = (
-                        grad.narrow(-1, starts[at], reads[at].shape[-1]) if ctx.together else grad
-                    )
+                for at, grad in _each_own(reads, given, ctx.together).items():
                     found[at] = _by_operators(reads[at], grad)
+            elif given and reads[0].lookup.table.index.rows.ctx is not CPU:
+                for at, gradient in _on_gpu(reads, _each_own(reads, given, ctx.together)).items():
+                    found[at] = gradient
             elif given:
                 if ctx.together:
                     every = _parts(_copy_of(next(iter(given.values()))), reads)
@@ -195,6 +203,29 @@ class _Lookups(torch.autograd.Function):
 
 # Under torch.func, no lookup comes here.
 _apply = private.unchecked_apply(_Lookups)
+
+
+def _each_own(
+    reads: Sequence[_Read], given: dict[int, torch.Tensor], together: bool
+) -> dict[int, torch.Tensor]:
+    """Of results that lie side by side, each has been given the gradient of them all."""
+    if not together:
+        return given
+    starts = [0, *itertools.accumulate(read.shape[-1] for read in reads)]
+    return {at: grad.narrow(-1, starts[at], reads[at].shape[-1]) for at, grad in given.items()}
+
+
+def _on_gpu(reads: Sequence[_Read], given: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+    """A table's whole gradient goes to one of its lookups: a dense one, if it has any."""
+    own = [reads[at] for at in given]
+    matrices = [
+        strided_array_of(grad.reshape(len(read.lookup), read.shape[-1]))
+        for read, grad in zip(own, given.values(), strict=True)
+    ]
+    slices = gradients_on_gpu([read.lookup for read in own], matrices)
+    dense_last = sorted(given, key=lambda at: not reads[at].sparse)
+    carriers = {reads[at].lookup.table: at for at in dense_last}
+    return {at: _carried(reads[at], slices[table], given[at]) for table, at in carriers.items()}
 
 
 def _copy_of(grad: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """The loops around a body: over consecutive elements, or over listed rows.
 
 Both stride over the grid. In the row driver a team of threads shares each row. A thread keeps the
-same columns throughout and adds up repeated rows in a fixed order, so nothing races or is atomic.
+same columns throughout and adds up repeated rows in a fixed order, so no sum races or is atomic.
 Long groups of repeats are shared out: an earlier kernel sums each span that lies within one.
 """
 
@@ -12,7 +12,15 @@ import re
 from collections.abc import Iterator
 
 from opreg.kernel.cuda.body import COMPUTED, STORED, Body, converted, literal
-from opreg.kernel.cuda.tasks import THREADS, Looping, SpanSums, TaskLayout
+from opreg.kernel.cuda.tasks import (
+    THREADS,
+    Closed,
+    Lagging,
+    Looping,
+    Previewing,
+    SpanSums,
+    TaskLayout,
+)
 from opreg.kernel.expression import Expression, Kind, Level, ordered
 from opreg.kernel.program import TILE, Kernel, Reach
 
@@ -36,7 +44,7 @@ class _Driver:
         self.real = COMPUTED[kernel.real]
         self.first_column = "0"
         self.loops = isinstance(kernel, Looping)
-        self.placed = len(kernel.operands) - 2 if self.loops else 0
+        self.placed = len(kernel.operands) - 2 if isinstance(kernel, Lagging) else 0
         """The operand whose row gives the positions. The others of a replay may be copies."""
 
     def render(self, tasks: int) -> list[str]:
@@ -213,6 +221,7 @@ class _Driver:
                     body.do("member += task.span - 1;")
                     body.do("continue;")
             body.do(f"const Index row{number} = task.order[member];")
+            body.do(f"if (row{number} < 0) continue;")  # It is padding in a bag.
             body.do(f"const auto slice = {load};")
             with self._each_lane():
                 term = f"{self.real}({self._read(number, 'slice.at[lane]')})"
@@ -244,10 +253,14 @@ class _Driver:
         body, operands = self.body, self.kernel.operands
         body.do("const Index size = Index(1) << task.team_bits, teams = threads >> task.team_bits;")
         body.do("const Team team = {thread & (size - 1), size};")
-        body.do("const Index count = task.listed ? *task.listed : task.count;")
+        body.do("const Index count = task.count;")
         with self._each_step():
             short = " - (step == count - 1 ? task.lacking : 0)" * self.kernel.ragged
             self._measure("task.width" + short)
+            if isinstance(self.kernel, Lagging):
+                self._missed_steps()
+                return
+            body.do("if (task.listed && task.listed[step] < 0) continue;")
             for at, operand in enumerate(operands):
                 if operand.reach is Reach.INDEXED:
                     body.do(f"const Index row{at} = task.index{at}[step];")
@@ -261,20 +274,30 @@ class _Driver:
             for at in self.kernel.indexed:
                 body.do(f"if (row{at} < 0 || row{at} >= task.rows{at}) continue;")
             in_turn = [at for at, operand in enumerate(operands) if operand.reach is Reach.IN_TURN]
-            if self.loops:
-                self._missed_steps()
-                return
             with self._each_member(in_turn) if in_turn else contextlib.nullcontext():
                 self._one_row()
 
     def _missed_steps(self) -> None:
-        body, marks, ring = self.body, self.placed, self.placed + 1
-        body.do("const Index now = task.scalar0, capacity = task.scalar1, stride = task.scalar2;")
-        with body.block(f"for (Index mark = task.operand{marks}[row{marks}]; mark < now; ++mark)"):
-            body.do(f"const double* numbers = task.operand{ring} + mark % capacity * stride;")
+        body, marks, previews = self.body, self.placed, isinstance(self.kernel, Previewing)
+        body.do("const Index now = task.scalar0, first = task.scalar1;")
+        body.do("const Index pitch = task.scalar2, capacity = task.scalar3;")
+        body.do(
+            f"const Index row{marks} = task.index{marks} ? task.index{marks}[step] : first + step;"
+        )
+        body.do(f"if (row{marks} < 0 || row{marks} >= task.rows{marks}) continue;")
+        for at in range(marks):
+            body.do(f"const Index row{at} = {'step' if previews else f'row{marks}'};")
+        mark = f"task.operand{marks} + row{marks}"
+        body.do(f"Index mark = {f'*({mark})' if previews else f'team.claim({mark}, now)'};")
+        if not self.loops:
+            body.do("if (mark == now) continue;")
+            self._one_row()
+            return
+        with body.block("for (; mark < now; ++mark)"):
+            body.do(f"const double* numbers = task.operand{marks + 1} + mark % capacity * pitch;")
             self._uniforms()
             self._one_row()
-            if self.layout.cooperates:
+            if self.layout.exchanges:
                 body.do("team.meet();")
 
     @contextlib.contextmanager
@@ -306,6 +329,8 @@ class _Driver:
                 body.do("team.meet();")
 
     def _row_leaf(self, node: Expression) -> str:
+        if node.name == "load" and isinstance(self.kernel, Closed):
+            return f"task.operand{self.placed + 1}[{node.value - self.placed} * pitch + mark]"
         if node.name == "load":
             return self._read(node.value, f"task.operand{node.value}[row{node.value}]")
         if node.name == "block_start":

@@ -34,10 +34,9 @@ class _Grid:
         layout, self.ctx = self.executable.layout, launches[0].operands[0].spec.ctx
         self.capacity = 1 if len(launches) == 1 else layout.capacity
         self.packed, self.blocks = bytearray(), 0
-        self.before: list[Launch] = []
         for launch in launches:
-            self.before += (sums := list(_span_sums(launch, layout)))
-            head, blocks = layout.head(launch, self.blocks, [each.operands[1] for each in sums])
+            sums = [each.operands[1] for each in launch.before or ()]
+            head, blocks = layout.head(launch, self.blocks, sums)
             self.packed += head.ljust(layout.size, b"\0")
             self.blocks += blocks
         ends = range(layout.size, len(self.packed) + 1, layout.size)
@@ -48,7 +47,6 @@ class _Grid:
         self.packed += layout.unused * (self.capacity - len(launches))
 
     def __call__(self) -> None:
-        run_each(self.before)
         raw, argument = self.executable.function(self.capacity)
         for place, scalars in self.scalars:
             self.packed[place] = scalars.tobytes()
@@ -62,7 +60,7 @@ def _span_sums(launch: Launch, layout: TaskLayout) -> Iterator[Launch]:
     if not groups or not (count := groups.order.spec.size // span_of(groups)):
         return
     # Its steps are the spans, however many groups there are.
-    launch = dataclasses.replace(launch, count=count, groups=groups._replace(listed=None))
+    launch = dataclasses.replace(launch, count=count, groups=groups._replace(padded=False))
     factors = [] if kernel.factor is None else [kernel.factor]
     for at in layout.spanned:
         slices, *others = (launch.operands[number] for number in (at, *factors))
@@ -80,26 +78,37 @@ def span_summer(real: DType, slices: Operand, *factors: Operand) -> Executable:
     return compile_kernel(SpanSums("sum_spans", operands, ((1, load(0, slices)),), real))
 
 
+def _grids(launches: Sequence[Launch]) -> list[_Grid]:
+    alike: dict[tuple[Compiled, Context], list[Launch]] = {}
+    for launch in launches:
+        if launch.count:
+            executable = typing.cast(Compiled, launch.executable)
+            alike.setdefault((executable, launch.operands[0].spec.ctx), []).append(launch)
+    return [
+        _Grid(group[start : start + executable.layout.capacity])
+        for (executable, _), group in alike.items()
+        for start in range(0, len(group), executable.layout.capacity)
+    ]
+
+
 class Grids(Batch):
     """As few launches on the device as can hold the tasks."""
 
     def __init__(self, launches: Sequence[Launch], moving: Container[Dense] = ()) -> None:
-        alike: dict[tuple[Compiled, Context], list[Launch]] = {}
         for launch in launches:
-            if launch.count:
-                executable = typing.cast(Compiled, launch.executable)
-                alike.setdefault((executable, launch.operands[0].spec.ctx), []).append(launch)
-        grids = [
-            _Grid(group[start : start + executable.layout.capacity])
-            for (executable, _), group in alike.items()
-            for start in range(0, len(group), executable.layout.capacity)
-        ]
+            launch.executable.reserve(launch)
+        earlier = _grids([each for launch in launches for each in launch.before or ()])
+        grids = _grids(launches)
         super().__init__(launches)
-        self.run = functools.partial(run_each, grids)
+        self.run = functools.partial(run_each, [*earlier, *grids])
         for grid in grids if moving else ():
             words, length = memoryview(grid.packed).cast("q"), grid.executable.layout.size // 8
             for number, launch in enumerate(grid.launches):
                 self._track(words, number * length + FIRST_OPERAND, launch, moving)
+
+    @classmethod
+    def run_once(cls, launches: Sequence[Launch]) -> None:
+        cls(launches).run()
 
 
 class Compiled(Executable):
@@ -117,8 +126,14 @@ class Compiled(Executable):
         return raw, np.dtype([("words", np.int64, (tasks * len(self.layout.fields),))])
 
     def run(self, launch: Launch) -> None:
-        if launch.count:
+        if launch.groups:
+            Grids.run_once([launch])
+        elif launch.count:
             _Grid([launch])()
+
+    def reserve(self, launch: Launch) -> None:
+        if launch.before is None:
+            launch.before = list(_span_sums(launch, self.layout))
 
 
 def compile_kernel(kernel: Kernel) -> Executable:

@@ -144,17 +144,31 @@ struct Team {
     __syncthreads();  // The next reduction writes there again.
     return part;
   }
+
+  // Gives a row's mark a new value, and every member the old one. Of the teams that meet the same
+  // row, only one gets it.
+  INLINE Index claim(int* mark, int now) const {
+    double old = 0;
+    if (member == 0) old = *mark == now ? now : atomicExch(mark, now);
+    return reduce<true>(old);
+  }
 };
 
-// Whether one of the groups that begin at starts[0 .. groups] has all of [first, last).
-INLINE bool in_one_group(const Index* starts, Index groups, Index first, Index last) {
+// The last of the ascending starts[0 .. groups) that is not above a place, or else the first.
+INLINE Index group_of(const Index* starts, Index groups, Index place) {
   Index low = 0;
   for (Index high = groups; high - low > 1;) {
     const Index middle = (low + high) / 2;
-    if (starts[middle] <= first) low = middle;
+    if (starts[middle] <= place) low = middle;
     else high = middle;
   }
-  return starts[low] <= first && last <= starts[low + 1];
+  return low;
+}
+
+// Whether one of the groups that begin at starts[0 .. groups] has all of [first, last).
+INLINE bool in_one_group(const Index* starts, Index groups, Index first, Index last) {
+  const Index group = group_of(starts, groups, first);
+  return starts[group] <= first && last <= starts[group + 1];
 }
 
 // The tasks of one launch. Each has the blocks from its first_block on.

@@ -18,25 +18,37 @@ _FIRST_FIELDS = ("Index first_block", "Index blocks", "Index count")
 FIRST_OPERAND = len(_FIRST_FIELDS)
 _WORD = struct.Struct("q")
 SHORT = 1024  # members in all groups, up to which one team may sum them all
-_NEVER = 2**62
+NEVER = 2**62
 
 
 class SpanSums(Kernel):
     """Step i sums the members from i * span up to (i + 1) * span, if one group has them all."""
 
 
-class Looping(Kernel):
-    """Each row runs it once for every step from its mark on. See kernel/replaying.py.
+class Lagging(Kernel):
+    """Brings rows up to date. The last two operands are their marks and the steps' numbers.
 
-    The last two operands are the marks and the ring. The launch's scalars are the number of steps
-    so far and the ring's two sizes, and the kernel's own come from the ring.
+    The marks' index serves all the operands before them. The launch's scalars are the number of
+    steps so far, the first row if there is no index, and the width and height of the numbers.
     """
+
+
+class Looping(Lagging):
+    """A row runs it once for each step from its mark on, whose scalars are a row of the numbers."""
+
+
+class Previewing(Looping):
+    """Its operands are copies of the listed rows, and the marks stay as they are."""
+
+
+class Closed(Lagging):
+    """A row runs it once. Its loads by row are of the column of the numbers that the mark names."""
 
 
 def span_of(groups: "RowGroups") -> int:
     """A power of two near the root of the members' number, so that neither sum is long."""
     members = groups.order.spec.size
-    return 1 << members.bit_length() // 2 if members > SHORT else _NEVER
+    return 1 << members.bit_length() // 2 if members > SHORT else NEVER
 
 
 class TaskLayout:
@@ -51,10 +63,12 @@ class TaskLayout:
         sizes = [each.dtype.itemsize for each in operands if each.level is Level.ELEMENT]
         self.lanes = ACCESS // min(sizes, default=ACCESS // 4)
         """Elements that a thread takes at a time."""
-        self.cooperates = any(node.name in ROW_REDUCTIONS for node in kernel.nodes) or any(
+        self.exchanges = any(node.name in ROW_REDUCTIONS for node in kernel.nodes) or any(
             operands[number].level is Level.ROW for number, _ in kernel.stores
         )
-        """Whether the threads of a row exchange values, and so must share a warp or a block."""
+        """Whether the threads of a row exchange values in the kernel's body."""
+        self.cooperates = self.exchanges or type(kernel) in (Looping, Closed)
+        """Whether they do so at all, and so must share a warp or a block."""
         slow = any(not n.level and n.name in ("power", "fmod") for n in kernel.nodes)
         self.turns = 8 if slow else 1
         """Every thread computes the uniform values, so it takes more elements if they cost much."""
@@ -65,8 +79,8 @@ class TaskLayout:
         self.spanned = [] if isinstance(kernel, SpanSums) else summed
         """The operands that come with the sums of their spans."""
         self.scalars = 1 + max((n.value for n in kernel.nodes if n.name == "scalar"), default=-1)
-        if isinstance(kernel, Looping):
-            self.scalars = 3
+        if isinstance(kernel, Lagging):
+            self.scalars = 4
 
         self.fields = list(_FIRST_FIELDS)
         self.fields += [
@@ -90,7 +104,7 @@ class TaskLayout:
         self.size = 8 * len(self.fields)
         self.capacity = PARAMETER_BYTES // self.size
         """How many tasks one launch can take."""
-        self.unused = _WORD.pack(_NEVER).ljust(self.size, b"\0")
+        self.unused = _WORD.pack(NEVER).ljust(self.size, b"\0")
         """Fills a batch: a task whose first block is beyond any grid."""
 
     def head(self, launch: Launch, first_block: int, spans: Sequence["Dense"]) -> tuple[bytes, int]:
@@ -103,11 +117,14 @@ class TaskLayout:
             team = min(team, THREADS * MAX_BLOCKS)
             team_bits = (team - 1).bit_length()
             threads = -(-launch.count // launch.depth) << team_bits
-            listed = groups.listed.address if groups and groups.listed else 0
+            listed = groups.rows.address if groups and groups.padded else 0
             words += [launch.width, team_bits, listed]
             words += [launch.depth] * self.kernel.in_blocks + [launch.lacking] * self.kernel.ragged
-            for at, index in zip(self.kernel.indexed, launch.indexes, strict=True):
-                words += [index.address, self._rows(launch, at)]
+            addresses = [index.address for index in launch.indexes]
+            if isinstance(self.kernel, Lagging) and not addresses:
+                addresses = [0]
+            for at, address in zip(self.kernel.indexed, addresses, strict=True):
+                words += [address, self._rows(launch, at)]
             if self.grouped and groups:
                 words += [groups.order.address, groups.starts.address, groups.starts.spec.size - 1]
                 words += [span_of(groups), *(each.address for each in spans)]

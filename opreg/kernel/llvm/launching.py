@@ -176,7 +176,7 @@ class Compiled(Native):
         )
 
     def run_on_sparse(self, launch: Launch, number: int, sparse: RowSparse | RowSlices) -> None:
-        """Slices have been summed, unless they are a GPU's."""
+        """Slices have been summed."""
         itemsize, rows = sparse.spec.dtype.itemsize, sparse.rows
         if not (sparse.spec.size and launch.width * itemsize <= MAX_STEP_BYTES):
             super().run_on_sparse(launch, number, sparse)

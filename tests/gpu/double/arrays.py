@@ -134,6 +134,7 @@ class ndarray:  # noqa: N801 - CuPy's name
     def __setitem__(self, key, value):
         if isinstance(value, list | tuple):
             raise ValueError("a list cannot be used for fill")
+        given = value if isinstance(value, ndarray) else None
         (key, scatters), host, value = self._key(key), unwrapped(self), unwrapped(value)
         target = host if scatters else host[key]
         if isinstance(value, np.ndarray) and np.may_share_memory(target, value):
@@ -141,7 +142,8 @@ class ndarray:  # noqa: N801 - CuPy's name
             shifted = value.flags.c_contiguous and value.ctypes.data != target.ctypes.data
             if scatters or (shifted and value.strides == target.strides):
                 raise ValueError("the result of this overlapping assignment is undefined")
-        devices.allocate(int(scatters))  # It may convert the indices or the value.
+        if scatters and (len(key) > 2 or getattr(given, "dtype", None) != self.dtype):
+            devices.allocate(1)  # It converts the indices or the value.
         devices.call("scatter" if scatters else "copy")
         host[key] = value
         if scatters and np.ndim(value):
@@ -235,7 +237,8 @@ def imitation(name, original, function, *, creates=False):
         if name in VIEWING and isinstance(first, ndarray):
             with first._as_current():
                 result = wrapped(function(*unwrapped(arguments), **unwrapped(keywords)))
-            if name not in ("ravel", "reshape") or first.flags.c_contiguous:
+            reshaped = name == "reshape" and result.shape != first.shape
+            if not (reshaped or name == "ravel") or first.flags.c_contiguous:
                 return result
         if name == "copy" and first.device.id != devices.Device().id:
             return from_other_device(first)

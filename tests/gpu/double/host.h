@@ -15,6 +15,8 @@ inline unsigned __float_as_uint(float a) { return same_bits<unsigned>(a); }
 inline float __uint_as_float(unsigned a) { return same_bits<float>(a); }
 inline double __longlong_as_double(long long a) { return same_bits<double>(a); }
 
+inline int atomicExch(int* place, int value) { return __atomic_exchange_n(place, value, 0); }
+
 #define ONE(name)                                             \
   static float name(float a) { return __builtin_##name##f(a); } \
   extern "C" double name(double) noexcept;

@@ -73,7 +73,9 @@ class RawKernel:
         if f"\n{name}(" not in code or not isinstance(options, tuple):
             raise ValueError(f"there is no kernel {name}, or the options are no tuple")
         self.name, self._source = name, _anonymous(code)
-        self._cooperative = bool(re.search(r"team\.(reduce|meet)", code.removeprefix(PRELUDE)))
+        self._cooperative = bool(
+            re.search(r"team\.(reduce|meet|claim)", code.removeprefix(PRELUDE))
+        )
 
     def __call__(self, grid, block, args):
         (blocks,), (threads,), (batch,) = grid, block, args
