@@ -13,7 +13,7 @@ from opreg.core.forking import after_fork
 from opreg.core.scopes import setting
 from opreg.device import threads
 from opreg.device.context import CPU, Context
-from opreg.device.gpus import captured_device, load_cupy
+from opreg.device.gpus import captured_device, load_cupy, on_device
 
 
 def _openmp() -> threads.Team | None:
@@ -62,7 +62,7 @@ def _with_cuda(
 def _on_gpu(number: int) -> Iterator[None]:
     """With one stream neither library waits for the other, and with one pool neither starves it."""
     theirs = load_cupy().cuda
-    with cuda.device(number), theirs.using_allocator(_allocate):
+    with cuda.device(number), on_device(number), theirs.using_allocator(_allocate):
         before = theirs.get_current_stream()
         theirs.Stream.from_external(cuda.current_stream(number)).use()
         try:

@@ -113,7 +113,7 @@ def is_capturing() -> bool:
 
 def refuse_capture(reason: str) -> None:
     """Raises if a CUDA graph is capturing, for work that its replays would get wrong."""
-    if is_capturing():
+    if capturing_device() is not None:
         raise OpregRuntimeError(f"a CUDA graph cannot capture this: {reason}")
 
 

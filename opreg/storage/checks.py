@@ -10,6 +10,7 @@ import numpy as np
 from opreg.core.annotations import Array
 from opreg.core.errors import OpregIndexError
 from opreg.core.scopes import setting
+from opreg.device import gpus
 from opreg.device.context import CPU, Context, activated, array_module, context_of
 from opreg.kernel.backends import backend
 
@@ -80,6 +81,8 @@ def checked_at_once(work: Callable[[], T], *, together: bool = False) -> T:
     If any failed, the work is done again with a wait at each, for the error that names the cause.
     With `together` the checks share a launch, so the work must not read what they return.
     """
+    if not gpus.in_use:
+        return work()
     postponed = _Postponed(together=together)
     with setting(_postponed, postponed):
         result = work()

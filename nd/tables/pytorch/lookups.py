@@ -14,7 +14,7 @@ from nd.tables.index import SparseGradient
 from nd.tables.lookup import Lookup, catch_up, gradients, gradients_on_gpu, read_rows
 from nd.tables.pytorch.gradient import RowSum, TableGradient, with_shape
 from nd.tables.pytorch.watched import Watched
-from nd.torch_bridge import memory, private
+from nd.torch_bridge import private
 from nd.torch_bridge.memory import array_of, never_compiled, strided_array_of, tensor_over
 from nd.torch_bridge.private import without_torch_function
 from opreg import Array
@@ -84,13 +84,14 @@ def _located(request: Request) -> _Read:
         table.cost.review(table.weight.spec)
         if table.states and weight.grad is None:
             table.index.forget_gradients()
+    integers = array_of if table.index.rows.ctx is CPU else _integers_on_gpu
     try:
         lookup = Lookup(
             table,
-            _integers(ids),
+            integers(ids),
             training=training and trainable,
             writing=recorded or renorm is not None,
-            offsets=_integers(offsets) if isinstance(offsets, torch.Tensor) else offsets,
+            offsets=offsets if offsets is None or isinstance(offsets, int) else integers(offsets),
             factors=None if factors is None else Dense(array_of(factors).reshape(-1)),
             mean=mean,
             padding=padding,
@@ -105,11 +106,9 @@ def _located(request: Request) -> _Read:
     return _Read(lookup, torch.Size((*leading, table.weight.spec.width)), weight.shape, sparse)
 
 
-def _integers(tensor: torch.Tensor) -> Array:
-    """A GPU's kernel reads a column of a batch where it lies, which saves a launch."""
-    if tensor.is_contiguous() or tensor.dim() != 1 or memory.context_of(tensor) is CPU:
-        return array_of(tensor)
-    return strided_array_of(tensor)
+def _integers_on_gpu(tensor: torch.Tensor) -> Array:
+    """The kernel that checks them reads a column of a batch where it lies, which saves a launch."""
+    return strided_array_of(tensor) if tensor.dim() == 1 else array_of(tensor)
 
 
 def _renorm(lookup: Lookup, max_norm: float, norm_type: float) -> None:

@@ -210,7 +210,8 @@ class Watched(LazyTensor):
         """Follows a plain table's weight to wherever `.to()` or `.data =` has put it."""
         table, views = self._table, self._views
         layout = Tensor.data_ptr(self), self.shape, self.stride(), self.dtype
-        if layout != views.layout and not table.states:
+        # Where kernels cannot follow, PyTorch's own code looks it up and steps it.
+        if layout != views.layout and not table.states and memory.is_reachable(self):
             table.settle()
             table.index, views.layout = plain_index(self._memory()), layout
             views.ctx = table.index.rows.ctx
@@ -226,8 +227,6 @@ class Watched(LazyTensor):
 
     def _ready(self) -> None:
         """Called on the weight before a step."""
-        if not memory.is_reachable(self):  # It has been moved, and PyTorch's code steps it.
-            return
         if self._lags():
             self._take_shape()
         self._bind()
