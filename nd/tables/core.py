@@ -105,6 +105,10 @@ class TableCore:
     """If it is one rank's share of a larger table: which."""
     on_collection: Callable[[TableCore], None] | None = None
 
+    def __deepcopy__(self, memo: object) -> TableCore:
+        """PyTorch's async_save copies a tensor's attributes, after it has copied its values."""
+        return self
+
     def __del__(self) -> None:
         if self.on_collection:
             self.on_collection(self)

@@ -10,6 +10,7 @@ from nd.optim import saved
 from nd.optim.pytorch import tensors
 from nd.optim.pytorch.fallback import TorchFallback
 from nd.tables.pytorch.sharded.saving import own_states
+from nd.tables.pytorch.sharded.share import sharding_of
 from nd.tables.states import TableState
 from nd.torch_bridge import memory
 from nd.torch_bridge.private import tree_map
@@ -32,6 +33,11 @@ def export(
         for param, key in zip(group["params"], keys["params"], strict=True):
             if isinstance(states.get(key), TableState) and not states[key]:
                 del states[key]
+            eager = fallback and fallback.kind is torch.optim.Adagrad
+            if eager and sharding_of(param) and key not in states:
+                # Its other parameters have states from the start, so no loader would make these.
+                first = torch.full_like(param, group["initial_accumulator_value"])
+                states[key] = {STEP: tensors.new_count(0), "sum": first}
             if fallback and states.get(key):
                 states[key] = _as_theirs(states[key], group, fallback, sparse=param in sparse)
                 if not states[key]:
@@ -66,6 +72,7 @@ class Loaded(NamedTuple):
 
 def loaded(method: Method, front: tensors.Tensors, groups: Groups, source: Any) -> Loaded:
     """Checks a state dict and copies its states, in their own precision."""
+    source = _rejoined(source)
     matched = saved.match(method, groups, source, _described, tolerant=True, adapt=own_states)
     states, sparse = States(copy.deepcopy(matched.others)), []
     for param, state in matched.states:
@@ -78,6 +85,16 @@ def loaded(method: Method, front: tensors.Tensors, groups: Groups, source: Any) 
     pairs = zip(matched.options, groups, strict=True)
     packed = [{**options, "params": list(range(len(own["params"])))} for options, own in pairs]
     return Loaded(packed, states, sparse)
+
+
+def _rejoined(source: Any) -> Any:
+    """torch.distributed.checkpoint loads what is no tensor under "0", beside the old 0."""
+    if not (isinstance(source, Mapping) and isinstance(source.get("state"), Mapping)):
+        return source
+    states = dict(source["state"])
+    for key in [key for key in states if isinstance(key, int) and str(key) in states]:
+        states[key] = {**states[key], **states.pop(str(key))}
+    return {**source, "state": states}
 
 
 def _described(value: Any) -> tuple[Shape, DType]:

@@ -34,6 +34,9 @@ class Claim:
     def __del__(self) -> None:
         self.buffer.claims -= 1
 
+    def __deepcopy__(self, memo: object) -> None:
+        """A copy of the tensor lies on other memory."""
+
 
 class Buffer:
     """A storage that watched tensors lie on."""

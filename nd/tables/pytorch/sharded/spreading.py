@@ -81,7 +81,6 @@ def shard(module: M, process_group: "dist.ProcessGroup | None" = None) -> M:
             label = f"the sharded table {name} (number {next(numbers)})"
             sharding = Sharding(world, label, layers[0].num_embeddings)
             _make_share(sharding, layers[0])
-            typing.cast(Watched, layers[0].weight)._table.sharding = sharding
             for layer in layers:
                 _override_methods(world, layer)
     for each in module.modules():
@@ -168,14 +167,18 @@ def _checked(world: World, layer: Layer) -> str:
 
 
 def _make_share(sharding: Sharding, layer: Layer) -> None:
+    is_drawn = False
     if isinstance(layer, KeyedLayer) and layer._unmade:
         _open(sharding, layer)
     elif sharding.total is None:
         _deal_ids(sharding, typing.cast(KeyedLayer, layer))
-    elif layer.weight.is_meta:
+    elif is_drawn := layer.weight.is_meta:
         _draw(sharding, layer)
     else:
         _deal_rows(sharding, layer.weight)
+    typing.cast(Watched, layer.weight)._table.sharding = sharding
+    if is_drawn:
+        uses.zero_padding(layer)
 
 
 def _put(weight: torch.Tensor, rows: torch.Tensor) -> None:
@@ -206,8 +209,6 @@ def _draw(sharding: Sharding, layer: Layer) -> None:
         for span in spans(len(rows), max(1, BLOCK // max(1, width))):
             ids = np.arange(start + span.start, start + span.stop)
             rows[span] = torch.from_numpy(normal_rows(ids, width, seed))
-        if layer.padding_idx is not None and start <= layer.padding_idx < sharding.stop:
-            rows[layer.padding_idx - start] = 0
     _put(layer.weight, rows)
 
 
@@ -263,6 +264,7 @@ def _override_methods(world: World, layer: Layer) -> None:
         layer,
         _save_to_state_dict=saving.save_layer,
         _load_from_state_dict=saving.load_layer,
+        _fill_padding_idx_with_zero=uses.zero_padding,
         __prepare_scriptable__=refuse_copy,
     )
     if isinstance(layer, KeyedLayer):

@@ -31,6 +31,7 @@ _WRITING = r"(?!index|scatter|put|_)\w+_|__i(add|sub|mul|div|truediv)__"
 _ON_THE_SHARE = re.compile("|".join([_DESCRIBING, _CONVERTING, _WRITING]))
 _TRANSPOSES = "T", "mT", "H", "mH"
 _RANDOM = "normal_", "uniform_", "kaiming_uniform_"
+_REDRAWING = "lt", "gt", "where"  # as trunc_normal_ does
 
 
 def _on_share(table: TableCore, func: Any) -> Callable[..., Any]:
@@ -39,7 +40,8 @@ def _on_share(table: TableCore, func: Any) -> Callable[..., Any]:
         return lambda *a, **k: look_up(sharding.world, lambda: [request(*a, **k)])[0]
     if name == "__get__" and func.__self__.__name__ in _TRANSPOSES:
         name = func.__self__.__name__
-    if not _ON_THE_SHARE.fullmatch(name):
+    initialises = name in _REDRAWING and not torch.is_grad_enabled()
+    if not (initialises or _ON_THE_SHARE.fullmatch(name)):
         raise OpregValueError(
             f"{name} would take this rank's rows for all of {sharding.name}. Only lookups reach "
             "the other ranks', so a sharded table can be no output layer and no term of the loss. "
@@ -57,6 +59,12 @@ def _drawn_apart(world: World, fill: Callable[..., Any], *args: Any, **keywords:
 
 
 Watched.on_share = staticmethod(_on_share)
+
+
+def zero_padding(layer: nn.Embedding | nn.EmbeddingBag) -> None:
+    sharding, padding = sharding_of(layer.weight), layer.padding_idx
+    if sharding and padding is not None and sharding.start <= padding < sharding.stop:
+        layer.weight.detach()[padding - sharding.start] = 0
 
 
 def _request_of(layer: nn.Module, inputs: tuple[torch.Tensor | None, ...]) -> Request:

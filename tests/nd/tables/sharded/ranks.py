@@ -7,6 +7,7 @@ import copy
 import datetime
 import errno
 import io
+import itertools
 import multiprocessing
 import os
 import sys
@@ -141,6 +142,23 @@ def evaluation(folder):
         assert len(torch_nn.to_torch(layer).ids) == 12 + 1
 
 
+def no_ids(folder):
+    none, ours = torch.zeros(0, dtype=torch.int64), torch.tensor([[1, 8]] * (place()[0] == 1))
+    for mode, rows in itertools.product(["sum", "mean", "max"], [10, None]):
+        layer = torch_nn.shard(torch_nn.EmbeddingBag(rows, 4, mode=mode))
+        optimizer = torch_optim.SGD(layer.parameters(), lr=1, max_grad_norm=100)
+        for inputs, bags in [((none, none), 0), ((none, torch.zeros(2).long()), 2)]:
+            result = layer(*inputs)
+            assert torch.equal(result, torch.zeros(bags, 4))
+            result.sum().backward()
+            optimizer.step()
+            assert optimizer.grad_norm == 0
+        layer(ours.long().view(-1, 2)).sum().backward()
+        optimizer.step()
+        norm = {"sum": 8**0.5, "mean": 2**0.5, "max": 2}[mode]
+        assert optimizer.grad_norm == pytest.approx(norm / place()[1])
+
+
 def on_the_meta_device(folder):
     torch.manual_seed(place()[0])
     with torch.device("meta"):
@@ -155,7 +173,9 @@ def on_the_meta_device(folder):
     assert_close(torch_nn.shard(filed)(torch.arange(30)), alone(torch.arange(30)))
 
     torch.manual_seed(0)
-    nn.init.normal_(plain.weight, std=0.1)
+    plain.to_empty(device="cpu").reset_parameters()
+    assert (rows_of(plain) == 0).all(1).nonzero().tolist() == [[2999]]
+    nn.init.trunc_normal_(plain.weight, std=0.1)
     assert len((rows := rows_of(plain)).unique(dim=0)) == 3000
     assert abs(rows.std() - 0.1) < 0.005
 
@@ -291,11 +311,32 @@ def _state_of(pair):
     return {"model": model, "optimizer": optimizer}
 
 
+def _load(pair, path):
+    dcp.load(state := _state_of(pair), checkpoint_id=path)
+    saved = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
+    set_state_dict(pair.parallel, pair.optimizer, **saved)
+
+
+def resuming_adagrad(folder):
+    """It alone has states before its first step."""
+    first, second = (Pair("Adagrad", lr=0.1, initial_accumulator_value=0.2) for _ in range(2))
+    first.train_ours(range(2))
+    dcp.save(_state_of(first), checkpoint_id=folder)
+    _load(second, folder)
+    second.train_theirs(range(2))
+    second.train(range(2, 5))
+    second.check()
+
+
 def saving(folder):
     pair = _pair_for_checkpoints(folder)
     pair.train(range(4))
-    dcp.save(_state_of(pair), checkpoint_id=folder.parent / "checkpoint")
-    pair.train(range(4, 6))
+    group = dist.new_group() if dist.is_initialized() else None  # for the thread that writes
+    path = folder.parent / "checkpoint"
+    writing = dcp.async_save(_state_of(pair), checkpoint_id=path, process_group=group)
+    pair.train(range(4, 5))
+    writing.result()
+    pair.train(range(5, 6))
     assert torch_nn.update_paths(pair.ours)["tables.item.weight"] == "catch-up"
     pair.check()
     whole = get_model_state_dict(pair.ours, options=StateDictOptions(full_state_dict=True))
@@ -308,13 +349,7 @@ def loading(folder):
         pair = _pair_for_checkpoints(files)
         if files:
             pair.train_ours(range(20, 23))
-        dcp.load(state := _state_of(pair), checkpoint_id=folder.parent / "checkpoint")
-        set_state_dict(
-            pair.parallel,
-            pair.optimizer,
-            model_state_dict=state["model"],
-            optim_state_dict=state["optimizer"],
-        )
+        _load(pair, folder.parent / "checkpoint")
         pair.train_theirs(range(4))
         pair.train(range(4, 7))
         pair.check()
@@ -323,6 +358,23 @@ def loading(folder):
     dcp.load(plain, checkpoint_id=folder.parent / "checkpoint")
     (pair := _pair_for_checkpoints(None)).train_theirs(range(4))
     assert_close(plain["model"]["user.weight"], pair.theirs.user.weight.detach())
+
+
+def rolling_back(folder):
+    """With the plain state dicts, whose keys are numbers, and with the model loaded first."""
+    pair = _pair_for_checkpoints(None)
+
+    def state():
+        return {"model": pair.ours.state_dict(), "optimizer": pair.optimizer.state_dict()}
+
+    pair.train(range(3))
+    dcp.save(state(), checkpoint_id=folder)
+    pair.train_ours(range(8, 11))
+    dcp.load(saved := state(), checkpoint_id=folder)
+    pair.ours.load_state_dict(saved["model"])
+    pair.optimizer.load_state_dict(saved["optimizer"])
+    pair.train(range(3, 5))
+    pair.check()
 
 
 def loading_what_one_process_saved(folder):
