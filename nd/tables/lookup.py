@@ -12,7 +12,8 @@ from operators.layers.embedding_bag import Bags
 from opreg import Array
 from opreg.core.dtypes import INT64, DType, widened
 from opreg.core.errors import OpregRuntimeError
-from opreg.device.context import CPU, Context, activated, array_module, moved
+from opreg.device.context import CPU, Context, activated, array_module, context_of, moved
+from opreg.device.memory import address_of
 from opreg.kernel.backends import backend, executable_for, run_together
 from opreg.kernel.program import Kernel, Launch, Operand, Reach, load
 from opreg.kernel.rows import pooling_kernel
@@ -135,15 +136,15 @@ class Lookup:
                 self.bags = Bags(array_module(spec.ctx), self.places, bounds)
                 self._leave_out(self.bags, places, earlier)
             executable = executable_for(_gathering_kernel(spec.dtype, pitch > 1), spec.ctx)
-            indexes = [Dense(places), *targets]
+            indexes = [_index(places), *targets]
             return Launch(executable, (source, out), _NO_SCALARS, count, spec.width, indexes)
         if self.writing and self.bags.factors:  # Their owner may write them before backward().
             self.bags = self.bags._replace(factors=_copy_of(self.bags.factors, earlier))
         bags = self._leave_out(self.bags, places, earlier)
-        bounds = Dense(bags.bounds)
+        bounds = _index(bags.bounds)
         kernel = pooling_kernel(spec.dtype, bags.factors is not None, bags.mean, pitch > 1)
         operands = list(filter(None, [source, out, bags.factors, self._sizes]))
-        groups = RowGroups(rows=bounds, order=Dense(bags.ids), starts=bounds)
+        groups = RowGroups(rows=bounds, order=_index(bags.ids), starts=bounds)
         executable = executable_for(kernel, spec.ctx)
         return Launch(executable, operands, _NO_SCALARS, count, spec.width, targets, groups)
 
@@ -272,8 +273,13 @@ def catch_up(lookups: Sequence[Lookup]) -> None:
         for places in parts:
             rows.note_changes(places)
             if pending := table.pending:
-                steps.append(pending.catching_up(Dense(places)))
+                steps.append(pending.catching_up(_index(places)))
     run_together(steps)
+
+
+def _index(checked: Array) -> Dense:
+    """Checked indices are plain, and finding that out again shows in a small lookup's time."""
+    return Dense.at(checked, address_of(checked), context_of(checked))
 
 
 def _distinct(places: Array, weight: Spec) -> tuple[Array, Array]:

@@ -167,7 +167,8 @@ class TableSteps(Generic[A]):
                 sweeps.append(sweep)
             if update.rows and (pending := update.table.pending):
                 marks.append((pending.marks.dense, update.rows, pending.taken))
-        mark_rows(marks)
-        run_together(sweeps)
+        if marks:
+            mark_rows(marks)
+            run_together(sweeps)
         for shown in self._shown.values():
             shown.note_options()

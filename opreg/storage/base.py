@@ -127,10 +127,10 @@ class Dense(Storage):
         return dense
 
     @classmethod
-    def at(cls, array: Any, address: int) -> "Dense":
-        """As adopt, for a host array that is known to be plain and to start at an address."""
+    def at(cls, array: Any, address: int, ctx: Context = CPU) -> "Dense":
+        """As adopt, for an array that is known to be plain and to start at an address."""
         dense = cls.__new__(cls)
-        dense.array, dense.spec = array, _dense_spec(array.shape, array.dtype, CPU)
+        dense.array, dense.spec = array, _dense_spec(array.shape, array.dtype, ctx)
         dense.address, dense.plain, dense.serial = address, True, next(_serials)
         dense.memory = dense.owner = Memory()
         return dense

@@ -19,8 +19,9 @@ from nd.torch_bridge.memory import array_of, never_compiled, strided_array_of, t
 from nd.torch_bridge.private import without_torch_function
 from opreg import Array
 from opreg.core.errors import OpregError
-from opreg.device.context import CPU
+from opreg.device.context import CPU, context_of
 from opreg.device.gpus import refuse_capture
+from opreg.device.memory import address_of
 from opreg.storage import Dense
 from opreg.storage.checks import checked_at_once
 
@@ -134,10 +135,11 @@ def _lie_in_one(reads: Sequence[_Read], weights: Sequence[Watched]) -> bool:
 def _parts(whole: torch.Tensor, reads: Sequence[_Read]) -> list[tuple[Dense, int]]:
     """For results that lie side by side: each as the rows of a matrix, and their pitch there."""
     flat, total, start, parts = array_of(whole).reshape(-1), whole.shape[-1], 0, []
+    address, ctx = address_of(flat), context_of(flat)
     for read in reads:
         width = read.shape[-1]
         rows = flat[start : len(flat) - total + start + width].reshape(-1, width)
-        parts.append((Dense(rows), total // width))
+        parts.append((Dense.at(rows, address + start * flat.itemsize, ctx), total // width))
         start += width
     return parts
 
