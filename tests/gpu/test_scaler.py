@@ -47,6 +47,8 @@ def test_the_steps_are_pytorchs(name, options, clips, device):
         optimizer.step()
     torch.testing.assert_close([*model.parameters()], [*other.parameters()])
     assert ours.state[model.bias]["step"] == 5
+    ours._step_supports_amp_scaling = False
+    assert not ours._step_supports_amp_scaling
 
 
 @pytest.mark.parametrize("options", [{"fused": True}, {"capturable": True, "skip_nonfinite": True}])

@@ -111,6 +111,10 @@ optimizer = mx.torch_optim.{name}([weight])"""
         """If so, GradScaler calls step() in any case, and sets `grad_scale` and `found_inf`."""
         return not (self._mixed or self._zero) and self._scaling.suits(self.param_groups)
 
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, allowed: bool) -> None:
+        self._scaling.allowed = allowed
+
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         if name == "state" and "param_groups" in vars(self):

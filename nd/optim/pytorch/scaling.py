@@ -19,12 +19,14 @@ from opreg.storage import Dense
 class Scaling:
     def __init__(self, method: Method) -> None:
         self._method, self._can_count = method, False
+        self.allowed = True
+        """Programs switch it off for PyTorch's fused optimizers, and so may for ours."""
         self._vetoes: dict[torch.device, tuple[torch.Tensor, Dense]] = {}
         """The scaler's own tensor is new in each step, and a prepared call needs one address."""
 
     def suits(self, groups: Groups) -> bool:
         """Whether it was asked for, and all gradients are ordinary ones on one GPU."""
-        if not all(group.get("fused") or group.get("capturable") for group in groups):
+        if not (self.allowed and all(g.get("fused") or g.get("capturable") for g in groups)):
             return False
         params = _with_gradients(groups)
         if not (all(map(_is_ordinary, params)) and len({each.device for each in params}) == 1):

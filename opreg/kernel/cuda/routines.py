@@ -101,7 +101,7 @@ def _launch(routine: Routine, tasks: Sequence[Task]) -> None:
 def _word(field: Array | int | None) -> int:
     if field is None:
         return 0
-    return field if isinstance(field, int) else address_of(field)
+    return int(field) if isinstance(field, int | np.integer) else address_of(field)
 
 
 @functools.cache
