@@ -4,8 +4,11 @@ Each measure runs in a process of its own. Files go to the temporary folder, and
 """
 
 import argparse
+import contextlib
+import gc
 import itertools
 import multiprocessing
+import os
 import re
 import resource
 import statistics
@@ -18,6 +21,8 @@ import numpy as np
 
 from benchmarks.limits import time_ratio
 from opreg import nd
+from opreg.storage.folder import Folder
+from opreg.storage.journal import Journal
 
 MILLION, BATCH, WIDTH = 10**6, 8192, 64
 
@@ -159,7 +164,73 @@ def beyond_memory(rows: int = 400 * MILLION, steps: int = 400, cap: int = 2 * 10
         )
 
 
-MEASURES = {each.__name__: each for each in (growth, key_bytes, warm_step, saves, beyond_memory)}
+def _in_files(folder: str):
+    """A table of a million rows with AdamW's states, all of them written and flushed."""
+    table = nd.Table(None, WIDTH, path=folder)
+    optimizer = train(table, np.arange(MILLION))
+    table.flush()
+    return table, optimizer
+
+
+def journal():
+    """Warm steps on a table in files, with the journal and with its work left out, in turns."""
+    rng, keep = np.random.default_rng(0), Journal.keep
+    popularity = np.cumsum(np.arange(1, MILLION + 1) ** -1.1)
+    draws = {
+        "Zipf's ids": lambda: popularity.searchsorted(popularity[-1] * rng.random(BATCH)) * 7919,
+        "uniform ids": lambda: rng.integers(MILLION, size=BATCH),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        table, optimizer = _in_files(folder)
+        for name, draw in draws.items():
+            times = {True: [], False: []}
+            for kept in (True, False) * 2:
+                Journal.keep = keep if kept else lambda journal, *_: journal.begin()
+                table.flush()
+                dirty(table)
+                steps = [seconds(step, table, optimizer, draw() % MILLION) for _ in range(300)]
+                times[kept].append(steps)
+            first, all_ = (
+                np.sum(np.array(times[True])[:, :n]) / np.sum(np.array(times[False])[:, :n])
+                for n in (10, 300)
+            )
+            yield (
+                name,
+                f"{all_:.2f}x over 300 steps after a flush, and {first:.2f}x over the first 10",
+            )
+        Journal.keep = keep
+
+
+def dirty(table) -> None:
+    """Writes each page, as the system makes the first write after a flush slow in any case."""
+    for column in table._table.index.rows.columns.values():
+        column.dense.array.reshape(-1)[::1024] *= 1
+
+
+def cold_rows():
+    """A step whose rows are on the disk alone, with and without asking for them first."""
+    rng, ask = np.random.default_rng(0), Folder.before_read
+    with tempfile.TemporaryDirectory() as folder:
+        _in_files(folder)[0].close()
+        for asks in (True, False):
+            Folder.before_read, times = ask if asks else lambda *_: None, []
+            for _ in range(3):
+                gc.collect()  # Pages stay in the cache for as long as they are mapped.
+                for path in Path(folder).glob("*.bin"):
+                    with open(path, "rb") as file:
+                        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                with contextlib.closing(nd.Table(None, WIDTH, path=folder)) as table:
+                    ids = rng.integers(MILLION, size=BATCH)
+                    times.append(seconds(step, table, nd.optim.AdamW([table]), ids))
+                del table
+            name = "asked for first" if asks else "one fault at a time"
+            yield name, f"{statistics.median(times) * 1e3:.0f} ms a step"
+
+
+MEASURES = {
+    each.__name__: each
+    for each in (growth, key_bytes, warm_step, saves, beyond_memory, journal, cold_rows)
+}
 
 
 def report(name: str) -> None:

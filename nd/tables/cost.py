@@ -14,9 +14,13 @@ class CostWatch:
         self._cause: str | None = None
         self._warned = False
 
-    def note(self, cause: str) -> None:
-        """Takes what has used the whole table, with the remedy. A step's first cause counts."""
-        self._cause = self._cause or cause
+    def note(self, cause: str, *, root: bool = False) -> None:
+        """Takes what has used the whole table, with the remedy.
+
+        A step's first cause counts, unless a later one is known to be the root of the others.
+        """
+        if root or self._cause is None:
+            self._cause = cause
 
     def count_step(self) -> None:
         self._steps += 1

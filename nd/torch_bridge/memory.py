@@ -24,7 +24,7 @@ from opreg.storage import Dense, spec_of
 from opreg.storage.borrowed import borrowed, host_array
 
 # Integers are the codes of 8-bit states. A complex number is two floats, along a last axis.
-_DTYPES = {getattr(torch, name): as_dtype(name) for name in (*FLOAT_NAMES, "int8", "int16")}
+_DTYPES = {getattr(torch, name): name for name in (*FLOAT_NAMES, "int8", "int16")}
 COMPLEX = {real.to_complex(): real for real in (torch.float16, torch.float32, torch.float64)}
 _DTYPES |= {pair: _DTYPES[real] for pair, real in COMPLEX.items()}
 _LARGE = 1 << 22
@@ -57,7 +57,7 @@ def dtype_of(tensor: Any) -> DType:
         raise OpregTypeError(f"expected a Tensor, not {type(tensor).__name__}")
     if tensor.dtype not in _DTYPES:
         raise OpregTypeError(f"{tensor.dtype} is not supported; use floats of 16 to 64 bits")
-    return _DTYPES[tensor.dtype]
+    return as_dtype(_DTYPES[tensor.dtype])  # bfloat16 imports a library that is slow to load.
 
 
 def shape_of(tensor: torch.Tensor) -> Shape:

@@ -13,6 +13,7 @@ import torch
 from torch._library.custom_ops import CustomOpDef
 from torch.autograd import forward_ad
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
 
 __all__ = ["tree_flatten", "tree_map", "tree_map_only", "tree_unflatten"]
@@ -26,7 +27,6 @@ without_torch_function: Block = torch._C.DisableTorchFunctionSubclass
 """In this block no subclass's __torch_function__ is called."""
 without_dispatch: Block = torch._C._DisableTorchDispatch
 """And in this one, no __torch_dispatch__."""
-NO_TORCH_FUNCTION: object = torch._C._disabled_torch_function_impl
 IS_PARAMETER = "_is_param"
 """A tensor with this attribute counts as a torch.nn.Parameter."""
 TensorGuards = getattr(getattr(torch._C._dynamo, "guards", None), "TensorGuards", None)
@@ -171,13 +171,21 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+_hooks_for_others: list[object] = []
+
+
+def before_other_optimizers_step(hook: Callable[..., None]) -> None:
+    """Registers a hook that leaves our optimizers alone, so that they need not call it."""
+    _hooks_for_others.append(register_optimizer_step_pre_hook(hook))
+
+
 def is_observed(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a hook or a profiler would notice its step."""
     shared = sys.modules["torch.optim.optimizer"]
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
-        or shared._global_optimizer_pre_hooks
+        or len(shared._global_optimizer_pre_hooks) > len(_hooks_for_others)
         or shared._global_optimizer_post_hooks
         or torch.autograd.profiler._is_profiler_enabled
     )

@@ -1,14 +1,17 @@
 """Many embedding layers, looked up in one call."""
 
+import typing
 from collections.abc import Mapping
 from typing import TypeAlias
 
 import torch
 from torch import nn
 
-from nd.tables.pytorch.layers import request_of
+from nd.tables.pytorch.functional import serves
+from nd.tables.pytorch.layers import has_plain_forward, request_of
 from nd.tables.pytorch.lookups import Request, look_up
-from nd.torch_bridge.memory import never_compiled
+from nd.tables.pytorch.watched import table_of
+from nd.torch_bridge.memory import array_of, never_compiled
 from nd.torch_bridge.private import without_torch_function
 from opreg.core.errors import OpregTypeError, OpregValueError, did_you_mean, placed
 
@@ -89,6 +92,8 @@ class EmbeddingDict(PlainEmbeddingDict):
             for name, given in inputs.items():
                 if request := request_of(self._layer(name), _arguments(given), f"feature {name!r}"):
                     requests[name] = request
+                else:
+                    _check_ids(self._layer(name), _arguments(given), name)
             devices = {request.weight.device for request in requests.values()}
             requests = requests if len(devices) == 1 else {}
             if concat and requests and len(requests) == len(inputs):
@@ -102,3 +107,13 @@ class EmbeddingDict(PlainEmbeddingDict):
                     rows[name] = self._layer(name)(*_arguments(given))
         rows = {name: rows[name] for name in inputs}
         return torch.cat(tuple(rows.values()), -1) if concat else rows
+
+
+def _check_ids(layer: nn.Module, inputs: tuple[torch.Tensor | None, ...], feature: str) -> None:
+    """For a layer that is called by itself, after the others have been looked up."""
+    weight, ids = layer._parameters.get("weight"), inputs[0]
+    if has_plain_forward(layer) and serves(weight, ids) and (table := table_of(weight)):
+        with placed(f"feature {feature!r}"), table.guard.lock, table.views.running():
+            table.index.locate(
+                array_of(typing.cast(torch.Tensor, ids)), training=False, writing=False
+            )

@@ -5,12 +5,11 @@ import weakref
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nd.tables.core import TableCore
 from nd.tables.index import KeyedIndex
 from nd.tables.pytorch.watched import Watched, table_of
-from nd.torch_bridge.private import without_torch_function
+from nd.torch_bridge.private import before_other_optimizers_step, without_torch_function
 from nd.update.method import HasMethod
 from opreg.storage.id_map import Ids
 
@@ -21,7 +20,7 @@ _seen: weakref.WeakKeyDictionary[torch.optim.Optimizer, _Seen] = weakref.WeakKey
 
 @functools.cache
 def follow_other_optimizers() -> None:
-    register_optimizer_step_pre_hook(_before_step)
+    before_other_optimizers_step(_before_step)
 
 
 def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:

@@ -87,10 +87,14 @@ def _call_of(
     )
 
 
+def has_plain_forward(layer: torch.nn.Module) -> bool:
+    """Whether calling it is only a lookup of its arguments."""
+    return getattr(layer.forward, "__func__", None) in _FORWARDS and not private.has_hooks(layer)
+
+
 def request_of(layer: Any, inputs: Sequence[torch.Tensor | None], label: str) -> Request | None:
     """What calling a layer comes to, unless it does more than a lookup that our kernels serve."""
-    forward = getattr(layer.forward, "__func__", None)
-    if forward not in _FORWARDS or private.has_hooks(layer) or "weight" not in layer._parameters:
+    if not has_plain_forward(layer) or "weight" not in layer._parameters:
         return None
     if isinstance(layer, KeyedLayer):
         layer._check_keyed()

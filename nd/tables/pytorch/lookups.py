@@ -18,12 +18,13 @@ from nd.torch_bridge import private
 from nd.torch_bridge.memory import array_of, never_compiled, strided_array_of, tensor_over
 from nd.torch_bridge.private import without_torch_function
 from opreg import Array
-from opreg.core.errors import OpregError
+from opreg.core.errors import OpregError, placed
 from opreg.device.context import CPU, context_of
 from opreg.device.gpus import refuse_capture
 from opreg.device.memory import address_of
 from opreg.storage import Dense
 from opreg.storage.checks import checked_at_once
+from opreg.storage.indices import checked_bounds
 
 
 class Request(NamedTuple):
@@ -63,7 +64,7 @@ def look_up(requests: Sequence[Request], *, concat: bool = False) -> Sequence[to
     tables = [weight._table for weight in weights]
     with Locks(tables), tables[0].views.running():
         refuse_capture("a table's lookup needs the host; look the ids up outside the capture")
-        reads = checked_at_once(lambda: list(map(_located, requests)), together=True)
+        reads = checked_at_once(lambda: _all_located(requests), together=True)
         catch_up([read.lookup for read in reads])
         for request, read in zip(requests, reads, strict=True):
             if request.renorm:
@@ -74,6 +75,16 @@ def look_up(requests: Sequence[Request], *, concat: bool = False) -> Sequence[to
         together = concat and _lie_in_one(reads, weights)
         results: Sequence[torch.Tensor] = _apply(reads, together, *weights)
     return [torch.cat(tuple(results), -1)] if concat and not together else results
+
+
+def _all_located(requests: Sequence[Request]) -> list[_Read]:
+    """Keyed tables come last, so that none admits an id if anything else is bad."""
+    reads = [None if each.weight._table.index.grows else _located(each) for each in requests]
+    for request, read in zip(requests, reads, strict=True):
+        if read is None and request.offsets is not None and len(requests) > 1:
+            with placed(request.label):
+                checked_bounds(array_of(request.offsets), request.ids.numel())
+    return [read or _located(request) for request, read in zip(requests, reads, strict=True)]
 
 
 def _located(request: Request) -> _Read:

@@ -119,7 +119,7 @@ class Watched(LazyTensor):
             result = func(*args, **kwargs)
             if type(result) is Tensor and result.requires_grad and sharded is None:
                 for each in weights:
-                    each._table.cost.note(_whole_use(func))
+                    each._table.cost.note(_whole_use(func), root=True)
             return result
 
     @classmethod

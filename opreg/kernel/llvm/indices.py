@@ -62,8 +62,8 @@ def group_together(jobs: Sequence[Grouping]) -> list[list[tuple[Any, int]]]:
         bags = np.ascontiguousarray(bounds, INT64) if in_bags else ids
         parts, given = np.empty((3, count + 1), INT64), address_of(ids)
         first, step = address_of(parts), 8 * (count + 1)
-        pointers = given, address_of(bags) if in_bags else given, address_of(scratch)
-        pointers += first, first + step, first + 2 * step
+        inputs = given, address_of(bags) if in_bags else given, address_of(scratch)
+        pointers = *inputs, first, first + step, first + 2 * step
         sizes = count, len(bags) - 1, size, len(bags).bit_length()
         extras = count + others, zeroed, pitch, found.buffer_info()[0] + 8 * at
         head = _TASK_LENGTH, _grouping_task(), 1, 1, 1

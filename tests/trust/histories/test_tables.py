@@ -1,6 +1,8 @@
 """Tables of every kind on both fronts, beside one dense PyTorch embedding in float64."""
 
 import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import precondition, rule
 
 import nd
+from nd.tables.pytorch import functional
 from opreg import torch_nn, torch_optim
 from tests.needs import needs_table_files
 from tests.trust.histories import history
@@ -47,6 +50,13 @@ class OnArrays:
             rows = self.table(ids)
         rows.backward(nd.array(pulls, dtype="float64"))
 
+    peek = rows
+
+    def backward_through(self, batches):
+        with nd.autograd.record():
+            found = [self.table(ids) for ids, _ in batches]
+        nd.autograd.backward(found, [nd.array(pulls, dtype="float64") for _, pulls in batches])
+
     def numpy(self, array):
         return array.asnumpy()
 
@@ -70,6 +80,20 @@ class OnTensors:
 
     def backward(self, ids, pulls):
         self.table.train()(torch.tensor(ids)).backward(torch.tensor(pulls))
+
+    def peek(self, ids):
+        """It leaves the layer's mode alone, and so must add no id."""
+        with torch.no_grad():
+            return (
+                self.weight[torch.tensor([0])]
+                if self.table.num_embeddings is None
+                else self.table(torch.tensor(ids))
+            )
+
+    def backward_through(self, batches):
+        found = [self.table.train()(torch.tensor(ids)) for ids, _ in batches]
+        for rows, (_, pulls) in zip(found, batches, strict=True):
+            rows.backward(torch.tensor(pulls))
 
     def numpy(self, array):
         return array.detach().clone().numpy()
@@ -201,6 +225,64 @@ class Tables(history.History):
             expected[name][rows[at]] *= 1.5
         self.train(2)
 
+    @precondition(lambda self: self.side is OnTensors)
+    @rule()
+    def touch_a_few_rows(self):
+        weight, rows, expected = self.ours.weight, self.places(), self.oracle.arrays()["weight"]
+        if len(rows):
+            at = torch.from_numpy(self.random.permutation(len(rows))[:3])
+            assert_close(weight[at].detach(), expected[rows[at.numpy()]], 1e-6)
+            with torch.no_grad():
+                weight[at] = 0.5 * weight[at]
+            expected[rows[at.numpy()]] *= 0.5
+            assert weight.data.shape[1] == WIDTH
+        with torch.autograd.set_detect_anomaly(self.chance(0.5)):
+            self.train(2)
+
+    @precondition(lambda self: self.side is OnTensors)
+    @rule()
+    def export(self):
+        self.train(2)
+        rows, layer = np.arange(ROWS), self.ours.table
+        plain = torch_nn.to_torch(layer)
+        if not self.keyed and self.chance(0.5):
+            torch.jit.save(torch.jit.script(layer), self.folder / "script")
+            plain = torch.jit.load(self.folder / "script")
+        assert_close(
+            plain(torch.tensor(rows * self.stride)).detach(),
+            self.ours.rows(rows * self.stride),
+            1e-9,
+        )
+
+    @precondition(lambda self: self.kind != "capacity")
+    @rule()
+    def keep_two_graphs_in_flight(self):
+        batches = self.batch(), self.batch()
+        self.optimizer.zero_grad()
+        self.ours.backward_through([(rows * self.stride, pulls) for rows, pulls in batches])
+        for rows, _ in batches:
+            self.oracle.meet(rows)
+        self.optimizer.step()
+        self.oracle.step(*map(np.concatenate, zip(*batches, strict=True)))
+        self.evaluate(np.arange(ROWS))
+
+    @rule()
+    def read_in_a_thread(self):
+        ids, training = np.arange(ROWS) * self.stride, threading.Event()
+
+        def read():
+            while training.is_set():
+                self.ours.peek(ids)
+
+        training.set()
+        with ThreadPoolExecutor(1) as pool:
+            reader = pool.submit(read)
+            try:
+                self.train(3)
+            finally:
+                training.clear()
+            reader.result()
+
     @rule()
     def reload_the_states(self):
         self.optimizer.load_state_dict(copy.deepcopy(self.optimizer.state_dict()))
@@ -274,7 +356,9 @@ class Tables(history.History):
         self.train(1)
 
 
+@pytest.mark.filterwarnings("ignore:.*(torch.jit|Anomaly)")
 @pytest.mark.parametrize("length", history.LENGTHS)
 @pytest.mark.parametrize("kind", KINDS)
-def test_histories(kind, length):
+def test_histories(kind, length, monkeypatch):
+    monkeypatch.setattr(functional, "SMALL", 0)
     Tables.check(3, length, kind)

@@ -355,11 +355,12 @@ def test_kills_at_random_times_do_too(tmp_path):
     assert len(saves) > 3
 
 
-def test_what_was_stored_keeps_opening(tmp_path):
+@pytest.mark.parametrize("version", ["", "_2"])
+def test_what_was_stored_keeps_opening(version, tmp_path):
     ids = sorted({each for batch in stored.BATCHES for each in batch})
     saved, optimizer = stored.make()
-    assert saved.load(STORED / "table_checkpoint") == {"step": 3}
-    files = stored.make(path=shutil.copytree(STORED / "table_files", tmp_path / "t"))
+    assert saved.load(STORED / f"table_checkpoint{version}") == {"step": 3}
+    files = stored.make(path=shutil.copytree(STORED / f"table_files{version}", tmp_path / "t"))
     layer = torch_nn.Embedding(None, 2, capacity=4)
     layer.load_state_dict(safetensors.torch.load_file(STORED / "table_state_dict.safetensors"))
     third = stored.train(*stored.make(seed=5), stored.BATCHES[:3])
