@@ -27,6 +27,8 @@ without_torch_function: Block = torch._C.DisableTorchFunctionSubclass
 """In this block no subclass's __torch_function__ is called."""
 without_dispatch: Block = torch._C._DisableTorchDispatch
 """And in this one, no __torch_dispatch__."""
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+"""As a subclass's __torch_function__, it leaves all to __torch_dispatch__."""
 IS_PARAMETER = "_is_param"
 """A tensor with this attribute counts as a torch.nn.Parameter."""
 TensorGuards = getattr(getattr(torch._C._dynamo, "guards", None), "TensorGuards", None)
