@@ -138,13 +138,18 @@ def _by_rank(arrays: Sequence[Array], sizes: Array) -> list[Array]:
     return [flat[at][starts[at, rank] : starts[at, rank] + sizes[at, rank]] for rank, at in pairs]
 
 
-class Routes:
-    """The ways from this rank's ids of some tables to their owners. Making it is two exchanges."""
+def transposed(world: World, numbers: Array) -> Array:
+    """Tells rank r numbers[:, r]. In the result, that column is what rank r has told this one."""
+    each = np.full(world.size, len(numbers))
+    return world.exchange(numbers.T.ravel(), each, each).reshape(world.size, -1).T
 
-    def __init__(self, world: World, ids: Sequence[Array], sent: Array) -> None:
-        """Table t has sent[t, r] ids for rank r, rank after rank, on the host."""
-        self.world, self.sent, each = world, sent, np.full(world.size, len(ids))
-        self.received = world.exchange(sent.T.ravel(), each, each).reshape(world.size, -1).T
+
+class Routes:
+    """The ways from this rank's ids of some tables to their owners. Making it is an exchange."""
+
+    def __init__(self, world: World, ids: Sequence[Array], sent: Array, received: Array) -> None:
+        """Table t has sent[t, r] ids for rank r, rank after rank, and gets received[t, r]."""
+        self.world, self.sent, self.received = world, sent, received
         shipment = self.to_owners([((), INT64)] * len(ids), CPU)
         for at, own in enumerate(ids):
             shipment.rows[at][shipment.sources[at]] = own
@@ -168,8 +173,8 @@ class Route:
         self.world, self.ctx = world, context_of(ids)
         ids = moved(ids, CPU)
         order, self.sent = by_owner(ids % world.size, world.size)
-        routes = Routes(world, [ids[order]], self.sent[None])
-        self.order, self.received = moved(order, self.ctx), routes.received[0]
+        self.order, (self.received,) = moved(order, self.ctx), transposed(world, self.sent[None])
+        routes = Routes(world, [ids[order]], self.sent[None], self.received[None])
         self.ids = moved(routes.ids[0], self.ctx)
         """The ids that this rank owns, from every rank in turn."""
 

@@ -1,14 +1,15 @@
 """Looks up sharded tables, any number of them in the same few exchanges."""
 
+import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch.nn import functional
 from torch.utils.dlpack import from_dlpack
 
-from nd.distributed.routing import Routes, Shipment
+from nd.distributed.routing import Routes, Shipment, transposed
 from nd.distributed.world import World
 from nd.tables.core import Locks
 from nd.tables.lookup import Lookup, catch_up
@@ -27,6 +28,14 @@ from opreg.storage import Dense
 from opreg.storage.id_map import Ids
 
 _ACTION = "a lookup in sharded tables"
+Tables: TypeAlias = Sequence[Sequence[Request]]
+"""For each table of a call, the requests to it."""
+
+
+class _Source(NamedTuple):
+    rows: Dense
+    places: Array
+    """Where each distinct id of one table has its row."""
 
 
 class _Read(NamedTuple):
@@ -57,24 +66,37 @@ def look_up(world: World, ask: Callable[[], Sequence[Request]]) -> list[torch.Te
             return []
         ctx = requests[0].weight._table.index.rows.ctx
         with as_pytorch_runs(ctx), activated(ctx):
-            routes = Routes(world, [w.ids for w in wanted], np.array([w.counts for w in wanted]))
-            with world.agreed(_ACTION):  # An owner may lack the disk for new rows.
-                rows = routes.from_owners([row_type(own[0].weight._table) for own in tables], ctx)
-                found = _serve(tables, routes.ids, rows)
-            rows.send()
-            present = _presence(routes, tables, found)
             reads, sources = {}, {}
-            for at, (own, distinct) in enumerate(zip(tables, wanted, strict=True)):
-                start, source = 0, (Dense(rows.rows[at]), moved(rows.targets[at], ctx))
+            fetched = _fetched(world, tables, wanted, ctx)
+            for own, distinct, (source, present) in zip(tables, wanted, fetched, strict=True):
+                start = 0
                 for request in own:
                     places = distinct.places[start : start + len(request.ids)]
-                    reads[id(request)] = _read(request, distinct, places, present[at], ctx)
+                    reads[id(request)] = _read(request, distinct, places, present, ctx)
                     sources[id(request)] = source
                     start += len(places)
-            order = [id(request) for request in requests]
+            in_order = [reads[id(request)] for request in requests]
             weights = [request.weight for request in requests]
-            results = _apply([reads[n] for n in order], [sources[n] for n in order], *weights)
-            return list(map(_finished, requests, [reads[n] for n in order], results))
+            results = _apply(in_order, [sources[id(request)] for request in requests], *weights)
+            return list(map(_finished, requests, in_order, results))
+
+
+def _fetched(
+    world: World, tables: Tables, wanted: Sequence[Distinct], ctx: Context
+) -> list[tuple[_Source, Array | None]]:
+    """The rows that each table's requests want, and what _presence says of them."""
+    sent = np.array([each.counts for each in wanted])
+    routes = Routes(world, [each.ids for each in wanted], sent, transposed(world, sent))
+    cores = [own[0].weight._table for own in tables]
+    # An owner that makes rows may lack the disk for them, or its init= may fail.
+    with world.agreed(_ACTION) if any(t.states for t in cores) else contextlib.nullcontext():
+        rows = routes.from_owners(list(map(row_type, cores)), ctx)
+        found = _serve(tables, routes.ids, rows)
+    rows.send()
+    return [
+        (_Source(Dense(rows.rows[at]), moved(rows.targets[at], ctx)), present)
+        for at, present in enumerate(_presence(routes, tables, found))
+    ]
 
 
 def _by_table(world: World, requests: Sequence[Request]) -> list[list[Request]]:
@@ -86,6 +108,7 @@ def _by_table(world: World, requests: Sequence[Request]) -> list[list[Request]]:
         ):
             raise OpregValueError("the tables of one call must have one process group and device")
         request.weight._bind()
+        (table := request.weight._table).cost.review(table.weight.spec)
         tables.setdefault(id(request.weight), []).append(request)
     return list(tables.values())
 
@@ -96,7 +119,7 @@ def _distinct(requests: Sequence[Request]) -> Distinct:
     return first.sharding.distinct(ids)
 
 
-def _serve(tables: Sequence[Sequence[Request]], ids: Sequence[Ids], rows: Shipment) -> list[Array]:
+def _serve(tables: Tables, ids: Sequence[Ids], rows: Shipment) -> list[Array]:
     """Puts in the rows that all ranks want of this one. Returns their places, or -1 if absent."""
     weights = [own[0].weight for own in tables]
     with Locks(weight._table for weight in weights):
@@ -120,8 +143,7 @@ def _serve(tables: Sequence[Sequence[Request]], ids: Sequence[Ids], rows: Shipme
 def _located(requests: Sequence[Request], ids: Ids) -> Lookup:
     weight, sharding = requests[0].weight, requests[0].sharding
     table = weight._table
-    if recorded := weight.requires_grad and torch.is_grad_enabled():
-        table.cost.review(table.weight.spec)
+    recorded = weight.requires_grad and torch.is_grad_enabled()
     writing = recorded or any(request.renorm for request in requests)
     own = moved(ids - sharding.start, table.index.rows.ctx)
     lookup = Lookup(table, own, training=any(r.admits for r in requests), writing=writing)
@@ -130,9 +152,7 @@ def _located(requests: Sequence[Request], ids: Ids) -> Lookup:
     return lookup
 
 
-def _presence(
-    routes: Routes, tables: Sequence[Sequence[Request]], found: Sequence[Array]
-) -> list[Array | None]:
+def _presence(routes: Routes, tables: Tables, found: Sequence[Array]) -> list[Array | None]:
     """For each keyed table that admits no ids, which of the distinct ones it has."""
     closed = [own[0].sharding.total is None and not any(r.admits for r in own) for own in tables]
     if not any(closed):
@@ -182,10 +202,9 @@ class _Fetched(torch.autograd.Function):
     def forward(
         ctx: Any,
         reads: Sequence[_Read],
-        sources: Sequence[tuple[Dense, Array]],
+        sources: Sequence[_Source],
         *weights: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
-        """A source has the fetched rows, and the place of each distinct id among them."""
         ctx.reads, results = reads, []
         ctx.set_materialize_grads(False)
         for read, (rows, targets), weight in zip(reads, sources, weights, strict=True):

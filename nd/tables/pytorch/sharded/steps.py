@@ -11,10 +11,10 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nd.distributed.process_group import GroupWorld
-from nd.distributed.routing import Routes
+from nd.distributed.routing import Routes, transposed
 from nd.distributed.world import World, progress
 from nd.tables.pytorch.gradient import RowSum, TableGradient
-from nd.tables.pytorch.sharded.gradient import Unsent, UnsentGradient, merged
+from nd.tables.pytorch.sharded.gradient import UnsentGradient, merged
 from nd.tables.pytorch.sharded.share import Sharding, row_type, sharding_of
 from nd.tables.pytorch.watched import Watched
 from nd.torch_bridge.dtensor import Ranks
@@ -193,25 +193,31 @@ def _facts(shares: Shares, method: Method, groups: Groups, states: Mapping[Any, 
 
 def _sent(world: World, shares: Shares) -> dict[Watched, Callable[[], torch.Tensor]]:
     """Sends the gradients to their rows' owners. Each function makes one of what has come here."""
-    unsent = {w: w.grad._unsent for w in shares if type(w.grad) is UnsentGradient}
-    own = np.array([_kind(unsent.get(weight)) for weight in shares], np.int8)
-    kinds = world.gather(own[None], np.ones(world.size, np.int64)).max(0)
-    weights = {w: kind for w, kind in zip(shares, kinds, strict=True) if kind != _NO_GRADIENT}
+    parts, kinds = {}, np.zeros((len(shares), world.size), np.int64)
+    sent = np.zeros_like(kinds)
+    for at, (weight, sharding) in enumerate(shares.items()):
+        if type(weight.grad) is UnsentGradient:
+            unsent = weight.grad._unsent
+            kinds[at] = _SPARSE if unsent.sparse else _DENSE
+            if unsent.parts:
+                parts[weight] = merged(sharding, unsent.parts)
+                sent[at] = parts[weight].counts
+    kinds, received = np.split(transposed(world, np.concatenate([kinds, sent])), 2)
+    weights = {
+        w: kind for w, kind in zip(shares, kinds.max(1), strict=True) if kind != _NO_GRADIENT
+    }
     if not weights:
         return {}
-    ids, counts = [np.empty(0, np.int64)] * len(weights), np.zeros((len(weights), world.size), int)
-    parts = {}
-    for at, weight in enumerate(weights):
-        if weight in unsent and unsent[weight].parts:
-            parts[at] = merged(shares[weight], unsent[weight].parts)
-            ids[at], counts[at] = parts[at].ids, parts[at].counts
+    graded = kinds.max(1) != _NO_GRADIENT
+    ids = [parts[weight].ids if weight in parts else np.empty(0, np.int64) for weight in weights]
     ctx = next(iter(weights))._table.index.rows.ctx
     with as_pytorch_runs(ctx), activated(ctx):
-        routes = Routes(world, ids, counts)
+        routes = Routes(world, ids, sent[graded], received[graded])
         sums = routes.to_owners([row_type(weight._table) for weight in weights], ctx)
-        for at, part in parts.items():
-            groups = part.groups._replace(rows=Dense(moved(sums.sources[at], ctx)))
-            sum_rows(part.slices, groups, Dense(sums.rows[at]), scattered=True)
+        for at, weight in enumerate(weights):
+            if part := parts.get(weight):
+                groups = part.groups._replace(rows=Dense(moved(sums.sources[at], ctx)))
+                sum_rows(part.slices, groups, Dense(sums.rows[at]), scattered=True)
         sums.send()
     return {
         weight: functools.partial(
@@ -219,12 +225,6 @@ def _sent(world: World, shares: Shares) -> dict[Watched, Callable[[], torch.Tens
         )
         for at, (weight, kind) in enumerate(weights.items())
     }
-
-
-def _kind(unsent: Unsent | None) -> int:
-    if unsent is None:
-        return _NO_GRADIENT
-    return _SPARSE if unsent.sparse else _DENSE
 
 
 def _received(weight: Watched, ids: Ids, rows: Array, places: Ids, sparse: bool) -> torch.Tensor:
