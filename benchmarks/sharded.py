@@ -7,8 +7,8 @@ TorchRec's interpreter needs torchrec and fbgemm-gpu-cpu. This runs on Linux.
 """
 
 import argparse
+import functools
 import itertools
-import json
 import os
 import resource
 import statistics
@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -105,18 +106,19 @@ def job(function, size, python=sys.executable):
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "LOCAL_WORLD_SIZE": str(size)}
     with tempfile.TemporaryDirectory() as folder:
         command = [python, "-m", __spec__.name, "--rank", function.__name__, folder, str(size)]
-        ranks = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(size)]
-        if any(list(map(subprocess.Popen.wait, ranks))):
-            sys.exit(f"{function.__name__} failed")
-        with open(f"{folder}/0.json") as result:
-            return json.load(result)
+        with open(log := Path(folder, "log"), "w") as errors:  # TorchRec warns at length.
+            start = functools.partial(subprocess.Popen, env=environment, stderr=errors)
+            ranks = [start([*command, str(rank)]) for rank in range(size)]
+            codes = [process.wait() for process in ranks]
+        if any(codes):
+            sys.exit(log.read_text())
+        return float(Path(folder, "0").read_text())
 
 
 def as_rank(name, folder, size, rank):
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // int(size)))
     dist.init_process_group("gloo", f"file://{folder}/meeting", None, int(size), int(rank))
-    with open(f"{folder}/{rank}.json", "w") as result:
-        json.dump(globals()[name](), result)
+    Path(folder, rank).write_text(str(globals()[name]()))
     dist.destroy_process_group()
 
 

@@ -196,7 +196,7 @@ def traffic(folder):
             optimizer.step()
         return spy.call_count, sum(call.args[1].nbytes for call in spy.call_args_list)
 
-    assert exchanges(1, 1)[0] == exchanges(7, 1)[0] > 0
+    assert exchanges(1, 1)[0] == exchanges(7, 1)[0] == 4 + 5
     assert exchanges(3, 1) == exchanges(3, 20)
 
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from opreg import OpregError, torch_nn
 from tests.paths import ROOT
@@ -79,3 +80,19 @@ def test_one_of_several_processes_does_not_train_alone(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(OpregError, match=r"call torch.distributed.init_process_group\(\) first"):
         torch_nn.shard(torch_nn.Embedding(10, 4))
+
+
+def test_a_keyed_table_keeps_the_buckets_that_checkpoints_have():
+    def bucket(id_):
+        word = id_ % 2**64
+        word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        word = (word ^ word >> 27) * 0x94D049BB133111EB % 2**64
+        return str((word ^ word >> 31) % 384)
+
+    layer, ids = torch_nn.shard(torch_nn.Embedding(None, 4)), [7, -1, 2**62]
+    rows = layer(torch.tensor(ids))
+    saved = layer.state_dict()["weight"]
+    assert saved.keys() == {"new_rows", *map(str, range(384))}
+    for id_, row in zip(ids, rows, strict=True):
+        assert saved[bucket(id_)][0].tolist() == [id_]
+        assert torch.equal(saved[bucket(id_)][1][0], row)
