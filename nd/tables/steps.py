@@ -52,7 +52,7 @@ class TableSteps(Generic[A]):
         )
 
     def attach(self, groups: Groups, states: StatesOf[A]) -> None:
-        self._attached, count = (params_of(groups), states, TableCore.latest), len(self._tables)
+        self._attached, known = (params_of(groups), states, TableCore.latest), self._tables.copy()
         new = set()
         for group in groups:
             for param in group["params"]:
@@ -64,7 +64,7 @@ class TableSteps(Generic[A]):
                 elif table.states:
                     self._shown[param] = self._view(param, group)
                     new.add(param)
-        if len(self._tables) > count:
+        if self._tables != known:  # shard() gives a weight a new table.
             self._locks = Locks(self._tables.values())
             self._members.clear()
         for param in new:

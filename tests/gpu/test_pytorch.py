@@ -135,6 +135,31 @@ def test_and_so_does_a_keyed_table(layer, device):
         assert not layer(seen + 1000).any()
 
 
+@pytest.mark.parametrize("mode", ["mean", "max"])
+def test_and_a_table_that_is_sharded_over_one_rank(mode, device):
+    theirs, ours = tables("EmbeddingBag", device, mode=mode, padding_idx=3)
+    batches = torch.randint(20, (4, 8, 5)).to(device)
+    expected = trained(theirs, torch.optim.AdamW, batches)
+    with side_stream(device):
+        found = trained(torch_nn.shard(ours), torch_optim.AdamW, batches)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(torch_nn.to_torch(ours).weight, theirs.weight)
+
+
+def test_and_a_keyed_table_that_is_sharded_so(device):
+    layers = [torch_nn.Embedding(None, 8, seed=0, device=device) for _ in range(2)]
+    batches = torch.randint(50, (4, 8, 5)).to(device)
+    for layer in (layers[0], torch_nn.shard(layers[1])):
+        optimizer = torch_optim.AdamW(layer.parameters())
+        for batch in batches:
+            sum(layer(half).square().sum() for half in batch.chunk(2)).backward()
+            optimizer.step()
+            layer.load_state_dict(layer.state_dict())
+    optimizer.load_state_dict(optimizer.state_dict())
+    ids = torch.arange(60).to(device)
+    torch.testing.assert_close(layers[1].eval()(ids), layers[0].eval()(ids))
+
+
 def test_so_it_does_with_weighted_bags_accumulation_and_clipping(device):
     layers, ends = tables("EmbeddingBag", device, mode="sum"), []
     ids, offsets = torch.randint(30, (3, 2, 40)).to(device), torch.tensor([0, 9, 9, 31]).to(device)

@@ -62,7 +62,7 @@ def convert(module: M) -> M:
     for layer in module.modules():
         holds = any(id(each) in weights for each in layer.parameters(recurse=False))
         if holds and not isinstance(layer, Embedding | EmbeddingBag):
-            vars(layer)[_SCRIPTING] = _BeforeScripting(layer)
+            vars(layer).setdefault(_SCRIPTING, _BeforeScripting(layer))
     return module
 
 

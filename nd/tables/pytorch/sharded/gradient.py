@@ -15,11 +15,11 @@ import torch
 
 from nd.tables.pytorch.sharded.share import Sharding
 from nd.torch_bridge import private
-from nd.torch_bridge.memory import never_compiled, tensor_over
+from nd.torch_bridge.memory import dense_of, never_compiled, tensor_over
 from nd.torch_bridge.running import as_pytorch_runs
 from opreg import Array
 from opreg.core.errors import OpregValueError
-from opreg.device.context import activated, array_module, context_of, moved
+from opreg.device.context import array_module, context_of, moved
 from opreg.kernel.rows import sum_rows
 from opreg.storage import Dense, RowGroups, group_rows
 from opreg.storage.id_map import Ids
@@ -42,7 +42,7 @@ def merged(sharding: Sharding, parts: Sequence[Part]) -> Part:
         return parts[0]
     ids, counts, places = sharding.distinct(np.concatenate([part.ids for part in parts]))
     spec, start = parts[0].slices.spec, 0
-    with as_pytorch_runs(spec.ctx), activated(spec.ctx):
+    with as_pytorch_runs(spec.ctx):
         each = Dense.empty(spec.but(shape=(len(places), spec.width)))
         for part in parts:
             sum_rows(part.slices, part.groups, Dense(each.array[start : start + len(part.ids)]))
@@ -71,9 +71,7 @@ class Unsent:
 
     def scale(self, factor: float) -> None:
         def scaled(part: Part) -> Part:
-            slices = Dense.copy_of(part.slices.array)
-            tensor_over(slices).mul_(factor)
-            return part._replace(slices=slices)
+            return part._replace(slices=dense_of(tensor_over(part.slices) * factor))
 
         self.parts = [scaled(part) if len(part.ids) else part for part in self.parts]
 

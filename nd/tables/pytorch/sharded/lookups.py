@@ -22,7 +22,7 @@ from nd.torch_bridge.running import as_pytorch_runs
 from operators.layers.embedding_bag import Bags
 from opreg import Array
 from opreg.core.errors import OpregRuntimeError, OpregValueError
-from opreg.device.context import CPU, Context, activated, array_module, moved
+from opreg.device.context import CPU, Context, array_module, moved
 from opreg.kernel.rows import gather_rows, sum_rows
 from opreg.storage import Dense
 from opreg.storage.id_map import Ids
@@ -65,7 +65,7 @@ def look_up(world: World, ask: Callable[[], Sequence[Request]]) -> list[torch.Te
         if not requests:
             return []
         ctx = requests[0].weight._table.index.rows.ctx
-        with as_pytorch_runs(ctx), activated(ctx):
+        with as_pytorch_runs(ctx):
             reads, sources = {}, {}
             fetched = _fetched(world, tables, wanted, ctx)
             for own, distinct, (source, present) in zip(tables, wanted, fetched, strict=True):
@@ -239,7 +239,7 @@ def _gradient(read: _Read, grad: torch.Tensor) -> UnsentGradient:
     # The mean over the ranks, as DistributedDataParallel takes it. The copy is needed anyway.
     slices = dense_of(torch.div(grad, sharding.world.size, out=grad.new_empty(grad.shape)))
     ctx, bags = slices.spec.ctx, read.bags
-    with as_pytorch_runs(ctx), activated(ctx):
+    with as_pytorch_runs(ctx):
         if bags is None:
             bags = Bags(array_module(ctx), read.places, one_each(read.places).starts.array)
             bags = bags if read.counted is None else bags.only(read.counted)

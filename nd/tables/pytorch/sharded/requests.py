@@ -14,9 +14,7 @@ from torch.nn import functional
 from nd.tables.pytorch.sharded.share import Sharding
 from nd.tables.pytorch.watched import Watched
 from nd.torch_bridge import private
-from nd.torch_bridge.memory import array_of
 from opreg.core.errors import OpregIndexError, OpregTypeError, OpregValueError
-from opreg.device.context import CPU, moved
 from opreg.storage.id_map import Ids
 from opreg.storage.indices import checked_bounds
 
@@ -132,7 +130,7 @@ def _integers(name: str, tensor: object) -> Ids:
     if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
         kind = getattr(tensor, "dtype", type(tensor).__name__)
         raise OpregTypeError(f"the {name} must be a tensor of int32 or int64, not {kind}")
-    values: Ids = moved(array_of(tensor), CPU)
+    values: Ids = tensor.contiguous().numpy(force=True)
     return values
 
 

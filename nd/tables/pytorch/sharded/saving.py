@@ -156,8 +156,9 @@ def own_states(param: Watched, state: dict[str, Any]) -> None:
 def _by_place(weight: Watched, name: str, ids: Tensor, rows: Tensor) -> Tensor:
     """A keyed table's column. It gains the ids that it lacks, as the model may be loaded later."""
     table = weight._table
-    with table.guard, without_torch_function():
+    with table.guard, table.views.running(), without_torch_function():
         places = Lookup(table, ids.numpy(), training=True, writing=False).places
+        places = torch.from_numpy(moved(places, CPU))
         weight.grad = None
         weight._take_shape()
         states = stored_part(table)
@@ -165,7 +166,7 @@ def _by_place(weight: Watched, name: str, ids: Tensor, rows: Tensor) -> Tensor:
         if name in states.columns:
             first = np.array(states.columns[name].first_rows(states.rows.ids), np.float64)
             column[: states.rows.count] = torch.from_numpy(first)
-    column[torch.from_numpy(moved(places, CPU))] = rows
+    column[places] = rows
     return column
 
 
@@ -173,7 +174,7 @@ def gathered(weight: Tensor) -> dict[str, Tensor]:
     """The whole weight, and a keyed table's ids."""
     sharding = typing.cast(Sharding, sharding_of(weight))
     world, table = sharding.world, typing.cast(Watched, weight)._table
-    with world.guard:
+    with world.guard, table.views.running():
         with world.agreed("to_torch") as facts:
             facts.append(sharding.name)
             sharding.check_whole()
@@ -184,5 +185,5 @@ def gathered(weight: Tensor) -> dict[str, Tensor]:
             rows, ids = from_all_owners(world, own, ids)
         else:
             rows = world.gather(own, np.diff(sharding.bounds))
-    whole = tensor_over(Dense(rows)).clone() if rows.size else weight.new_empty(rows.shape)
+        whole = tensor_over(Dense(rows)).clone() if rows.size else weight.new_empty(rows.shape)
     return {WEIGHT: whole, IDS: torch.from_numpy(ids.copy())}

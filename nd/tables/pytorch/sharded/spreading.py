@@ -30,8 +30,9 @@ from nd.tables.pytorch.watched import Watched, is_served, make_table, table_of
 from nd.tables.stored import opening
 from nd.tables.stored.describing import stored_part
 from nd.tables.stored.entries import NEW_ROWS, entries_of, put_entries
-from nd.torch_bridge import private
+from nd.torch_bridge import memory, private
 from nd.torch_bridge.memory import FLOATS, array_of
+from nd.torch_bridge.running import as_pytorch_runs
 from opreg.core.errors import OpregRuntimeError, OpregTypeError, OpregValueError, placed
 from opreg.device.context import CPU, moved
 from opreg.device.launcher import sign_of_others
@@ -80,7 +81,8 @@ def shard(module: M, process_group: "dist.ProcessGroup | None" = None) -> M:
         for name, layers in tables.items():
             label = f"the sharded table {name} (number {next(numbers)})"
             sharding = Sharding(world, label, layers[0].num_embeddings)
-            _make_share(sharding, layers[0])
+            with as_pytorch_runs(memory.context_of(_new_rows(sharding, layers[0].weight, 0))):
+                _make_share(sharding, layers[0])
             for layer in layers:
                 _override_methods(world, layer)
     for each in module.modules():

@@ -27,7 +27,7 @@ from nd.update.parameters import Groups, params_of
 from nd.update.reach import mixes_rows
 from opreg import Array
 from opreg.core.errors import OpregError, OpregValueError
-from opreg.device.context import activated, moved
+from opreg.device.context import moved
 from opreg.kernel.rows import sum_rows
 from opreg.runtime.totals import Results
 from opreg.storage import SUMMED_SLICES, Dense, RowSlices, group_rows
@@ -211,7 +211,7 @@ def _sent(world: World, shares: Shares) -> dict[Watched, Callable[[], torch.Tens
     graded = kinds.max(1) != _NO_GRADIENT
     ids = [parts[weight].ids if weight in parts else np.empty(0, np.int64) for weight in weights]
     ctx = next(iter(weights))._table.index.rows.ctx
-    with as_pytorch_runs(ctx), activated(ctx):
+    with as_pytorch_runs(ctx):
         routes = Routes(world, ids, sent[graded], received[graded])
         sums = routes.to_owners([row_type(weight._table) for weight in weights], ctx)
         for at, weight in enumerate(weights):
@@ -234,7 +234,7 @@ def _received(weight: Watched, ids: Ids, rows: Array, places: Ids, sparse: bool)
     ctx, ids = table.index.rows.ctx, ids - typing.cast(Sharding, table.sharding).start
     if not table.weight.spec.size:
         return torch.zeros_like(weight)
-    with table.guard.lock, as_pytorch_runs(ctx), activated(ctx):
+    with table.guard.lock, as_pytorch_runs(ctx):
         listed = moved(ids, ctx)
         if table.index.grows:
             listed = table.index.locate(listed, training=False, writing=True)

@@ -345,10 +345,9 @@ def saving(folder):
 
 def loading(folder):
     """It goes on from where `saving` saved, which may have been on other ranks."""
-    for files in (None, folder):
+    for files, steps in [(None, 0), (folder / "new", 0), (folder / "used", 3)]:
         pair = _pair_for_checkpoints(files)
-        if files:
-            pair.train_ours(range(20, 23))
+        pair.train_ours(range(20, 20 + steps))
         _load(pair, folder.parent / "checkpoint")
         pair.train_theirs(range(4))
         pair.train(range(4, 7))

@@ -1,12 +1,14 @@
 """torch_nn.shard among gloo processes on loopback. The checks themselves are in ranks.py."""
 
+import gc
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
 
-from opreg import OpregError, torch_nn
+from opreg import OpregError, torch_nn, torch_optim
 from tests.paths import ROOT
 
 QUICK = ["catch_up", "clipping_and_accumulation", "evaluation", "traffic", "bad_input", "refusals"]
@@ -80,6 +82,16 @@ def test_one_of_several_processes_does_not_train_alone(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(OpregError, match=r"call torch.distributed.init_process_group\(\) first"):
         torch_nn.shard(torch_nn.Embedding(10, 4))
+
+
+def test_an_earlier_optimizer_lets_go_of_the_whole_table():
+    layer = torch_nn.Embedding(10, 4)
+    optimizer, whole = torch_optim.SGD(layer.parameters(), lr=1), weakref.ref(layer._table)
+    (before := torch_nn.shard(layer)(torch.tensor([3]))).sum().backward()
+    optimizer.step()
+    gc.collect()
+    assert whole() is None
+    torch.testing.assert_close(layer(torch.tensor([3])), before - 1)
 
 
 def test_a_keyed_table_keeps_the_buckets_that_checkpoints_have():
