@@ -27,6 +27,8 @@ TABLES, ROWS, BAGS, BAG = 26, 200_000, 2048, 10
 LARGE, AT_ONCE = 4_000_000, 20_000
 ROUNDS, STEPS = 3, 40
 NAMES = [f"t{number}" for number in range(TABLES)]
+KEEP_PAGES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+"""Otherwise a step may or may not pay for fresh pages, which slows TorchRec's by half."""
 
 
 def own_batches():
@@ -101,9 +103,9 @@ def opreg_memory():
     return growth.item()
 
 
-def job(function, size, python=sys.executable):
+def job(function, size, python=sys.executable, **variables):
     """Runs a function on so many ranks, and returns what it gave on rank 0."""
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "LOCAL_WORLD_SIZE": str(size)}
+    environment = dict(os.environ, GLOO_SOCKET_IFNAME="lo", LOCAL_WORLD_SIZE=str(size), **variables)
     with tempfile.TemporaryDirectory() as folder:
         command = [python, "-m", __spec__.name, "--rank", function.__name__, folder, str(size)]
         with open(log := Path(folder, "log"), "w") as errors:  # TorchRec warns at length.
@@ -135,9 +137,9 @@ def main():
             print(f"Among {size}, a rank has grown by {job(opreg_memory, size):,.0f} MiB.")
         return
     for _ in range(ROUNDS):
-        line = f"opreg {1000 * (ours := job(opreg_speed, 2)):.1f} ms"
+        line = f"opreg {1000 * (ours := job(opreg_speed, 2, **KEEP_PAGES)):.1f} ms"
         if args.torchrec:
-            theirs = job(torchrec_speed, 2, args.torchrec)
+            theirs = job(torchrec_speed, 2, args.torchrec, **KEEP_PAGES)
             line += f", TorchRec {1000 * theirs:.1f} ms: {theirs / ours:.2f}x"
         print(line, flush=True)
 
