@@ -257,6 +257,8 @@ class Watched(LazyTensor):
 
     def _linked(self) -> Tensor:
         """An ordinary tensor on the same memory, through which gradients reach this one."""
+        if self._role is Role.WEIGHT and self._table.sharding:
+            raise OpregValueError("a sharded table takes plain tensors, and none of a subclass")
         with self._table.guard, without_torch_function():
             self._table.expose(writing=not self._table.unwritable)
             with without_dispatch():

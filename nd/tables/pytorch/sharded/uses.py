@@ -25,13 +25,13 @@ from nd.torch_bridge import private
 from opreg.core.errors import OpregValueError, placed
 
 _DESCRIBING = r"_?is_\w+|__[gs]et__|__len__|size|dim|n?dimension|numel|nelement|stride|get_device"
-_DESCRIBING += r"|element_size|storage_offset|has_names|new_\w+|\w+_like|__format__|__dir__"
-_CONVERTING = r"detach|to|type|cpu|cuda|float|double|half|bfloat16|_has_compatible_\w+"
+_DESCRIBING += r"|element_size|storage_offset|_?has_\w+|new_\w+|\w+_like|__format__|__dir__|detach"
 _WRITING = r"(?!index|scatter|put|_)\w+_|__i(add|sub|mul|div|truediv)__"
-_ON_THE_SHARE = re.compile("|".join([_DESCRIBING, _CONVERTING, _WRITING]))
+_ON_THE_SHARE = re.compile("|".join([_DESCRIBING, _WRITING]))
 _TRANSPOSES = "T", "mT", "H", "mH"
 _RANDOM = "normal_", "uniform_", "kaiming_uniform_"
-_REDRAWING = "lt", "gt", "where"  # as trunc_normal_ does
+_WITHOUT_GRAD = re.compile(r"to|type|cpu|cuda|float|double|half|bfloat16|lt|gt|where")
+"""What Module.to() and trunc_normal_ need. In a forward pass they would hide the sharding."""
 
 
 def _on_share(table: TableCore, func: Any) -> Callable[..., Any]:
@@ -40,8 +40,8 @@ def _on_share(table: TableCore, func: Any) -> Callable[..., Any]:
         return lambda *a, **k: look_up(sharding.world, lambda: [request(*a, **k)])[0]
     if name == "__get__" and func.__self__.__name__ in _TRANSPOSES:
         name = func.__self__.__name__
-    initialises = name in _REDRAWING and not torch.is_grad_enabled()
-    if not (initialises or _ON_THE_SHARE.fullmatch(name)):
+    prepares = not torch.is_grad_enabled() and _WITHOUT_GRAD.fullmatch(name)
+    if not (prepares or _ON_THE_SHARE.fullmatch(name)):
         raise OpregValueError(
             f"{name} would take this rank's rows for all of {sharding.name}. Only lookups reach "
             "the other ranks', so a sharded table can be no output layer and no term of the loss. "

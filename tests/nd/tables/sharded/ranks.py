@@ -10,6 +10,7 @@ import io
 import itertools
 import multiprocessing
 import os
+import shutil
 import sys
 import time
 import warnings
@@ -271,9 +272,12 @@ def refusals(folder):
         torch.no_grad()(lambda weight: x @ weight.T),
         lambda weight: weight[torch.tensor([1])],
         lambda weight: weight.square().sum(),
+        lambda weight: functional.embedding(torch.tensor([1]), weight.double()),
     ]:
         with refused("no output layer"):
             use(layer.weight)
+    with refused("none of a subclass"):
+        layer(torch.tensor([1]).as_subclass(type("Ids", (torch.Tensor,), {})))
     for use in (copy.deepcopy, torch.jit.script, lambda it: torch.save(it, io.BytesIO())):
         with refused("this rank's rows alone"):
             use(layer)
@@ -418,6 +422,22 @@ def dying(folder):
         with refused("a rank has died"):
             step()
     assert time.monotonic() - start < TIME_OUT + 5
+
+
+def files_at_different_steps(folder):
+    layer, step = _in_files(folder)
+    step()
+    layer.flush()
+    own = folder.parent / "files" / "rank-{}-of-{}".format(*place())
+    shutil.copytree(own, folder / own.name)
+    step()
+    layer.close()
+    if place()[0] == 1:
+        shutil.rmtree(own)
+        shutil.copytree(folder / own.name, own)
+    dist.barrier()
+    with refused("taken 2 steps, but rank 1 has .* 1 steps; load a checkpoint"):
+        _in_files(folder)
 
 
 def crashing(folder):

@@ -14,7 +14,7 @@ from tests.paths import ROOT
 QUICK = ["catch_up", "clipping_and_accumulation", "evaluation", "traffic", "bad_input", "refusals"]
 QUICK += ["inside_a_larger_model", "saving", "loading"]
 LONG = ["other_rules", "lazy_rows", "on_the_meta_device", "loading_what_one_process_saved"]
-LONG += ["full_disk", "rolling_back", "no_ids", "resuming_adagrad"]
+LONG += ["full_disk", "rolling_back", "no_ids", "resuming_adagrad", "files_at_different_steps"]
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it forks, and has tables in files")
 
 
