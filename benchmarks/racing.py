@@ -74,7 +74,7 @@ def race(workload: Workload, rounds: int) -> Result:
             workers.append(_Worker(name, python, workload, stack))
             changes[name], loss = workers[-1].reply()
             losses |= {} if loss is None else {name: loss}
-        for name in pythons:
+        for name in pythons if workload.tolerance is not None else ():
             _check_alike(name, changes, workload.tolerance)
             if losses:
                 _check_alike(name, losses, workload.tolerance)

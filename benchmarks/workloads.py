@@ -11,6 +11,12 @@ BLOCK = [(3072, 1024), (1024, 1024), (4096, 1024), (4096, 1024), (1024, 4096)]
 _LINEARS = [(768, 2304), (768, 768), (768, 3072), (3072, 768)]
 _LAYER = [*_LINEARS, *(shape[1:] for shape in _LINEARS), *[(768,)] * 4]
 GPT2 = [(50257, 768), (1024, 768), *_LAYER * 12, (768,), (768,)]
+# The rows of each table, their width, and the ids that a step looks up in each.
+MOVIELENS, TWO_LARGE = ([943, 1682], 64, 1024), ([500_000] * 2, 32, 4096)
+# The numbers of distinct values of the 26 features in Criteo's Kaggle data, cut at a million.
+_CRITEO_ROWS = [1460, 583, 10**6, 10**6, 305, 24, 12517, 633, 3, 93145, 5683, 10**6, 3194, 27]
+_CRITEO_ROWS += [14992, 10**6, 10, 5652, 2173, 4, 10**6, 18, 15, 286181, 105, 142572]
+CRITEO = (_CRITEO_ROWS, 16, 512)
 Shapes = Sequence[tuple[int, ...]]
 
 
@@ -26,8 +32,11 @@ class Workload(NamedTuple):
     description: str
     target: float
     entries: dict[str, Entry]
-    tolerance: float = 2e-3
-    """How far, in relative norm, a peer's change to the weights may be from opreg's."""
+    tolerance: float | None = 2e-3
+    """How far, in relative norm, a peer's change to the weights may be from opreg's.
+
+    It is None where the two run different rules.
+    """
     checked_steps: int = 3
     one_core: bool = False
     """Whether each contender gets one thread, and is timed by the CPU time that it uses."""
@@ -61,6 +70,13 @@ def _model(contender: str, *arguments: Any) -> dict[str, Entry]:
     return {
         "opreg": Entry(DROP_IN, f"layers.{contender}", ("opreg.torch_nn", *arguments)),
         "PyTorch": Entry("torch.optim", f"layers.{contender}", ("torch.nn", *arguments)),
+    }
+
+
+def _criteo(name: str) -> dict[str, Entry]:
+    return {
+        "opreg": _model("features", CRITEO, name, {}, True)["opreg"],
+        "FBGEMM": Entry(FBGEMM, "layers.fused_features", (CRITEO,)),
     }
 
 
@@ -198,12 +214,43 @@ WORKLOADS = {
             "FBGEMM": Entry(FBGEMM, "layers.fused_bags"),
         },
     ),
-    "bags-adam": Workload("the same with SparseAdam", 8, _model("bags", "SparseAdam")),
+    "bags-dict": Workload(
+        "the same in one `EmbeddingDict`",
+        2,
+        {"opreg": _model("bags_dict")["opreg"], "FBGEMM": Entry(FBGEMM, "layers.fused_bags")},
+    ),
+    "bags-adam": Workload("the separate layers with SparseAdam", 8, _model("bags", "SparseAdam")),
     "tables-dense-adamw": Workload(
         "a whole step of dense AdamW on two 1M x 64 tables, 8,192 pairs",
-        40,
+        100,
         _model("dense_tables"),
         checked_steps=10,
+    ),
+    "tables-dense-l2": Workload(
+        "50 steps of Adam with L2 decay on two 500,000 x 32 tables, and a read of all rows",
+        10,
+        _model("features", TWO_LARGE, "Adam", {"weight_decay": 1e-5, "fused": True}, False, 50),
+        checked_steps=1,
+    ),
+    "tables-small": Workload(
+        "a step of AdamW on the two small tables of MovieLens 100K",
+        0.95,
+        _model("features", MOVIELENS, "AdamW", {"fused": True}),
+    ),
+    "criteo-layers": Workload(
+        "dense AdamW on Criteo's 26 tables as separate layers, against lazy Adagrad",
+        1.5,
+        {
+            "opreg": _model("features", CRITEO, "AdamW", {})["opreg"],
+            "PyTorch": _model("features", CRITEO, "Adagrad", {"sparse": True})["PyTorch"],
+        },
+        tolerance=None,
+    ),
+    "criteo-dict": Workload(
+        "row-wise Adagrad on the same tables in one `EmbeddingDict`", 1.5, _criteo("RowWiseAdagrad")
+    ),
+    "criteo-dict-adamw": Workload(
+        "dense AdamW on that, against row-wise Adagrad", 1, _criteo("AdamW"), tolerance=None
     ),
     "step-perceptron": Workload(
         "a whole step of a perceptron of 4M weights under AdamW, in batches of 64",

@@ -105,23 +105,23 @@ def training(optim):
     return step, tables[0].detach().numpy
 
 
-def fused_tables(tables_module, count, rows, scale):
+def fused_tables(tables_module, sizes, scale, width=WIDTH):
     """FBGEMM's batched tables, which apply row-wise Adagrad inside their backward pass."""
     place = (tables_module.EmbeddingLocation.HOST, tables_module.ComputeDevice.CPU)
     tables = tables_module.SplitTableBatchedEmbeddingBagsCodegen(
-        [(rows, WIDTH, *place)] * count,
+        [(rows, width, *place) for rows in sizes],
         optimizer=tables_module.OptimType.EXACT_ROWWISE_ADAGRAD,
         learning_rate=RATE,
         eps=1e-8,
     )
     weights = tables.split_embedding_weights()
     for k, weight in enumerate(weights):
-        weight.copy_(torch.from_numpy(scale * normal(k, rows, WIDTH)))
+        weight.copy_(torch.from_numpy(scale * normal(k, *weight.shape)))
     return tables, weights[0].numpy
 
 
 def fused_training(tables_module):
-    tables, read = fused_tables(tables_module, 2, TABLE, 0.1)
+    tables, read = fused_tables(tables_module, [TABLE] * 2, 0.1)
     offsets = torch.arange(2 * BATCH + 1)
     batches = itertools.cycle([(torch.cat(batch[:2]), batch[2]) for batch in _batches()])
 

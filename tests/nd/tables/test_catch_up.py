@@ -7,8 +7,9 @@ import tracemalloc
 import pytest
 import torch
 
+import opreg
 from opreg import Rate, State, Tensor, torch_nn, torch_optim, update_op
-from tests.nd.tables.pairs import OURS, THEIRS, Run, distance, matrix, run_pair
+from tests.nd.tables.pairs import OURS, Run, distance, matrix, run_pair
 
 CLOSED_FORMS = [
     ("Adam", {}),
@@ -76,15 +77,35 @@ def test_thousands_of_steps_in_float32(name, options):
     assert distance(*(run.layer.weight for run in runs)) < 1e-4
 
 
-@pytest.mark.slow
-def test_a_steady_decay_rounds_as_in_dense_training():
-    """Its factor is rounded alike in each step, which comes to 1e-4 of the weights' norm here."""
-    runs = run_pair(rows=3000, dtype=torch.float32, lr=1e-3)
-    runs.append(Run(THEIRS, rows=3000, lr=1e-3))
-    ours, dense, exact = (run.train(10_000).layer.weight.detach().double() for run in runs)
-    assert distance(ours.norm(), dense.norm()) < 1e-5 < distance(exact.norm(), dense.norm())
-    # The low rows have converged and circle their targets, where Adam amplifies any rounding.
-    assert distance(ours[200:], dense[200:]) < distance(exact[200:], dense[200:]) / 5
+@pytest.mark.parametrize("name", ["AdamW", "SGD"])
+def test_a_steady_decay_in_float64(name):
+    runs = [run.train(1500) for run in run_pair(name, rows=3000, lr=1e-3, weight_decay=0.01)]
+    assert runs[0].layer.update_path == "catch-up"
+    assert distance(*(run.layer.weight for run in runs)) < 1e-9
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Adam", {"weight_decay": 0.1}),
+        ("Adam", {"weight_decay": 0.1, "state_dtype": "bfloat16"}),
+        ("Adamax", {}),
+        ("NAdam", {}),
+        ("Lion", {"weight_decay": 0.1}),
+        ("Signum", {}),
+    ],
+    ids=str,
+)
+def test_replay_gives_the_bits_of_steps_on_every_row(name, options):
+    runs = []
+    for viewed in (False, True):
+        opreg.random.seed(0), torch.manual_seed(0)
+        runs.append(run := Run(OURS, name, rows=200, dtype=torch.float32, lr=0.01, **options))
+        view = run.layer.weight.detach().numpy() if viewed else None
+        scheduled(run, 60)
+    assert runs[0].layer.update_path == "replay"
+    assert runs[1].layer.update_path.startswith("every row")
+    assert runs[0].layer.weight.tolist() == view.tolist()
 
 
 @pytest.mark.parametrize(

@@ -128,12 +128,15 @@ def test_the_wrappers_for_many_processes_show(monkeypatch):
     from torch.distributed import fsdp
 
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    distributed, seen = torch.distributed, []
+    distributed = torch.distributed
     first, second, third = (torch.nn.Linear(1, 1, bias=False) for _ in range(3))
-    first.register_forward_hook(lambda *_: seen.extend(private.parameters_under_ddp()))
+    whole = torch.nn.Sequential(first, torch.nn.Linear(1, 1))
+    hooks = torch.nn.modules.module._global_module_registration_hooks
+    monkeypatch.setattr(torch.nn.modules.module, "_global_module_registration_hooks", hooks.copy())
+    private.leave_out_of_ddp(lambda param, _: param is first.weight)
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     try:
-        torch.nn.parallel.DistributedDataParallel(first)(torch.ones(1))
+        wrapped = torch.nn.parallel.DistributedDataParallel(whole)
         fsdp.fully_shard(second, mesh=distributed.device_mesh.init_device_mesh("cpu", (1,)))
         flat = fsdp.FullyShardedDataParallel(
             third, device_id=torch.device("cpu"), use_orig_params=True
@@ -141,7 +144,7 @@ def test_the_wrappers_for_many_processes_show(monkeypatch):
         assert all(map(private.is_flat_shard, flat.parameters()))
     finally:
         distributed.destroy_process_group()
-    assert len(seen) == 1 and seen[0] is first.weight and not private.is_flat_shard(first.weight)
+    assert "0.weight" in wrapped.parameters_to_ignore and not private.is_flat_shard(first.weight)
     assert private.is_sharded_by_fsdp(second) and not private.is_sharded_by_fsdp(first)
 
 
