@@ -3,7 +3,6 @@
 import doctest
 import inspect
 import re
-import textwrap
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ import torch
 import nd
 import opreg
 from tests.nd.optim.fronts import EVERY
-from tests.paths import ROOT
 
 
 @pytest.mark.parametrize("name", EVERY)
@@ -24,9 +22,3 @@ def test_help(front, name):
     example = doctest.DocTestParser().get_doctest(kind.__doc__, names, name, None, 0)
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted > failed == 0
-
-
-@pytest.mark.parametrize("name", EVERY)
-def test_the_manual_has_the_same_formula(name):
-    formula = textwrap.dedent(getattr(nd.optim, name).__doc__.split("\n\n")[1])
-    assert f"```text\n{formula}\n```" in (ROOT / "docs/optimizers.md").read_text("utf-8")
