@@ -412,7 +412,7 @@ def test_an_older_distributed_checkpoint_of_adamw_loads_as_the_manual_says(tmp_p
     np.testing.assert_array_equal(train(DROP_IN, second, [2]), train(DROP_IN, first, [2]))
 
 
-def test_a_compiled_training_step_runs_the_kernels():
+def test_a_compiled_training_step_runs_the_kernels(native_calls):
     def program(side):
         optimizer = start(side, "AdamW", lr=0.1)
         step = torch.compile(lambda: optimizer.step(), backend="eager")
@@ -422,3 +422,4 @@ def test_a_compiled_training_step_runs_the_kernels():
         return weights(side, optimizer)
 
     alike(program)
+    assert len(native_calls) == 2  # PyTorch's own step would give the same weights.
