@@ -297,7 +297,7 @@ class _Arrays:
 
 
 class _Storing(_Arrays):
-    """For a pass that stores gradients. A few rows go straight into a dense `grad`."""
+    """The front of a pass that stores gradients. Sparse rows go straight into a dense `grad`."""
 
     def takes_rows(self, entry: Entry[Taped]) -> bool:
         variable = tape.variable_at(entry)

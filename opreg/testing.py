@@ -99,7 +99,8 @@ def _invented(op: Op, keywords: dict[str, Any]) -> Iterator[list[Any]]:
     params = op.parse({COUNT: 3, **keywords} if COUNT in op.params_by_name else keywords)
     updates = isinstance(op.rule, UpdateRule) and len(op.inputs) > GRADIENT
     rng, unknown = np.random.default_rng(0), [None] * len(op.outputs_for(params))
-    for shape in [_SHAPE, (4, *_SHAPE)][: 1 + (updates and op.rule.stacked)]:
+    tried = [_SHAPE, (4, *_SHAPE)] if updates and op.rule.stacked else [_SHAPE]
+    for shape in tried:
         known: list[Any] = [None if at else shape for at, _ in enumerate(op.inputs_for(params))]
         shapes, _ = refine(SHAPE, op, params, known, unknown)
         arrays = [nd.array(rng.uniform(0.2, 0.8, each or shape)) for each in shapes]

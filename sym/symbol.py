@@ -70,7 +70,7 @@ class Symbol(Arithmetic):
         return gradients(_Symbols(), self._heads, seeds, wanted)
 
     def _backward_graph(self, names: tuple[str, ...]) -> BackwardGraph:
-        """Is kept for the next binding, to other shapes or devices, until an op is replaced."""
+        """The gradients' graph, which later bindings reuse until an op is replaced."""
         kept, edition = self._backward, registry.edition()
         if kept is None or kept[0] != edition or kept[1].names != names:
             kept = self._backward = edition, backward_graph(_Symbols(), self._heads, names)

@@ -133,7 +133,7 @@ def _lines(node: SymbolNode) -> list[str]:
     if node.is_variable:
         return [node.name]
     settings = [f"{key}={value:.40}" for key, value in node.attrs.items() if not is_users(key)]
-    more = ["..."] * (len(settings) > _MOST_SETTINGS)
+    more = ["..."] if len(settings) > _MOST_SETTINGS else []
     return [node.name, node.op_name, *settings[:_MOST_SETTINGS], *more]
 
 

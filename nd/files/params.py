@@ -177,8 +177,9 @@ def write(path: PathLike, contents: Contents) -> None:
         file.write(MAGIC + struct.pack("<QQ", 0, len(arrays)))
         for header, array in zip(headers, arrays, strict=True):
             file.write(header)
-            for part in array.parts if array else ():
-                write_values(file, part.read())
+            if array is not None:
+                for part in array.parts:
+                    write_values(file, part.read())
         file.write(struct.pack("<Q", len(names)) + b"".join(ending))
 
 

@@ -24,7 +24,7 @@ def momentum_spec(param: NDArray) -> Spec:
     return spec.but(dtype=widened(spec.dtype))
 
 
-class Ballots:
+class LocalMomenta:
     """This rank's momenta. They differ between ranks, so the optimizer's state cannot hold them."""
 
     def __init__(self, optimizer: Optimizer) -> None:

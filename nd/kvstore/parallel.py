@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from nd.distributed.sums import add_up, check_alike, described
 from nd.distributed.vote import vote
 from nd.distributed.world import progress
-from nd.kvstore.ballots import Ballots, steps_taken
+from nd.kvstore.ballots import LocalMomenta, steps_taken
 from nd.kvstore.store import KVStore, create, take_from_rank_0, world_of
 from nd.ndarray import NDArray, storage_of
 from nd.optim import Optimizer
@@ -49,13 +49,13 @@ class DataParallel:
             self._votes = parsed("by", Choice("mean", "vote"), by) == "vote"
             facts += [f"the {by}", check_optimizer(optimizer), *options_of(optimizer)]
         split = optimizer._method.read(optimizer.param_groups[0]).recipe.vote
-        self._ballots = Ballots(optimizer) if self._votes and split else None
+        self._momenta = LocalMomenta(optimizer) if self._votes and split else None
         self._take_from_rank_0(0)
 
     def __getattr__(self, name: str) -> Any:
         if name == "optimizer" or name.startswith("_"):
             raise AttributeError(name)
-        if self._ballots and name in ("state_dict", "save"):
+        if self._momenta and name in ("state_dict", "save"):
             return _refuse_saving
         return getattr(self.optimizer, name)
 
@@ -105,14 +105,14 @@ class DataParallel:
                 if (grad := param.grad) is not None:
                     check_alike(label, storage_of(param).spec, storage_of(grad).spec)
                     facts.append(described(f"the gradient of {label}", storage_of(grad)))
-                    if self._ballots and steps_taken(self.optimizer, param):
-                        self._ballots.momentum_of(param)  # If it is missing, all ranks must know.
+                    if self._momenta and steps_taken(self.optimizer, param):
+                        self._momenta.momentum_of(param)  # If it is missing, all ranks must know.
                     active.append((param, grad, group))
         return active
 
     def _step_by_vote(self) -> None:
         active, optimizer = self._agreed_gradients(), self.optimizer
-        keepers = [self._ballots.cast(*member) for member in active] if self._ballots else []
+        keepers = [self._momenta.cast(*member) for member in active] if self._momenta else []
         rounds = [steps_taken(optimizer, param) for param, _, _ in active]
         vote(self._world, [storage_of(grad) for _, grad, _ in active], rounds)
         optimizer._voted = True

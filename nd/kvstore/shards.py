@@ -57,9 +57,9 @@ def _params(part: Part) -> dict[str, NDArray]:
 
 def _momenta(part: Part) -> dict[str, NDArray]:
     """What a rank has to itself, though the weights are the same on all."""
-    if not (isinstance(part, DataParallel) and part._ballots):
+    if not (isinstance(part, DataParallel) and part._momenta):
         return {}
-    return {name: part._ballots.momentum_of(param) for name, param in _params(part).items()}
+    return {name: part._momenta.momentum_of(param) for name, param in _params(part).items()}
 
 
 def write_shard(folder: Path, number: int, part: Part) -> list[str]:
@@ -142,10 +142,10 @@ def prepare_load(folder: Path, number: int, writers: int, part: Part) -> Callabl
 
     params, weights = _params(part), source("weights")
     weights.check({name: storage_of(param).spec for name, param in params.items()})
-    ballots = part._ballots if isinstance(part, DataParallel) else None
-    if not ballots and _path(folder, number, "momenta", 0).exists():
+    local = part._momenta if isinstance(part, DataParallel) else None
+    if not local and _path(folder, number, "momenta", 0).exists():
         raise OpregValueError('its momenta were saved under a vote; give DataParallel by="vote"')
-    momenta = _saved_momenta(folder, number, writers, part) if ballots else {}
+    momenta = _saved_momenta(folder, number, writers, part) if local else {}
     states = source("optimizer")
     with checkpoint.opened(states.first, optimizer._method) as contents:
         pass
@@ -160,8 +160,8 @@ def prepare_load(folder: Path, number: int, writers: int, part: Part) -> Callabl
                 storage.buffer()[...] = moved(weights.block(name).read(), storage.spec.ctx)
             note_writes([storage.memory])
         optimizer._restore(contents, checkpoint.shape_of, checkpoint.read_for)
-        if ballots:
-            ballots.restore({param: _mean(blocks) for param, blocks in momenta.items()})
+        if local:
+            local.restore({param: _mean(blocks) for param, blocks in momenta.items()})
 
     return load
 
@@ -239,8 +239,10 @@ class _Reshared(_Whole):
     def _read(self, name: str) -> Any:
         """Reads a block at a time, as one writer's share may be more than this rank can hold."""
         rows = allocate(*self.layout[name], CPU)
-        step = max(1, BLOCK // max(1, math.prod(rows.shape[1:])))
-        for writer, path in self.paths.items() if rows.size else ():
+        if not rows.size:
+            return rows
+        step = max(1, BLOCK // math.prod(rows.shape[1:]))
+        for writer, path in self.paths.items():
             with safetensors.opened(path) as table:
                 for span in spans(writer.length or 0, step):
                     values = table.blocks[name].read(range(span.start, span.stop))

@@ -275,7 +275,7 @@ class Optimizer(Multipliers):
         return False
 
     def _check_pair(self, index: Any, weight: Any, grad: Any) -> None:
-        """Is called for a whole list before any of its weights is written."""
+        """Checks a weight and its gradient. A list's pairs are all checked before any write."""
         if not (isinstance(grad, NDArray) and isinstance(weight, NDArray)):
             raise OpregAssertionError(
                 f"index {index!r}: the gradient and the weight must be NDArrays"
@@ -300,7 +300,7 @@ class Optimizer(Multipliers):
 
 
 def _follow(master: NDArray, weight: NDArray) -> None:
-    """The master gives way wherever something else has written to the weight."""
+    """Copies into the master each element of the weight that something else has written."""
     weight = weight.detach()
     if isinstance(weight, RowSparseNDArray):
         kept = sparse.retain(master, weight.indices).data

@@ -23,7 +23,10 @@ serial_of = operator.attrgetter("_storage.serial")
 
 
 class Repeat:
-    """It knows its caller's arrays by serial number, and keeps none alive but its holder's."""
+    """A prepared call that can run again without its checks.
+
+    It knows arrays by serial number, so it keeps none alive but the one that holds it.
+    """
 
     def __init__(
         self,
@@ -51,7 +54,7 @@ class Repeat:
         sources, results = ([stand_ins[each] for each in own] for own in (inputs, outputs))
         self._prepared = Prepared([Work(plan, self.numbers.params, sources, results)], slots)
         self.serials: list[int] = []
-        """Of the arrays that `run` is for."""
+        """The serial numbers of the arrays that `run` now works on."""
         self.run = self._prepared.run
 
     def ran(self, args: Sequence[Any], keywords: Mapping[str, Any], outs: Sequence[Any]) -> bool:

@@ -77,7 +77,7 @@ class _Registration:
 
 
 def _one_by_one(function: Function, info: Any, axes: Any, *args: Any) -> tuple[Any, Any]:
-    """For vmap, whose own loop refuses lists of tensors, such as derived gradients take."""
+    """Runs vmap as a loop. PyTorch's own refuses the tensor lists that derived gradients take."""
 
     def item(at: int, value: Any, axis: Any) -> Any:
         if isinstance(axis, list | tuple):

@@ -157,7 +157,7 @@ def _lars(
     rest["momentum"] = parsed("momentum", Float(0, 1), momentum) * (
         change if momentum_correction else 1
     )
-    return Recipe(variants.lars_update, rest, optional=["mom"] * bool(momentum))
+    return Recipe(variants.lars_update, rest, optional=["mom"] if momentum else [])
 
 
 _WARMUPS = {"linear": 1, "power2": 2, "sqrt": 0.5}  # the power of the share that has passed
@@ -184,12 +184,14 @@ def _lbsgd(
         share = 0 if adapts else (count / max(length, count)) ** _WARMUPS[warmup_strategy]
         return {**rest, "lr": rest["lr"] * (1 + (scale - 1) * share), "due": count % scale == 0}
 
-    states = ["mom"] * bool(rest["momentum"]) + ["total"] * (scale > 1)
+    states = ["mom"] if rest["momentum"] else []
+    if scale > 1:
+        states.append("total")
     return Recipe(variants.lbsgd_update, numbers, optional=states)
 
 
 def _dcasgd(**rest: Any) -> Recipe:
-    return Recipe(variants.dcasgd_update, rest, optional=["mom"] * bool(rest["momentum"]))
+    return Recipe(variants.dcasgd_update, rest, optional=["mom"] if rest["momentum"] else [])
 
 
 def _sgld(**rest: Any) -> Recipe:

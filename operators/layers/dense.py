@@ -27,7 +27,8 @@ def _infer_shape(params: Params, inputs: Shapes, outputs: Shapes) -> tuple[Shape
     cut = 1 if params.flatten else len(data) - 1
     samples, features = data[:cut], data[cut:]
     column = len(inputs) > 2 and len(inputs[2] or ()) == 2  # as a row_sparse bias is in MXNet
-    found = [(params.num_hidden, size_of(features)), (params.num_hidden, 1)[: 1 + column]]
+    bias = (params.num_hidden, 1) if column else (params.num_hidden,)
+    found = [(params.num_hidden, size_of(features)), bias]
     result = (*samples, params.num_hidden)
     if out is not None and len(out) == len(result):
         samples = tuple(b if a is None else a for a, b in zip(samples, out, strict=False))

@@ -42,7 +42,7 @@ class Sweep(NamedTuple):
         return self.inside(place * self.dilate, self.stride, self.windows)
 
     def inside(self, first: int, step: int, count: int) -> tuple[slice, slice]:
-        """Of count evenly spaced points on the padded axis: which are real, and where they lie."""
+        """Which of count evenly spaced points miss the padding, and where they lie in the input."""
         first -= self.pad
         low = max(0, -(first // step))
         high = max(low, min(count, -((first - self.size) // step)))

@@ -112,6 +112,6 @@ def prodigy(
         prodigy_rule,
         {**numbers, **flags, "wd": weight_decay or None},
         initial={"d": d0, "d_max": d0},
-        optional=["exp_avg"] * (betas[0] > 0),
+        optional=["exp_avg"] if betas[0] > 0 else [],
         shown=["d", "d_hat"],
     )

@@ -71,6 +71,9 @@ def rmsprop(
     idle = Idle(kept)
     if momentum:
         idle = Idle(kept | {"momentum_buffer": momentum}, momentum="momentum_buffer", rate=lr)
+    optional = ["mean"] if centered else []
+    if momentum > 0:
+        optional.append("buffer")
     return Recipe(
         rmsprop_rule,
         {
@@ -81,6 +84,6 @@ def rmsprop(
             "wd": weight_decay or None,
         },
         names={"squares": "square_avg", "mean": "grad_avg", "buffer": "momentum_buffer"},
-        optional=["mean"] * centered + ["buffer"] * (momentum > 0),
+        optional=optional,
         idle=lambda **_: None if weight_decay else idle,
     )

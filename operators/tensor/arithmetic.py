@@ -30,7 +30,7 @@ Scalar = Annotated[float, "The number. Beside integers, it is truncated first."]
 IsInt = Annotated[bool, "Accepted and ignored: MXNet's graphs may hold it."]
 
 
-class _Spreading(Arithmetic):
+class _Broadcasting(Arithmetic):
     """An array or symbol whose operators always broadcast."""
 
     def __init__(self, value: Any) -> None:
@@ -39,8 +39,8 @@ class _Spreading(Arithmetic):
     def _spreads(self, other: Any) -> bool:
         return True
 
-    def _apply(self, op_name: str, *args: Any, **params: Any) -> "_Spreading":
-        return _Spreading(self.value._apply(op_name, *(each.value for each in args), **params))
+    def _apply(self, op_name: str, *args: Any, **params: Any) -> "_Broadcasting":
+        return _Broadcasting(self.value._apply(op_name, *(each.value for each in args), **params))
 
 
 class _Operands:
@@ -55,8 +55,8 @@ class _Operands:
 
 def _broadcast_gradient(partials: Sequence[Partial]) -> Gradient:
     def side(partial: Partial, name: str, forward: Forward, grad: Any) -> Any:
-        operands = _Operands(lambda wanted: _Spreading(getattr(forward, wanted)))
-        spread = partial(operands, _Spreading(grad)).value
+        operands = _Operands(lambda wanted: _Broadcasting(getattr(forward, wanted)))
+        spread = partial(operands, _Broadcasting(grad)).value
         return forward.ops._sum_like(spread, getattr(forward, name))
 
     pairs = zip(partials, ("lhs", "rhs"), strict=False)
@@ -161,7 +161,7 @@ def _scaled_storage(params: Params, stypes: Sequence[str]) -> list[str] | None:
 
 def _times(grad: Any, factor: Any) -> Any:
     """The product, but never sparse on account of the factor: that would make an update lazy."""
-    plain = isinstance(grad, _Spreading) or not isinstance(factor, Arithmetic)
+    plain = isinstance(grad, _Broadcasting) or not isinstance(factor, Arithmetic)
     return grad * factor if plain else grad._apply("_backward_mul", factor)
 
 

@@ -32,7 +32,7 @@ def _fill(xp: Any, out: Array, values: Array, k: int, axes: tuple[int, int]) -> 
 def diag(
     xp: Any, data: Data, *, k: Offset = 0, axis1: Axis = 0, axis2: Axis = 1, out: Array
 ) -> Array:
-    """Of a vector, a matrix with it on a diagonal. Of anything else, a diagonal of two axes."""
+    """Puts a vector on a matrix's diagonal, or takes the diagonal of two axes of other data."""
     return _fill(xp, out, data, k, (0, 1)) if data.ndim == 1 else data.diagonal(k, axis1, axis2)
 
 

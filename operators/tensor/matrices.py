@@ -38,7 +38,7 @@ class Factor(NamedTuple):
 
     @property
     def sizes(self) -> tuple[int, int]:
-        """Of the matrix, before it is transposed."""
+        """The matrix's numbers of rows and columns, before it is transposed."""
         shape = self.storage.spec.shape
         return math.prod(shape[: self.cut]), math.prod(shape[self.cut :])
 

@@ -9,7 +9,7 @@ from opreg.runtime.compute import Runner, Step, Steps
 from opreg.storage import assign
 
 
-class _Keeper(Runner):
+class _CopyRunner(Runner):
     in_place = ((0,),)
     description = "copy"
 
@@ -21,7 +21,7 @@ def _like_the_first(params: Params, inputs: Sequence[Any], outputs: Sequence[Any
     return inputs, inputs[:1]
 
 
-def _keeper(name: str, doc: str, *others: Input) -> Op:
+def _copy_op(name: str, doc: str, *others: Input) -> Op:
     op = Op(
         name=name,
         doc=doc,
@@ -29,14 +29,14 @@ def _keeper(name: str, doc: str, *others: Input) -> Op:
         infer_shape=_like_the_first,
         infer_type=_like_the_first,
         infer_storage=lambda params, stypes: stypes[:1],
-        compute=on_every_device(_Keeper, _Keeper),
+        compute=on_every_device(_CopyRunner, _CopyRunner),
         gradient=per_input(lambda forward, grad: grad),
     )
     return register(op)
 
 
-SNAPSHOT = _keeper("_snapshot", "A copy in the same storage type.")
-AFTER = _keeper(
+SNAPSHOT = _copy_op("_snapshot", "A copy in the same storage type.")
+AFTER = _copy_op(
     "_after",
     "data as it is once event has been computed.",
     Input("event", "The result of an op that mutates data.", shape_only=True),

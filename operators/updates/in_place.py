@@ -29,7 +29,7 @@ def in_place_op(**fields: Any) -> Callable[[F], F]:
             doc=schema.doc,
             inputs=schema.inputs,
             params=schema.params,
-            compute=on_every_device(lambda call: _Editor(call, function)),
+            compute=on_every_device(lambda call: _InPlaceRunner(call, function)),
             gradient=None,
             **fields,
         )
@@ -39,7 +39,7 @@ def in_place_op(**fields: Any) -> Callable[[F], F]:
     return declare
 
 
-class _Editor(Runner):
+class _InPlaceRunner(Runner):
     in_place = ((0,),)
 
     def __init__(self, call: Call, function: Callable[..., None]) -> None:

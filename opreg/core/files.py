@@ -77,9 +77,11 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
 
 def _copy_access(old: os.stat_result, path: Path) -> None:
     """Only members may give a file to a group, and only root to another user."""
-    for owners in ((-1, old.st_gid), (old.st_uid, -1)) if hasattr(os, "chown") else ():
+    if hasattr(os, "chown"):
         with contextlib.suppress(OSError):
-            os.chown(path, *owners)
+            os.chown(path, -1, old.st_gid)
+        with contextlib.suppress(OSError):
+            os.chown(path, old.st_uid, -1)
     os.chmod(path, stat.S_IMODE(old.st_mode))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def after_fork(function: Callable[[], object]) -> None:
-    """Has every forked child call function first."""
+    """Registers a function that every forked child calls before it goes on."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=function)
 

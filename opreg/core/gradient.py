@@ -20,7 +20,7 @@ class Front(Protocol):
 
     @property
     def ops(self) -> Any:
-        """Has the front's function for every op."""
+        """A namespace with the front's function for every op."""
 
     def value(self, entry: Entry[Any]) -> Any:
         """The array or symbol for a forward value."""

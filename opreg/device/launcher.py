@@ -36,11 +36,11 @@ def sign_of_others() -> str | None:
 
 def end_job_on_failure(rank: object) -> None:
     """An uncaught exception on one rank would else leave the others waiting."""
-    if not isinstance(sys.excepthook, _Hook):
-        sys.excepthook = _Hook(rank)
+    if not isinstance(sys.excepthook, _ExceptHook):
+        sys.excepthook = _ExceptHook(rank)
 
 
-class _Hook:
+class _ExceptHook:
     def __init__(self, rank: object) -> None:
         self.rank, self.report, self.process = rank, sys.excepthook, os.getpid()
 

@@ -57,8 +57,8 @@ def _refusing(message: str) -> Callable[..., NoReturn]:
     return method
 
 
-class Mistakes:
-    """The base of traced values."""
+class TracedValue:
+    """The base of traced values. It refuses Python's own uses of them, and names the fix."""
 
     __slots__ = ()
     _described = "a rule's traced value; use opreg.kernel's functions"

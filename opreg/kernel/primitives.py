@@ -20,7 +20,7 @@ REAL, TRUTH, BITS, SHORT = Kind.REAL, Kind.TRUTH, Kind.BITS, Kind.SHORT
 
 class Primitive(NamedTuple):
     kind: Kind | None
-    """Of the result; None for that of the last argument."""
+    """The result's kind, or None if it is that of the last argument."""
     numpy: str | Callable[..., Any]
     llvm: str
     cuda: str

@@ -30,7 +30,7 @@ class Replayed(Kernel):
     """Its stores are one step, in place."""
 
     width: int = 1
-    """Of the weight's rows."""
+    """The number of elements in a row of the weight."""
 
     @classmethod
     def of(cls, step: Kernel, width: int) -> Self:

@@ -16,7 +16,7 @@ from opreg.core.errors import OpregTypeError, OpregValueError
 from opreg.core.inference import Shape
 from opreg.kernel.expression import INTEGERS, Axes, Expression, Kind, expression
 from opreg.kernel.matrices import product, stored, transposed
-from opreg.kernel.mistakes import Mistakes
+from opreg.kernel.mistakes import TracedValue
 from opreg.kernel.primitives import PRIMITIVES
 
 
@@ -97,7 +97,7 @@ def _operator(
     return method
 
 
-class Tensor(Mistakes):
+class Tensor(TracedValue):
     """Annotates an input that a rule only reads. Inside the rule, it stands for one element.
 
     The rule's numeric parameters, and all that it computes, are Tensors too. They take Python's

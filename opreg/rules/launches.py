@@ -43,9 +43,9 @@ class Operands(NamedTuple):
 
     arrays: Sequence[Dense]
     shape: Shape
-    """Of the parameter or, in a lazy update, of the rows that are listed."""
+    """The parameter's shape or, in a lazy update, that of the listed rows."""
     indexes: Sequence[Dense] = ()
-    """One for each array, of which those of indexed operands count."""
+    """One index for each array. Only those of indexed operands are used."""
     groups: RowGroups | None = None
 
 

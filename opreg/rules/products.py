@@ -99,7 +99,7 @@ class _Workspace:
         self._lent = {n: key for n, key in self._lent.items() if self._last[n][0] is not reader}
 
 
-class Multiplying(Launches):
+class MatrixLaunches(Launches):
     """The steps of a rule that may keep values in memory, and multiply them."""
 
     def of(self, stages: Sequence[Stage], executables: Sequence[Executable]) -> Sequence[Step]:

@@ -111,7 +111,7 @@ class Recipe:
 
     @functools.cached_property
     def outline(self) -> object:
-        """Is equal for two recipes of one optimizer that give each parameter the same states."""
+        """A key that two recipes of an optimizer share if they give parameters the same states."""
         conditional = any(i.when and not isinstance(i.when, WhenGiven) for i in self.op.inputs)
         return self.op, self._names, self.states(()) if conditional else self._optional
 

@@ -68,10 +68,10 @@ def stages_of(trace: Trace, reach: Reach | None, stacked: bool, in_rows: bool) -
     With a reach, they visit the rows that the gradient lists. stacked says that there are several
     matrices, each with columns of its own; in_rows, that reductions must keep to the true rows.
     """
-    return _Cutter(trace, reach, stacked, in_rows).stages
+    return _StageBuilder(trace, reach, stacked, in_rows).stages
 
 
-class _Cutter:
+class _StageBuilder:
     def __init__(self, trace: Trace, reach: Reach | None, stacked: bool, in_rows: bool) -> None:
         self.trace, self.stacked, self.dtypes = trace, stacked, dict(trace.arrays)
         nodes = ordered([*(value for _, value in trace.stores), *filter(None, [trace.condition])])

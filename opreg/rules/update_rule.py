@@ -102,8 +102,11 @@ class UpdateRule:
             return None
         for at, (each, stype) in enumerate(zip(layouts, stypes, strict=False)):
             in_rows = at == WEIGHT or (each.input.mutated and each.axes in (Axes.ROW, Axes.ELEMENT))
-            allowed = REACHES if at == GRADIENT else ("default", "row_sparse")[: 1 + in_rows]
-            if stype not in allowed:
+            if at == GRADIENT:
+                allowed = stype in REACHES
+            else:
+                allowed = stype == "default" or (in_rows and stype == "row_sparse")
+            if not allowed:
                 return None
         like_weight = [(each.axes, each.dtype) for each in self.outputs] == [
             (Axes.ELEMENT, Width.SAME)
@@ -188,7 +191,7 @@ class UpdateRule:
     def kernel(
         self, name: str, params: Params, dtypes: Sequence[DType], reach: Reach | None
     ) -> Kernel:
-        """Of those, the last that visits the elements: the one that writes the weight."""
+        """The kernel that writes the weight, which is the last stage to visit the elements."""
         stages = self.stages(name, params, dtypes, reach)
         return [stage.kernel for stage in stages if stage.over is Axes.ELEMENT][-1]
 

@@ -11,7 +11,7 @@ from opreg.kernel.backends import executable_for
 from opreg.kernel.expression import Axes
 from opreg.kernel.program import TILE, Launch, Reach
 from opreg.rules.launches import Matrix, Operands
-from opreg.rules.products import Multiplying
+from opreg.rules.products import MatrixLaunches
 from opreg.rules.stages import Stage, stages_of
 from opreg.rules.update_rule import GRADIENT, LAZY, REACHES, WEIGHT, UpdateRule
 from opreg.runtime.compute import Call, Runner, Step
@@ -73,7 +73,7 @@ class DenseUpdate(Runner):
             launch = Launch(executable, arrays, params.scalars, *extent, own, groups)
             executable.reserve(launch)
             return [launch]
-        launches = Multiplying(params, operands, self.call.ctx, self.stacked, part)
+        launches = MatrixLaunches(params, operands, self.call.ctx, self.stacked, part)
         return launches.of(self.stages, self.executables)
 
 
@@ -170,7 +170,7 @@ class EveryRowUpdate(_SparseUpdate):
         return launches.of(self.stages, self.executables)
 
 
-class _OnSparse(Multiplying):
+class _OnSparse(MatrixLaunches):
     gradient: RowSparse | RowSlices
 
     def wrapped(self, stage: Stage, launch: Launch) -> Step:

@@ -81,8 +81,8 @@ def unbounded(op: Op) -> Op:
 def with_master(op: Op, following: DType | None = None, function: Function | None = None) -> Op:
     """Adds the input weight32, which the rule sees in the weight's place, and widens the states.
 
-    Given the weight's dtype as `following`, weight32 gives way wherever something else has written
-    to the weight. A function, which takes weight32 too, replaces the rule's.
+    Given the weight's dtype as `following`, weight32 takes the weight's value wherever something
+    else has written to the weight. A function, which takes weight32 too, replaces the rule's.
     """
     rule: UpdateRule = op.rule
 

@@ -29,7 +29,7 @@ def planned_compute(function: Callable[..., Preparer]) -> Compute:
 
 
 def when_run(function: Callable[[Sequence[Any]], object], ctx: Context) -> Preparer:
-    """For work on the operands that cannot be prepared, such as any on what sparse ones store."""
+    """Defers work to each run. Work on a sparse operand's parts cannot be prepared ahead."""
 
     @quietly
     def run(operands: Sequence[Any]) -> None:

@@ -35,7 +35,7 @@ class Shard(Protocol):
 
     @property
     def shape(self) -> Shape:
-        """Of the whole."""
+        """The shape of the whole parameter."""
 
     @property
     def peers(self) -> Peers: ...
@@ -66,10 +66,10 @@ class Totals:
         self.finale: Callable[[], None] | None = None
         """Stores the states that the calls share, once all have read them."""
         self.pauses: dict[int, dict[int, Pause]] = {}
-        """For each call on a shard: those that follow its steps, by the step's number."""
+        """The pauses of each call on a shard, by the number of the step that they follow."""
         self._scratch: dict[tuple[int, int, Context], Dense] = {}
         self._zeros: dict[Context, Array] = {}
-        """What is left of a GPU's last block of them."""
+        """The unused rest of the last block of zeros that was allocated on each GPU."""
 
     def zeroed(self, shape: Shape, ctx: Context, dtype: DType = FLOAT64) -> Dense:
         """New zeros for one call. A GPU clears enough for all the calls in one launch."""

@@ -42,7 +42,7 @@ def changed_integer(values: Any, dtype: DType) -> int | None:
 
 
 def warn_of_rounding(operand: int, dtype: DType) -> None:
-    """For a plain number in arithmetic with floats. One beyond int64 can be no id."""
+    """Warns if a float dtype rounds an integer operand, unless it is too large to be an id."""
     if is_float(dtype) and exact_range(dtype)[1] < abs(operand) < 2**63:
         report_changes(np.array(operand), dtype, f"{WIDEN}, or write it as a float")
 

@@ -16,7 +16,7 @@ from opreg.storage.checks import checked_on_gpu, passes
 from opreg.storage.exactness import exact_range
 
 if TYPE_CHECKING:
-    from opreg.kernel.cuda.routines import Named
+    from opreg.kernel.cuda.routines import TableIds
 
 
 def checked_indices(indices: Any, limit: int, what: str = "index") -> Any:
@@ -151,7 +151,7 @@ def group_together(jobs: Sequence[Grouping], *, padded: bool = False) -> list[Ro
             for rows, order, starts in native.group_together(jobs)
         ]
     if jobs and context_of(jobs[0].ids) is not CPU:
-        named = backend("cuda").routines.Named
+        named = backend("cuda").routines.TableIds
         groups = grouped_on_gpu([named(job.limit, [_plain_parts(job)]) for job in jobs])
         groups = groups if padded else [each.trimmed() for each in groups]
     else:
@@ -173,7 +173,7 @@ def _fits_a_key(job: Grouping) -> bool:
     return job.limit.bit_length() + positions.bit_length() < 63
 
 
-def grouped_on_gpu(tables: Sequence["Named"]) -> list[RowGroups]:
+def grouped_on_gpu(tables: Sequence["TableIds"]) -> list[RowGroups]:
     """The groups are padded, unless a table has so many rows that no memory could hold them."""
     routines = backend("cuda").routines
     if routines.fit_one_sort(tables):

@@ -73,8 +73,9 @@ class Rows:
         """Makes a column whose rows have the shape `row`, in place of any other of its name."""
         self.drop_column(name)
         self.columns[name] = column = self.opened(name, row, dtype, initial, ctx or self.ctx)
-        for span in self.blocks() if initial != 0 else ():
-            column.write(span, column.first_rows(self.ids_at(span)))
+        if initial != 0:
+            for span in self.blocks():
+                column.write(span, column.first_rows(self.ids_at(span)))
         return column
 
     def opened(self, name: str, row: Shape, dtype: DType, initial: Initial, ctx: Context) -> Column:

@@ -31,7 +31,7 @@ def slices_on_gpu(tables: Sequence[tuple[Shape, Sequence[LookupGradient]]]) -> l
     for shape, lookups in tables:
         # Without factors every id of a bag has the same slice, so the groups name bags.
         parts = [(each.ids, each.bounds if each.factors is None else None) for each in lookups]
-        named.append(own := routines.Named(shape[0], parts))
+        named.append(own := routines.TableIds(shape[0], parts))
         like, start = lookups[0].grad, 0
         spec = spec_of((sum(own.slices), *shape[1:]), like.dtype, "default", context_of(like))
         values.append(matrix := Dense.empty(spec))

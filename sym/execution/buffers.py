@@ -10,17 +10,19 @@ from sym.execution.instructions import Instruction, Listing, Value
 def assign_buffers(listing: Listing, *, reuse: bool) -> dict[Value, Storage]:
     """The storage of every value."""
     deaths = _dying(listing) if reuse else {}
-    storages: dict[Value, Any] = {value: value.home for value in listing.results if value.home}
+    storages: dict[Value, Any] = {
+        value: value.storage for value in listing.results if value.storage
+    }
     free: dict[Any, list[Dense]] = collections.defaultdict(list)
     for each in listing.instructions:
         for value in each.inputs:
-            if value.home:
-                storages[value] = value.home
+            if value.storage:
+                storages[value] = value.storage
         dying = deaths.get(each, [])
         for at, value in enumerate(each.outputs):
             spec, donors = value.spec, [] if at else _overwritable(each, dying)
-            if value.home:
-                storages[value] = value.home
+            if value.storage:
+                storages[value] = value.storage
             elif donors:
                 dying.remove(donors[0])
                 storages[value] = storages[donors[0]]
@@ -71,6 +73,6 @@ def _dying(listing: Listing) -> dict[Instruction, list[Value]]:
     kept.update(v for value in listing.results for v in borrowed.get(value, ()))
     dying = collections.defaultdict(list)
     for value, each in last.items():
-        if value not in kept and not value.home and value.spec.stype == "default":
+        if value not in kept and not value.storage and value.spec.stype == "default":
             dying[each].append(value)
     return dying

@@ -66,9 +66,9 @@ def fuse(listing: Listing) -> None:
             continue
         value = each.outputs[0]
         around = list(dict.fromkeys(g for r in readers[value] for g in groups.get(r, [None])))
-        stored = bool(value.home) or value in results or not around
+        stored = bool(value.storage) or value in results or not around
         hopeful = around if formula.repeats or (len(around) == 1 and not stored) else []
-        groups[each] = [g for g in hopeful if g and not value.home and g.admit(each, formula)]
+        groups[each] = [g for g in hopeful if g and not value.storage and g.admit(each, formula)]
         if stored or len(groups[each]) < len(around):
             roots[each] = _Group(each, formula)
             groups[each].append(roots[each])

@@ -12,14 +12,14 @@ from opreg.runtime.dispatch import Plan, plan_for
 from opreg.storage import Spec, Storage
 
 FORWARD, BACKWARD = 0, 1
-_home_of = operator.attrgetter("home")
+_storage_of = operator.attrgetter("storage")
 
 
 @dataclass(eq=False, slots=True)
 class Value:
     spec: Spec
-    home: Storage | None = None
-    """The array that it must live in. Without one, it gets a buffer."""
+    storage: Storage | None = None
+    """The bound array that it must live in, or None if any buffer will do."""
 
 
 @dataclass(eq=False, slots=True)
@@ -55,7 +55,7 @@ class Instruction:
         """Whether running it more or less often would show."""
         if self.plan.call.op.random or self.plan.mutated:
             return True
-        return any(map(_home_of, self.outputs))
+        return any(map(_storage_of, self.outputs))
 
 
 @dataclass

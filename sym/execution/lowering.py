@@ -87,4 +87,4 @@ class Lowering:
                 "to write twice, pass the first result as the second's out"
             )
         self._replaced[target] = instruction.name
-        instruction.target, instruction.outputs[0] = target, Value(target.spec, target.home)
+        instruction.target, instruction.outputs[0] = target, Value(target.spec, target.storage)

@@ -20,11 +20,13 @@ def order_writes(listing: Listing) -> None:
     if not any(instruction.overwritten() for instruction in listing.instructions):
         return
     values = [v for each in listing.instructions for v in (*each.inputs, *each.outputs)]
-    others = overlapping(value.home for value in values + listing.results if value.home)
+    others = overlapping(value.storage for value in values + listing.results if value.storage)
 
     def reach(written: Iterable[Value]) -> Iterable[Storage]:
-        homes = [value.home for value in written if value.home]
-        return dict.fromkeys(each for home in homes for each in (home, *others.get(home, ())))
+        storages = [value.storage for value in written if value.storage]
+        return dict.fromkeys(
+            each for storage in storages for each in (storage, *others.get(storage, ()))
+        )
 
     _protect_borrowed(listing, reach)
     listing.instructions = _Scheduler(listing, reach).run()
@@ -35,7 +37,7 @@ def _protect_borrowed(listing: Listing, reach: Reach) -> None:
     doomed = set(reach(value for each in listing.instructions for value in each.overwritten()))
     listed = []
     for each in listing.instructions:
-        if each.op.name == "_row_slices" and (values := each.inputs[1]).home in doomed:
+        if each.op.name == "_row_slices" and (values := each.inputs[1]).storage in doomed:
             name, ctx = f"{each.name}_values", values.spec.ctx
             listed.append(Instruction.of(name, SNAPSHOT, NO_PARAMS, [values], each.phase, ctx))
             each.inputs[1] = listed[-1].outputs[0]
@@ -63,13 +65,13 @@ class _Scheduler:
             for blocker in before:
                 self.followers[blocker].append(each)
             for value in (each.inputs[at] for at in _reads(each)):
-                if value.home:
+                if value.storage:
                     self.unread[value][each] = None
             producers.update(dict.fromkeys(each.outputs, each))
             last_writer.update(dict.fromkeys(written, each))
         for value in dict.fromkeys([*self.unread, *listing.results]):
-            if value.home and value not in producers:
-                self.current[value.home].append(value)
+            if value.storage and value not in producers:
+                self.current[value.storage].append(value)
         self.results = set(listing.results)
 
     def run(self) -> list[Instruction]:
@@ -97,8 +99,8 @@ class _Scheduler:
         """The values that writer would destroy while they are still wanted."""
         return [
             value
-            for home in self.reach(writer.overwritten())
-            for value in self.current[home]
+            for storage in self.reach(writer.overwritten())
+            for value in self.current[storage]
             if value in self.results or any(each is not writer for each in self.unread[value])
         ]
 
@@ -107,10 +109,10 @@ class _Scheduler:
             self._rescue(value, each)
         for at in _reads(each):
             self.unread[each.inputs[at]].pop(each, None)
-        for home in self.reach(each.overwritten()):
-            self.current[home].clear()
+        for storage in self.reach(each.overwritten()):
+            self.current[storage].clear()
         if each.target:
-            self.current[each.target.home].append(each.outputs[0])
+            self.current[each.target.storage].append(each.outputs[0])
         self.done.append(each)
 
     def _rescue(self, value: Value, writer: Instruction) -> None:

@@ -30,11 +30,12 @@ PASSES = (
 class Program:
     def __init__(self, listing: Listing, outputs: Sequence[Storage] | None, optimize: bool) -> None:
         """outputs are the results of another program for the same graph, to be written too."""
-        for simplify in PASSES if optimize else ():
-            simplify(listing)
+        if optimize:
+            for simplify in PASSES:
+                simplify(listing)
         order_writes(listing)
         for value, storage in zip(listing.results, outputs or (), strict=False):
-            value.home = value.home or storage
+            value.storage = value.storage or storage
         self._instructions = listing.instructions
         self._storages = assign_buffers(listing, reuse=optimize)
         self.outputs = [self._storages[value] for value in listing.results]
@@ -60,7 +61,7 @@ class Program:
         return functools.partial(run_each, [first, Prepared(works[cut:]).run])
 
     def reads(self, storage: Storage) -> bool:
-        return any(value.home is storage for value in self._storages)
+        return any(value.storage is storage for value in self._storages)
 
     def run(self, phase: int, seconds: dict[str, float] | None = None) -> None:
         """Runs one phase. Given seconds, adds each step's time to it."""
@@ -94,7 +95,7 @@ class Program:
 
     def buffer_sizes(self) -> list[int]:
         """In bytes, of the memory that it holds besides the bound arrays."""
-        own = (storage for value, storage in self._storages.items() if not value.home)
+        own = (storage for value, storage in self._storages.items() if not value.storage)
         return list({storage.memory: _bytes(storage) for storage in own}.values())
 
     def _line(self, each: Instruction) -> str:
@@ -105,7 +106,7 @@ class Program:
         return printable(f"  {each.name}: {each.op.name} [{how}] ({stypes}) -> {results}{fallback}")
 
     def _place(self, value: Value) -> str:
-        return "in place" if value.home else f"{_bytes(self._storages[value]):,} bytes"
+        return "in place" if value.storage else f"{_bytes(self._storages[value]):,} bytes"
 
 
 def _is_repeatable(each: Instruction) -> bool:

@@ -72,13 +72,13 @@ def compute_gradients_in_place(listing: Listing) -> None:
         if (
             copy.op is SNAPSHOT
             and copy.request == "write"
-            and copy.outputs[0].home
+            and copy.outputs[0].storage
             and not copy.target
         ):
             source, stored = copy.inputs[0], copy.outputs[0]
-            alone = not source.home and len(readers[source]) == 1 and source.spec is stored.spec
+            alone = not source.storage and len(readers[source]) == 1 and source.spec is stored.spec
             if alone and producers[source].phase == copy.phase:
-                source.home = stored.home
+                source.storage = stored.storage
                 continue
         kept.append(copy)
     listing.instructions = kept

@@ -20,7 +20,7 @@ _STATES = ("moving_mean", "moving_var", "running_mean", "running_var")
 class Layer(NamedTuple):
     node: SymbolNode
     shape: PartialShape | None
-    """Of the first output."""
+    """The shape of its first output."""
     parameters: int | None
     """The learnt numbers that no earlier layer uses; None if their shapes are unknown."""
     sources: list[SymbolNode]
@@ -71,7 +71,8 @@ class Overview:
         """The total, and all that keeps the graph from running."""
         counts = [layer.parameters for layer in layers]
         total = sum(count or 0 for count in counts)
-        lines = [f"Total params: {total}" + " and more, of unknown shape" * (None in counts)]
+        more = " and more, of unknown shape" if None in counts else ""
+        lines = [f"Total params: {total}{more}"]
         lacking = [node for node in self.nodes if not (node.op or node.is_variable)]
         if missing := dict.fromkeys(node.op_name for node in lacking if not node.problem):
             lines.append(f"Missing ops: {', '.join(missing)}")
@@ -83,6 +84,12 @@ def sizes_text(sizes: Sequence[int | None] | None) -> str:
     return "x".join("?" if size is None else str(size) for size in sizes or ())
 
 
+def _op_text(node: SymbolNode) -> str:
+    if node.is_variable:
+        return "input"
+    return f"{node.op_name} (cannot run)" if node.op is None else node.op_name
+
+
 def summary(symbol: Symbol, shapes: Mapping[str, Any]) -> str:
     """The table that `opreg inspect` shows."""
     overview = Overview(symbol, shapes)
@@ -90,7 +97,7 @@ def summary(symbol: Symbol, shapes: Mapping[str, Any]) -> str:
     rows: list[list[str | int]] = [
         [
             node.name,
-            "input" if node.is_variable else node.op_name + " (cannot run)" * (node.op is None),
+            _op_text(node),
             "?" if shape is None else sizes_text(shape) or "scalar",
             "?" if parameters is None else parameters,
             ", ".join(source.name for source in sources),

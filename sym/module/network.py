@@ -177,7 +177,9 @@ class Network:
             self._follow(shared_module)
 
     def _check_trainable(self) -> None:
-        for node in walk(self.symbol._heads) if len(self._sharing.devices) > 1 else ():
+        if len(self._sharing.devices) <= 1:
+            return
+        for node in walk(self.symbol._heads):
             pools = node.op and node.op.name == "_contrib_SyncBatchNorm"
             if pools and not node.params.use_global_stats:
                 raise OpregValueError(
@@ -257,9 +259,10 @@ class Network:
                     "set_params or fit to leave that out"
                 )
             values.update({name: value for name, value in (given or {}).items() if name in arrays})
-            for name in missing if initializer else ():
-                values[name] = nd.zeros(arrays[name].shape, CPU, arrays[name].dtype)
-                initializer(InitDesc(name, attributes.get(name)), values[name])
+            if initializer:
+                for name in missing:
+                    values[name] = nd.zeros(arrays[name].shape, CPU, arrays[name].dtype)
+                    initializer(InitDesc(name, attributes.get(name)), values[name])
         replicas.executors[0].copy_params_from(values)
 
     def set_params(

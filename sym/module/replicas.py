@@ -69,7 +69,7 @@ class Replicas:
     executors: Sequence[Executor]
     sharing: Sharing
     shapes: Mapping[str, Shape]
-    """Of the inputs, for a whole batch."""
+    """The inputs' shapes, for a whole batch."""
     axes: Mapping[str, int]
     """The batch's axis in each input."""
     param_names: Sequence[str]
@@ -106,7 +106,7 @@ class Replicas:
         return cls(executors, sharing, shapes, axes, param_names)
 
     def reshaped(self, shapes: Mapping[str, Shape]) -> "Replicas":
-        """For batches of other shapes, with the same parameters."""
+        """Replicas that share these parameters, and take batches of other shapes."""
         pairs = zip(self.executors, _dealt(self.sharing, shapes, self.axes), strict=True)
         executors = [executor.reshape(True, True, **own) for executor, own in pairs]
         return Replicas(executors, self.sharing, shapes, self.axes, self.param_names)
@@ -149,9 +149,10 @@ class Replicas:
         parts = {name: self.sharing.parts(array, self.axes[name]) for name, array in feed.items()}
         for at, executor in enumerate(self.executors):
             executor.forward(is_train, **{name: each[at] for name, each in parts.items()})
-        for name, state in first.aux_dict.items() if is_train and others else ():
-            states = _beside(state, [executor.aux_dict[name] for executor in self.executors])
-            state[...] = nd.op.add_n(*states) / len(states)
+        if is_train and others:
+            for name, state in first.aux_dict.items():
+                states = _beside(state, [executor.aux_dict[name] for executor in self.executors])
+                state[...] = nd.op.add_n(*states) / len(states)
 
     def backward(self, out_grads: Any, axes: Sequence[int]) -> None:
         first, *others = self.executors

@@ -21,7 +21,7 @@ from sym.serialization.document import (
 )
 
 MAX_OUTPUTS = 4_000_000
-"""Of all nodes together. A few bytes can claim any number."""
+"""The limit on the outputs of all nodes together, since a small file can claim any number."""
 
 _STORES_STATES, _NEGATIVE_AXES = 900, 905
 _TUNING = frozenset({"workspace", "cudnn_tune", "cudnn_off", "ctx"})

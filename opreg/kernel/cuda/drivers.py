@@ -14,11 +14,11 @@ from collections.abc import Iterator
 from opreg.kernel.cuda.body import COMPUTED, STORED, Body, converted, literal
 from opreg.kernel.cuda.tasks import (
     THREADS,
-    Closed,
-    Lagging,
-    Looping,
-    Previewing,
+    ClosedFormKernel,
+    PreviewKernel,
+    ReplayKernel,
     SpanSums,
+    StaleRowsKernel,
     TaskLayout,
 )
 from opreg.kernel.expression import Expression, Kind, Level, ordered
@@ -43,8 +43,8 @@ class _Driver:
         self.kernel, self.layout, self.body = kernel, TaskLayout(kernel), Body(kernel)
         self.real = COMPUTED[kernel.real]
         self.first_column = "0"
-        self.loops = isinstance(kernel, Looping)
-        self.placed = len(kernel.operands) - 2 if isinstance(kernel, Lagging) else 0
+        self.loops = isinstance(kernel, ReplayKernel)
+        self.placed = len(kernel.operands) - 2 if isinstance(kernel, StaleRowsKernel) else 0
         """The operand whose row gives the positions. The others of a replay may be copies."""
 
     def render(self, tasks: int) -> list[str]:
@@ -257,7 +257,7 @@ class _Driver:
         with self._each_step():
             short = " - (step == count - 1 ? task.lacking : 0)" * self.kernel.ragged
             self._measure("task.width" + short)
-            if isinstance(self.kernel, Lagging):
+            if isinstance(self.kernel, StaleRowsKernel):
                 self._missed_steps()
                 return
             body.do("if (task.listed && task.listed[step] < 0) continue;")
@@ -278,7 +278,7 @@ class _Driver:
                 self._one_row()
 
     def _missed_steps(self) -> None:
-        body, marks, previews = self.body, self.placed, isinstance(self.kernel, Previewing)
+        body, marks, previews = self.body, self.placed, isinstance(self.kernel, PreviewKernel)
         body.do("const Index now = task.scalar0, first = task.scalar1;")
         body.do("const Index pitch = task.scalar2, capacity = task.scalar3;")
         body.do(
@@ -329,7 +329,7 @@ class _Driver:
                 body.do("team.meet();")
 
     def _row_leaf(self, node: Expression) -> str:
-        if node.name == "load" and isinstance(self.kernel, Closed):
+        if node.name == "load" and isinstance(self.kernel, ClosedFormKernel):
             return f"task.operand{self.placed + 1}[{node.value - self.placed} * pitch + mark]"
         if node.name == "load":
             return self._read(node.value, f"task.operand{node.value}[row{node.value}]")

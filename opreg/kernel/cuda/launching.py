@@ -101,7 +101,9 @@ class Grids(Batch):
         grids = _grids(launches)
         super().__init__(launches)
         self.run = functools.partial(run_each, [*earlier, *grids])
-        for grid in grids if moving else ():
+        if not moving:
+            return
+        for grid in grids:
             words, length = memoryview(grid.packed).cast("q"), grid.executable.layout.size // 8
             for number, launch in enumerate(grid.launches):
                 self._track(words, number * length + FIRST_OPERAND, launch, moving)

@@ -15,7 +15,13 @@ from opreg.core.dtypes import FLOAT64, DType, named
 from opreg.device.context import activated
 from opreg.kernel import arrays
 from opreg.kernel.cuda.launching import Compiled, Grids
-from opreg.kernel.cuda.tasks import Closed, Lagging, Looping, Previewing, TaskLayout
+from opreg.kernel.cuda.tasks import (
+    ClosedFormKernel,
+    PreviewKernel,
+    ReplayKernel,
+    StaleRowsKernel,
+    TaskLayout,
+)
 from opreg.kernel.expression import Level
 from opreg.kernel.program import Batch, Executable, Kernel, Launch, Operand, Reach
 from opreg.kernel.replaying import Previewed, Replayed, rows_of
@@ -24,9 +30,9 @@ if typing.TYPE_CHECKING:
     from opreg.storage import Dense
 
 
-def _lagging(
-    kind: type[Lagging], kernel: Kernel, columns: Sequence[Operand], numbers: DType
-) -> Lagging:
+def _on_stale_rows(
+    kind: type[StaleRowsKernel], kernel: Kernel, columns: Sequence[Operand], numbers: DType
+) -> StaleRowsKernel:
     marks = Operand(named("int32"), Level.ROW, Reach.INDEXED)
     own = (each._replace(reach=Reach.DIRECT) for each in columns)
     return kind(
@@ -34,18 +40,18 @@ def _lagging(
     )
 
 
-def looping(kernel: Replayed) -> Lagging:
-    kind = Previewing if isinstance(kernel, Previewed) else Looping
-    return _lagging(kind, kernel, kernel.operands, FLOAT64)
+def looping(kernel: Replayed) -> StaleRowsKernel:
+    kind = PreviewKernel if isinstance(kernel, Previewed) else ReplayKernel
+    return _on_stale_rows(kind, kernel, kernel.operands, FLOAT64)
 
 
-def closed(kernel: Kernel) -> Lagging:
+def closed(kernel: Kernel) -> StaleRowsKernel:
     columns = [each for each in kernel.operands if each.level is Level.ELEMENT]
-    return _lagging(Closed, kernel, columns, kernel.real)
+    return _on_stale_rows(ClosedFormKernel, kernel, columns, kernel.real)
 
 
 @functools.cache
-def _compiled(kernel: Lagging) -> Compiled:
+def _compiled(kernel: StaleRowsKernel) -> Compiled:
     """Tables of all widths share it, and so their launches."""
     return Compiled(TaskLayout(kernel))
 

@@ -31,7 +31,7 @@ CHECKED = (np.dtype("int32"), INT64)
 class Routine:
     name: str
     fields: str
-    """Of its task. Each is 64 bits."""
+    """The fields of its task, of 64 bits each."""
     body: str
     """What is done for each `at` below the task's count. It may see `team`, if it has team_bits."""
 
@@ -239,7 +239,7 @@ GROUPS = Routine(
 )
 
 
-class Named(NamedTuple):
+class TableIds(NamedTuple):
     """The ids of one or more lookups in a table, whose slices lie end to end."""
 
     limit: int
@@ -252,16 +252,16 @@ class Named(NamedTuple):
         return [len(ids) if bounds is None else len(bounds) - 1 for ids, bounds in self.parts]
 
 
-def fit_one_sort(tables: Sequence[Named]) -> bool:
+def fit_one_sort(tables: Sequence[TableIds]) -> bool:
     """Whether an int64 has room for a table, a row and a slice."""
     return sum(each.limit + 1 for each in tables).bit_length() + _shift(tables) < 63
 
 
-def _shift(tables: Sequence[Named]) -> int:
+def _shift(tables: Sequence[TableIds]) -> int:
     return max(sum(each.slices) for each in tables).bit_length()
 
 
-def grouped(tables: Sequence[Named]) -> list[tuple[Array, Array, Array]]:
+def grouped(tables: Sequence[TableIds]) -> list[tuple[Array, Array, Array]]:
     """For each table, the arrays of padded RowGroups. One sort serves them all, and none waits."""
     ctx, shift = context_of(tables[0].parts[0][0]), _shift(tables)
     count = sum(len(ids) for table in tables for ids, _ in table.parts)

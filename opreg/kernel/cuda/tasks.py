@@ -25,7 +25,7 @@ class SpanSums(Kernel):
     """Step i sums the members from i * span up to (i + 1) * span, if one group has them all."""
 
 
-class Lagging(Kernel):
+class StaleRowsKernel(Kernel):
     """Brings rows up to date. The last two operands are their marks and the steps' numbers.
 
     The marks' index serves all the operands before them. The launch's scalars are the number of
@@ -33,16 +33,16 @@ class Lagging(Kernel):
     """
 
 
-class Looping(Lagging):
-    """A row runs it once for each step from its mark on, whose scalars are a row of the numbers."""
+class ReplayKernel(StaleRowsKernel):
+    """Runs on a row once for each step that it missed. A step's scalars are a row of numbers."""
 
 
-class Previewing(Looping):
+class PreviewKernel(ReplayKernel):
     """Its operands are copies of the listed rows, and the marks stay as they are."""
 
 
-class Closed(Lagging):
-    """A row runs it once. Its loads by row are of the column of the numbers that the mark names."""
+class ClosedFormKernel(StaleRowsKernel):
+    """Runs on a row once. The row's mark picks the column of numbers that its row loads read."""
 
 
 def span_of(groups: "RowGroups") -> int:
@@ -67,7 +67,7 @@ class TaskLayout:
             operands[number].level is Level.ROW for number, _ in kernel.stores
         )
         """Whether the threads of a row exchange values in the kernel's body."""
-        self.cooperates = self.exchanges or type(kernel) in (Looping, Closed)
+        self.cooperates = self.exchanges or type(kernel) in (ReplayKernel, ClosedFormKernel)
         """Whether they do so at all, and so must share a warp or a block."""
         slow = any(not n.level and n.name in ("power", "fmod") for n in kernel.nodes)
         self.turns = 8 if slow else 1
@@ -79,7 +79,7 @@ class TaskLayout:
         self.spanned = [] if isinstance(kernel, SpanSums) else summed
         """The operands that come with the sums of their spans."""
         self.scalars = 1 + max((n.value for n in kernel.nodes if n.name == "scalar"), default=-1)
-        if isinstance(kernel, Lagging):
+        if isinstance(kernel, StaleRowsKernel):
             self.scalars = 4
 
         self.fields = list(_FIRST_FIELDS)
@@ -121,7 +121,7 @@ class TaskLayout:
             words += [launch.width, team_bits, listed]
             words += [launch.depth] * self.kernel.in_blocks + [launch.lacking] * self.kernel.ragged
             addresses = [index.address for index in launch.indexes]
-            if isinstance(self.kernel, Lagging) and not addresses:
+            if isinstance(self.kernel, StaleRowsKernel) and not addresses:
                 addresses = [0]
             for at, address in zip(self.kernel.indexed, addresses, strict=True):
                 words += [address, self._rows(launch, at)]

@@ -14,7 +14,7 @@ from opreg.device.memory import address_of
 from opreg.kernel.llvm.machine import compile_functions, fresh_symbol
 
 FRACTIONAL = 0x80
-"""Is added to the mark of a number that has a point or an exponent."""
+"""A flag in a number's mark, set if the number has a point or an exponent."""
 
 # Up to 2**53 and 1e22, the digits and the power are exact, so one division rounds correctly.
 # Beyond them the result may be a few units off. That only shows in float32 near the middle between

@@ -68,9 +68,10 @@ class Tasks(Batch):
         tasks = [each.task(launch) for each, launch in zip(compiled, launches, strict=True)]
         packed, first = bytearray().join(tasks), len(Word)
         words = memoryview(packed).cast("q")
-        for task, launch in zip(tasks, launches, strict=True) if moving else ():
-            self._track(words, first, launch, moving)
-            first += len(task) // 8
+        if moving:
+            for task, launch in zip(tasks, launches, strict=True):
+                self._track(words, first, launch, moving)
+                first += len(task) // 8
         self._words, self._tasks = words, tasks
         buffer = (ctypes.c_char * len(packed)).from_buffer(packed)
         elements = sum(each.work(launch) for each, launch in zip(compiled, launches, strict=True))
@@ -108,7 +109,7 @@ class Native(Executable):
     backend, batch = "llvm", Tasks
 
     def address_for(self, launch: Launch) -> int:
-        """Of its code, which is compiled at first use."""
+        """The address of the launch's code, which is compiled at first use."""
         raise NotImplementedError
 
     def task(self, launch: Launch) -> bytes:

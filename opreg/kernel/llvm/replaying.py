@@ -26,7 +26,7 @@ TYPICAL_STEPS = 16
 
 
 def _row_bytes(kernel: Kernel, width: int) -> list[int]:
-    """For each operand."""
+    """The bytes in one row of each operand."""
     return [
         each.dtype.itemsize
         * (1 if each.level is Level.ROW else tiles_in(width) if each.per_tile else width)
