@@ -73,7 +73,8 @@ def check_op(
     if not isinstance(op, Op):
         raise OpregTypeError(f"check_op takes an op or its name, not {type(op).__name__}")
     skipped = {skip} if isinstance(skip, str) else set(skip)
-    for name in skipped - _CHECKS.keys():
+    if unknown := skipped - _CHECKS.keys():
+        name = unknown.pop()
         raise OpregValueError(f"there is no check {name!r}{did_you_mean(name, _CHECKS)}")
     if inputs is None:
         params = dict.fromkeys(_flags(op), False) | params

@@ -19,6 +19,7 @@ from operators.layers.windows import (
     with_rank,
 )
 from opreg import Array, Param, array_op
+from opreg.core.dtypes import DType
 from opreg.core.errors import OpregValueError
 from opreg.core.gradient import Forward
 from opreg.core.inference import PartialShape, Shape, Shapes, describe, same_float_type
@@ -137,7 +138,7 @@ class _Pool:
             total[elements] += self.xp.where(found, grad[windows], 0)
         return total
 
-    def _counts(self, dtype: Any) -> Array:
+    def _counts(self, dtype: DType) -> Array:
         """What each window's sum is divided by."""
         if self.zero_padded or self.params.global_pool:
             return math.prod(sweep.kernel for sweep in self.sweeps.values())

@@ -6,7 +6,7 @@ from operators.updates.formulas import bias_correction
 from opreg import Array, Input, Momentum, Tensor, array_op, parsers, update_op
 from opreg.core.dtypes import FLOAT32, INT64
 from opreg.core.errors import OpregValueError
-from opreg.core.inference import InferShape, InferType, Shapes, common_shape
+from opreg.core.inference import InferShape, InferType, PartialShape, Shapes, common_shape
 from opreg.core.params import Params
 from opreg.kernel import minimum, norm, where
 from opreg.kernel.expression import Axes
@@ -17,7 +17,7 @@ Iteration = Annotated[Array, Input(on_cpu=True), "The int64 iteration counter, o
 RateArray = Annotated[Array, "The rate, as one float32."]
 
 
-def one_element(shape: Any) -> tuple[int, ...]:
+def one_element(shape: PartialShape | None) -> tuple[int, ...]:
     """The shape of one element, at the rank of a partly known shape."""
     return (1,) if shape is None else (1,) * len(shape)
 

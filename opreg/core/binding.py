@@ -38,8 +38,8 @@ def bind(
         raise OpregTypeError(f"{op.name}: too many positional arguments")
 
     given = {param.name: value for param, value in zip(op.params, rest, strict=False)}
-    for name in given.keys() & keywords.keys():
-        raise OpregTypeError(f"{op.name}: {name} is given twice")
+    if twice := given.keys() & keywords.keys():
+        raise OpregTypeError(f"{op.name}: {min(twice)} is given twice")
     given, named = _split(op, {**given, **keywords}, is_array)
     flags = {item.when.flag: item.name for item in op.inputs if isinstance(item.when, WhenGiven)}
     if flags and given.keys().isdisjoint(flags):

@@ -20,12 +20,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from opreg.core.dtypes import FLOAT64, INT64, DType
 from opreg.core.errors import OpregValueError
 from opreg.core.params import Params
-from opreg.device.context import CPU, Context, activated, array_module, moved
+from opreg.device.context import Context, activated, array_module
 from opreg.kernel.backends import executable_for
 from opreg.kernel.expression import Axes, Expression, Kind, Level, expression, ordered, replaced
 from opreg.kernel.functions import where
@@ -219,26 +218,6 @@ class History:
         shared = (typing.cast(Dense, inputs[at]) for at in idle.shared)
         operands = self._slots[slot], self._places, *shared
         return Launch(idle.recorder, operands, params.scalars, idle.numbers)
-
-    def to_array(self) -> NDArray[np.float64]:
-        """The ring, on the host. Only this version of the rule knows what its columns mean."""
-        return np.array(moved(self.ring.array, CPU))
-
-    @classmethod
-    def from_array(
-        cls, idle: IdleStep, ctx: Context, ring: NDArray[np.float64], count: int
-    ) -> History:
-        """The history that had this ring and this count."""
-        if ring.ndim != 2 or ring.shape[1] != idle.numbers or not 0 <= count < 2**31:
-            raise OpregValueError(
-                f"a history of shape {ring.shape} after {count} steps does not suit a rule with "
-                f"{idle.numbers} numbers"
-            )
-        history = cls(idle, ctx, len(ring))
-        history.clock[0] = count
-        with activated(ctx):
-            history.ring.array[...] = moved(ring.astype(FLOAT64), ctx)
-        return history
 
 
 class Replay:

@@ -20,7 +20,8 @@ def assign_buffers(listing: Listing, *, reuse: bool) -> dict[Value, Storage]:
                 storages[value] = value.storage
         dying = deaths.get(each, [])
         for at, value in enumerate(each.outputs):
-            spec, donors = value.spec, [] if at else _overwritable(each, dying)
+            spec = value.spec
+            donors = _overwritable(each, dying) if at == 0 else []
             if value.storage:
                 storages[value] = value.storage
             elif donors:

@@ -9,11 +9,10 @@ from operators.optimizers.adafactor import adafactor
 from operators.optimizers.lamb import lamb
 from operators.optimizers.muon import muon
 from opreg import OpregError, Tensor
-from opreg.device.context import CPU
 from opreg.kernel import global_sum, norm, tensor_max, tensor_mean
 from opreg.kernel.backends import cpu_backend
 from opreg.rules.recipes import Recipe
-from opreg.rules.replay import History, Replay, idle_step_of
+from opreg.rules.replay import Replay, idle_step_of
 from opreg.rules.update import update_rule
 from opreg.runtime.dispatch import plan_for
 from opreg.runtime.packing import packed
@@ -88,18 +87,6 @@ def test_a_step_that_is_noted_and_then_skipped_leaves_no_trace():
         pair.replay.catch_up(range(step, step + 2))
         pair.train([step])
     pair.check()
-
-
-def test_a_history_goes_on_from_a_plain_array():
-    pair = Pair("adam", (50, 4))
-    pair.train(range(1, 11))
-    old = pair.history
-    history = History.from_array(old.idle, CPU, old.to_array(), old.count)
-    pair.replay = Replay(history, pair.inputs, pair.replay.marks)
-    pair.train(range(11, 20))
-    pair.check()
-    with pytest.raises(OpregError, match="does not suit"):
-        History.from_array(old.idle, CPU, old.to_array()[:, 1:], old.count)
 
 
 def test_a_step_with_another_kernel_cannot_join_a_history():
