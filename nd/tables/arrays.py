@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from nd.arrays.handle import Handle, storage_of, wrap
 from nd.interop import cuda_interface_of
 from nd.ndarray import NDArray
@@ -105,4 +107,6 @@ class ArrayViews:
         return wrap(Dense.copy_of(moved(values, table.index.rows.ctx)))
 
     def to_host(self, array: Any) -> Array:
+        if not isinstance(array, NDArray):  # A count.
+            return np.asarray(array)
         return moved(storage_of(array).to_dense(), CPU)

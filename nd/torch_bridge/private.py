@@ -14,6 +14,7 @@ from torch._library.custom_ops import CustomOpDef
 from torch.autograd import forward_ad
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
 
 __all__ = ["tree_flatten", "tree_map", "tree_map_only", "tree_unflatten"]
@@ -29,6 +30,8 @@ without_dispatch: Block = torch._C._DisableTorchDispatch
 """And in this one, no __torch_dispatch__."""
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 """As a subclass's __torch_function__, it leaves all to __torch_dispatch__."""
+without_modes: Block = _disable_current_modes
+"""In this one, a tracer that is under way sees nothing."""
 IS_PARAMETER = "_is_param"
 """A tensor with this attribute counts as a torch.nn.Parameter."""
 TensorGuards = getattr(getattr(torch._C._dynamo, "guards", None), "TensorGuards", None)

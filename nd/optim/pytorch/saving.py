@@ -10,7 +10,7 @@ from nd.optim import saved
 from nd.optim.pytorch import tensors
 from nd.optim.pytorch.fallback import TorchFallback
 from nd.tables.pytorch.sharded.saving import own_states
-from nd.tables.pytorch.sharded.share import sharding_of
+from nd.tables.pytorch.watched import table_of
 from nd.tables.states import TableState
 from nd.torch_bridge import memory
 from nd.torch_bridge.private import tree_map
@@ -34,7 +34,7 @@ def export(
             if isinstance(states.get(key), TableState) and not states[key]:
                 del states[key]
             eager = fallback and fallback.kind is torch.optim.Adagrad
-            if eager and sharding_of(param) and key not in states:
+            if eager and key not in states and _has_late_states(param):
                 # Its other parameters have states from the start, so no loader would make these.
                 first = torch.full_like(param, group["initial_accumulator_value"])
                 states[key] = {STEP: tensors.new_count(0), "sum": first}
@@ -45,6 +45,12 @@ def export(
     states.update(
         {key: dict(each) for key, each in states.items() if isinstance(each, State | TableState)}
     )
+
+
+def _has_late_states(param: torch.Tensor) -> bool:
+    """A table gets Adagrad's at its first step. One that holds its own also saves them itself."""
+    table = table_of(param)
+    return bool(table and (table.sharding or not table.states))
 
 
 def _as_theirs(

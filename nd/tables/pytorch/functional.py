@@ -3,6 +3,7 @@
 Each gives NotImplemented for what is left to PyTorch: unusual tensors, tracing, and mistakes.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch.nn import functional
 from torch.utils.dlpack import from_dlpack
 
+from nd.tables.paths import EVERY_ROW
 from nd.tables.pytorch.gradient import with_shape
 from nd.tables.pytorch.lookups import Request, look_up
 from nd.tables.pytorch.watched import Role, Watched
@@ -17,11 +19,16 @@ from nd.torch_bridge import memory, private
 from nd.torch_bridge.memory import FLOATS, array_of, is_reachable
 from opreg.core.errors import OpregValueError
 from opreg.device.context import CPU
+from opreg.storage.indices import checked_bounds
 
 Tensor = torch.Tensor
 _INTEGERS = (torch.int32, torch.int64)
 SMALL = 1 << 18
 """With up to so many elements, a table costs less as a dense parameter."""
+FEW_IDS = 1 << 12
+"""That holds for lookups of about so many ids. With more, PyTorch's backward pass is too slow."""
+_IS_SMALL = "the table is small"
+_SMALL_PATH = EVERY_ROW + _IS_SMALL
 
 
 def serves(weight: object, *indexes: object) -> bool:
@@ -127,11 +134,9 @@ def embedding(
         return NotImplemented
     _check_caller(weight, training)
     options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
-    if (
-        not sparse
-        and (rows := _if_small(functional.embedding, input, weight, *options)) is not None
-    ):
-        return rows
+    if not sparse and max_norm is None and _is_small(weight, input):
+        with contextlib.suppress(IndexError):  # Our own lookup names the id.
+            return _densely(functional.embedding, input, weight, *options)
     request = embedding_request(input, weight, *options[:3], sparse, training=bool(training))
     if not scale_grad_by_freq:
         return look_up([request])[0]
@@ -160,6 +165,11 @@ def embedding_bag(
     pooling = scale_grad_by_freq, mode, sparse, per_sample_weights, include_last_offset
     options = offsets, max_norm, norm_type, *pooling, padding_idx
     if request := bag_request(input, weight, *options, training=bool(training)):
+        if not sparse and max_norm is None and _is_small(weight, input):
+            with contextlib.suppress(IndexError, RuntimeError):  # As above.
+                if isinstance(request.offsets, Tensor):  # PyTorch trusts them to be in order.
+                    checked_bounds(array_of(request.offsets), input.numel())
+                return _densely(functional.embedding_bag, input, weight, *options)
         return look_up([request])[0]
     rows = padding_idx, max_norm, norm_type, sparse
     request = embedding_request(input, weight, *rows, training=bool(training))
@@ -176,25 +186,23 @@ def _check_caller(weight: Watched, training: bool | None) -> None:
         )
 
 
-def _if_small(
+def _is_small(weight: Watched, ids: Tensor) -> bool:
+    table = weight._table
+    if weight.numel() > SMALL or table.states or table.index.rows.ctx is not CPU:
+        return False
+    # A change of path has its cost, so batches near the limit keep to the last one.
+    return ids.numel() <= (FEW_IDS * 3 // 2 if table.update_path == _SMALL_PATH else FEW_IDS)
+
+
+def _densely(
     function: Callable[..., Tensor], ids: Tensor, weight: Watched, *options: object
-) -> Tensor | None:
+) -> Tensor:
     """PyTorch's own lookup, whose dense gradient then needs no Python on its way to the step."""
     table = weight._table
-    if (
-        weight.numel() > SMALL
-        or table.states
-        or options[1] is not None
-        or table.index.rows.ctx is not CPU
-    ):
-        return None
     with table.guard.lock, private.without_dispatch():
         table.settle()
-        try:
-            rows = function(ids, weight, *options)
-        except IndexError:  # Our own lookup names the id.
-            return None
-    table.why_dense = "the table is small"
+        rows = function(ids, weight, *options)
+    table.why_dense = _IS_SMALL
     return rows
 
 

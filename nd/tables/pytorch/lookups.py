@@ -81,7 +81,7 @@ def _all_located(requests: Sequence[Request]) -> list[_Read]:
     """Keyed tables come last, so that none admits an id if anything else is bad."""
     reads = [None if each.weight._table.index.grows else _located(each) for each in requests]
     for request, read in zip(requests, reads, strict=True):
-        if read is None and request.offsets is not None and len(requests) > 1:
+        if read is None and isinstance(request.offsets, torch.Tensor) and len(requests) > 1:
             with placed(request.label):
                 checked_bounds(array_of(request.offsets), request.ids.numel())
     return [read or _located(request) for request, read in zip(requests, reads, strict=True)]

@@ -126,5 +126,6 @@ class TensorViews:
             return tensor_over(Dense.copy_of(moved(values, self.ctx))).clone()
 
     def to_host(self, array: torch.Tensor) -> Array:
-        with self.running():
+        """A table may be collected, and so flushed, while torch.compile traces something else."""
+        with self.running(), private.without_modes():
             return moved(array_of(torch.as_tensor(array).detach()), CPU)

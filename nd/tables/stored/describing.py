@@ -55,8 +55,9 @@ def head_of(table: TableCore) -> Head:
         head = outline_of(table)
         if states.optimizer:
             carried = dict(states.options)
-            counts = states.entries.get(STEP, 0), carried.pop(SCHEDULE_STEP, 0)
-            head.progress = Progress(states.optimizer, *map(count_of, counts), carried)  # type: ignore[call-arg, arg-type]
+            step = count_of(table.views.to_host(states.entries.get(STEP, 0)))
+            schedule_step = count_of(carried.pop(SCHEDULE_STEP, 0))
+            head.progress = Progress(states.optimizer, step, schedule_step, carried)
         for name, value in states.entries.items():
             if name != STEP and value is not None:
                 head.arrays[STATE + name] = table.views.to_host(value)

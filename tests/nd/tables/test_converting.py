@@ -19,7 +19,7 @@ import opreg
 from nd.tables import cost
 from nd.tables.pytorch import functional as ours
 from opreg import torch_nn, torch_optim
-from tests.nd.tables.pairs import distance, matrix
+from tests.nd.tables.pairs import distance, layer_pair, matrix
 
 ROWS, WIDTH = 30, 8
 ALL, IDS = torch.arange(ROWS), torch.tensor([[4, 1], [4, 8]])
@@ -359,3 +359,43 @@ def test_fully_shard_takes_a_layer_as_its_own_unit(monkeypatch):
     finally:
         distributed.destroy_process_group()
     assert max(distance(each, found[0]) for each in found[1:]) < 1e-7
+
+
+@pytest.mark.filterwarnings("ignore:.*(distributed|Checkpoint)")
+def test_a_fresh_adagrad_loads_a_tables_states_from_a_distributed_checkpoint(tmp_path):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint import state_dict
+
+    models = [nn.Sequential(torch_nn.Embedding(9, 2), nn.Linear(2, 1)) for _ in range(2)]
+    first, second = pairs = [(each, torch_optim.Adagrad(each.parameters())) for each in models]
+    models[0](torch.tensor([3])).sum().backward()
+    first[1].step()
+    checkpoint.save(state_dict.get_optimizer_state_dict(*first), checkpoint_id=tmp_path)
+    checkpoint.load(saved := state_dict.get_optimizer_state_dict(*second), checkpoint_id=tmp_path)
+    state_dict.set_optimizer_state_dict(*second, saved)
+    expected, found = (optimizer.state[model[0].weight]["sum"] for model, optimizer in pairs)
+    assert expected.any() and torch.equal(found, expected)
+
+
+@pytest.mark.parametrize("kind", ["Embedding", "EmbeddingBag"])
+def test_a_small_table_takes_the_cheaper_path(kind, monkeypatch):
+    monkeypatch.setattr(ours, "SMALL", 100)
+    runs = [
+        (layer, optim.AdamW(layer.parameters()))
+        for layer, optim in zip(layer_pair(kind, 20), (torch_optim, torch.optim), strict=True)
+    ]
+    paths = []
+    for count in (4, 5000, 9000, 5000, 4):
+        for layer, optimizer in runs:
+            optimizer.zero_grad()
+            layer(torch.arange(count).reshape(-1, 2) % 17).square().sum().backward()
+            optimizer.step()
+        paths.append(runs[0][0].update_path)
+    small = "every row: the table is small"
+    assert paths == [small, small, "catch-up", "catch-up", small]
+    assert distance(runs[0][0].weight, runs[1][0].weight) < 1e-9
+    with pytest.raises(IndexError, match="20"):
+        runs[0][0](torch.tensor([[1, 20]]))
+    if kind == "EmbeddingBag":
+        with pytest.raises(opreg.OpregError, match="offset"):
+            runs[0][0](torch.tensor([1, 2, 3]), torch.tensor([0, 3, 1]))

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_array_equal
+from torch._subclasses import FakeTensorMode
 
 import nd
 import opreg
@@ -318,3 +319,14 @@ def test_files_of_version_1_recover_too_unless_they_were_left_unsound(tmp_path):
     (shutil.copytree(STORED / "table_files", tmp_path / "u") / "unsound").touch()
     with pytest.raises(opreg.OpregError, match="may be half-updated"):
         stored.make(path=tmp_path / "u")
+
+
+def test_a_table_that_is_collected_while_a_tracer_runs_is_flushed(tmp_path):
+    layer = torch_nn.Embedding(None, 2, path=tmp_path)
+    optimizer = torch_optim.AdamW(layer.parameters())
+    layer(torch.tensor([5])).sum().backward()
+    optimizer.step()
+    with FakeTensorMode():
+        del layer, optimizer
+        gc.collect()
+    assert torch_nn.Embedding(None, 2, path=tmp_path).ids.tolist() == [5]
