@@ -106,16 +106,21 @@ class Member(Generic[A]):
             if (old := state.get(name)) is not None:
                 old = front.state_for(param, old)
                 found[name] = self._splits[name].fitted(old) if split else old
-        converted = recoded(found, setup, weight.spec, wanted, front.storage)
-        arrays = {}
+        has_other_form = not self.outdated.isdisjoint(found) or any(e.in_bits for e, _ in specs)
+        converted = (
+            recoded(found, setup, weight.spec, wanted, front.storage) if has_other_form else {}
+        )
+        arrays: dict[str, A] = {}
+        self.operands: dict[str, Dense] = {}
+        """The memory of each state, by its name."""
         for layout, spec in specs:
             common = shared if layout.axes is Axes.GLOBAL else {}
             old = common.get(layout.name, found.get(layout.name))
-            arrays[layout.name] = self._state(layout, spec, old, converted.get(layout.name))
-            common[layout.name] = arrays[layout.name]
+            array, self.operands[layout.name] = self._state(
+                layout, spec, old, converted.get(layout.name)
+            )
+            arrays[layout.name] = common[layout.name] = array
         self.states = list(arrays.values())
-        self.operands = dict(zip(arrays, map(front.memory, self.states), strict=True))
-        """The memory of each state, by its name."""
         self._axes: list[int] | None = None
 
         # The count is the age of the states. PyTorch's SGD keeps none; its buffer means one step.
@@ -146,15 +151,17 @@ class Member(Generic[A]):
             self._front.storage(new).array.fill(count_of(old))
         return new
 
-    def _state(self, layout: Layout, wanted: Spec, old: A | None, source: Storage | None) -> A:
-        """Keeps a state that suits the weight, and otherwise makes or converts it."""
+    def _state(
+        self, layout: Layout, wanted: Spec, old: A | None, source: Storage | None
+    ) -> tuple[A, Dense]:
+        """Keeps a state that suits the weight, or else makes it. Gives its memory too."""
         with placed(layout.name):
             source = source if old is None else self._front.memory(old)
         if source is not None:
             if not layout.input.mutated and is_float(source.spec.dtype):
                 wanted = wanted.but(dtype=source.spec.dtype)  # A copy would miss users' writes.
-            if old is not None and source.spec is wanted:
-                return old
+            if old is not None and isinstance(source, Dense) and source.spec is wanted:
+                return old, source
             check_state(layout.name, source.spec.shape, wanted.shape)
             if source.spec.dtype != wanted.dtype and not (
                 is_float(source.spec.dtype) and is_float(wanted.dtype)
@@ -170,7 +177,7 @@ class Member(Generic[A]):
             with activated(wanted.ctx):
                 self._front.memory(new).array[...] = layout.initial
         state: A = self._splits[layout.name].spread(new) if self._splits else new
-        return state
+        return state, self._front.memory(state)
 
     def must_go_by_rows(self, keywords: Mapping[str, object], gradient: Storage) -> bool:
         """Whether this update takes a vector's elements one by one, which its codes cannot be."""
