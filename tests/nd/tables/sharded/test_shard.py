@@ -1,6 +1,7 @@
 """torch_nn.shard among gloo processes on loopback. The checks themselves are in ranks.py."""
 
 import gc
+import shutil
 import subprocess
 import sys
 import weakref
@@ -108,3 +109,34 @@ def test_a_keyed_table_keeps_the_buckets_that_checkpoints_have():
     for id_, row in zip(ids, rows, strict=True):
         assert saved[bucket(id_)][0].tolist() == [id_]
         assert torch.equal(saved[bucket(id_)][1][0], row)
+
+
+def stored_model():
+    """tests/stored/sharded_torch.zip has this after one step on the ids 7 and -1, and row 2."""
+    keyed = torch_nn.Embedding(None, 2, init=lambda ids: ids[:, None] * [1.0, 2.0])
+    plain = torch.nn.Embedding.from_pretrained(torch.zeros(3, 2), freeze=False)
+    model = torch_nn.shard(torch.nn.ModuleDict({"keyed": keyed, "plain": plain}))
+    return model, torch_optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+
+
+def step_stored(model, optimizer):
+    optimizer.zero_grad()
+    (model.keyed(torch.tensor([7, -1])).sum() + model.plain(torch.tensor([2])).sum()).backward()
+    optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore:.*(distributed|Checkpoint)")
+def test_a_stored_checkpoint_resumes(tmp_path):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    shutil.unpack_archive(ROOT / "tests/stored/sharded_torch.zip", tmp_path)
+    model, optimizer = stored_model()
+    saved = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    checkpoint.load(saved, checkpoint_id=tmp_path)
+    set_state_dict(
+        model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"]
+    )
+    step_stored(model, optimizer)  # The first moved by 0.5, and with momentum this moves by 0.75.
+    assert model.keyed(torch.tensor([7, -1])).tolist() == [[5.75, 12.75], [-2.25, -3.25]]
+    assert model.plain(torch.tensor([1, 2])).tolist() == [[0, 0], [-1.25, -1.25]]
