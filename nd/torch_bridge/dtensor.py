@@ -9,8 +9,9 @@ import dataclasses
 import inspect
 import math
 import sys
+import typing
 from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
 import torch
 from torch import distributed
@@ -22,10 +23,14 @@ from opreg.runtime.compute import Step
 from opreg.runtime.totals import Results
 from opreg.storage import Dense, Storage
 
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor, Placement
+
 _TENSORS, _ZERO = "torch.distributed.tensor", "torch.distributed.optim.zero_redundancy_optimizer"
 
 
-def is_split(tensor: object) -> bool:
+def is_split(tensor: object) -> TypeGuard[DTensor]:
     return isinstance(tensor, getattr(sys.modules.get(_TENSORS), "DTensor", ()))
 
 
@@ -41,7 +46,7 @@ def local(tensor: Any) -> Any:
 class Ranks:
     """The processes that some groups span between them, and the device that they talk on."""
 
-    groups: tuple[Any, ...]
+    groups: tuple[distributed.ProcessGroup | None, ...]
     device: torch.device
 
     def combining(self, results: Results) -> Step:
@@ -54,7 +59,7 @@ class Ranks:
         def combine() -> None:
             own = torch.cat(parts).to(self.device, torch.float64)
             for group in self.groups:
-                shares = own.new_empty(group.size(), len(own))
+                shares = own.new_empty(distributed.get_world_size(group), len(own))
                 distributed.all_gather(list(shares), own, group)
                 own = torch.where(maxima, shares.amax(0), shares.sum(0))
             torch._foreach_copy_(parts, own.to(parts[0].device).split(sizes))  # type: ignore[no-untyped-call]
@@ -77,8 +82,8 @@ def calling_zero() -> Ranks | None:
 class Split:
     """How a DTensor lies on its mesh. The engine knows it as a Shard."""
 
-    mesh: Any
-    placements: tuple[Any, ...]
+    mesh: DeviceMesh
+    placements: tuple[Placement, ...]
     shape: Shape
 
     @classmethod
@@ -98,7 +103,7 @@ class Split:
 
     @property
     def number(self) -> int:
-        place, sizes = self.mesh.get_coordinate(), self.mesh.shape
+        place, sizes = self.mesh.get_coordinate() or (), self.mesh.shape
         return sum(place[n] * math.prod(sizes[:n]) for n in self._cuts())
 
     @property
@@ -123,7 +128,7 @@ class Split:
 
         return type(self)(self.mesh, tuple(map(followed, self.placements)), shape)
 
-    def spread(self, local: Any) -> Any:
+    def spread(self, local: torch.Tensor) -> torch.Tensor:
         """Single numbers stay plain tensors, as in PyTorch's optimizers."""
         return self._distributed(local, self.placements) if self.shape else local
 
@@ -132,8 +137,8 @@ class Split:
             return array  # Whoever uses it says what is wrong.
         if not is_split(array):
             return self._cut(array) if self.shape else array
-        if not self.shape or array.device_mesh != self.mesh:  # type: ignore[attr-defined]
-            return self.fitted(array.full_tensor())  # type: ignore[attr-defined]
+        if not self.shape or array.device_mesh != self.mesh:
+            return self.fitted(array.full_tensor())
         return alike(array, self.placements)
 
     def gather(self, local: Storage) -> Storage:
@@ -147,12 +152,12 @@ class Split:
     def scatter(self, whole: Storage, local: Storage) -> None:
         tensor_over(_dense(local)).copy_(self._cut(tensor_over(_dense(whole)))._local_tensor)
 
-    def _cut(self, whole: torch.Tensor) -> Any:
+    def _cut(self, whole: torch.Tensor) -> DTensor:
         """Every process has the whole, so this needs no exchange."""
         everywhere = self._distributed(whole, (_replicated(),) * self.mesh.ndim)
         return alike(everywhere, self.placements)
 
-    def _distributed(self, part: torch.Tensor, placements: tuple[Any, ...]) -> Any:
+    def _distributed(self, part: torch.Tensor, placements: tuple[Placement, ...]) -> DTensor:
         """DTensor.from_local would move an offloaded shard to the mesh's device."""
         from torch.distributed.tensor import DTensor
         from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
@@ -164,22 +169,22 @@ class Split:
         return DTensor(part, spec, requires_grad=False)
 
 
-def in_runs(own: torch.Tensor, total: int, group: Any) -> Any:
+def in_runs(own: torch.Tensor, total: int, group: distributed.ProcessGroup | None) -> torch.Tensor:
     """The DTensor of so many rows, of which each rank of the group has one run."""
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import Shard
 
-    mesh = DeviceMesh.from_group(group, own.device.type)
+    mesh = DeviceMesh.from_group(typing.cast(distributed.ProcessGroup, group), own.device.type)
     return Split(mesh, (Shard(0),), (total, *own.shape[1:])).spread(own)
 
 
-def is_run(tensor: Any, rank: int, size: int) -> bool:
+def is_run(tensor: DTensor, rank: int, size: int) -> bool:
     """Whether a DTensor is split so, and holds the run of this rank."""
     mesh, is_by_rows = tensor.device_mesh, all(each.is_shard(0) for each in tensor.placements)
     return is_by_rows and (mesh.shape, tuple(mesh.get_coordinate() or ())) == ((size,), (rank,))
 
 
-def alike(tensor: Any, placements: tuple[Any, ...]) -> Any:
+def alike(tensor: DTensor, placements: tuple[Placement, ...]) -> DTensor:
     """The DTensor itself if it is placed so, and otherwise a copy that is."""
     if tensor.placements == placements:
         return tensor
@@ -187,8 +192,10 @@ def alike(tensor: Any, placements: tuple[Any, ...]) -> Any:
         return tensor.redistribute(placements=placements)
 
 
-def _replicated() -> Any:
-    return sys.modules[_TENSORS].Replicate()
+def _replicated() -> Placement:
+    from torch.distributed.tensor import Replicate
+
+    return Replicate()
 
 
 def _dense(storage: Storage) -> Dense:

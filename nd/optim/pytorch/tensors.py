@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
@@ -99,10 +100,10 @@ class Tensors:
     def hooks(self, method: Method) -> TableSteps[torch.Tensor]:
         return TableSteps(method, self, table_of)
 
-    def storage(self, array: Any) -> Dense:
+    def storage(self, array: torch.Tensor) -> Dense:
         return shared(array := local(array), dtype_of(array))
 
-    def memory(self, array: Any) -> Dense:
+    def memory(self, array: torch.Tensor) -> Dense:
         if type(array) is not Watched or array._role is Role.VIEW:
             return self.storage(array)
         with without_torch_function():
@@ -111,10 +112,10 @@ class Tensors:
             array._bind()
         return array._table.weight
 
-    def shard(self, param: Any) -> Split | None:
+    def shard(self, param: torch.Tensor) -> Split | None:
         return Split.of(param) if is_split(param) else None
 
-    def check_real(self, param: Any) -> None:
+    def check_real(self, param: torch.Tensor) -> None:
         if param.is_complex():
             raise OpregTypeError(f"{self._optimizer} does not support complex parameters")
 
@@ -126,7 +127,7 @@ class Tensors:
             _watch_state(param, state)
         return state
 
-    def gradients(self, params: Sequence[Any]) -> list[Any]:
+    def gradients(self, params: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
         return [param.grad for param in params]
 
     def gradient(self, array: Any, param: Any = None) -> Storage:
@@ -141,7 +142,7 @@ class Tensors:
                 return _rows_of(array if array.sparse_dim() == 1 else _in_rows(array.detach()))
             return self.storage(array.to_dense().resolve_neg().resolve_conj())
 
-    def zeros(self, param: Any, shape: Shape, dtype: DType) -> torch.Tensor:
+    def zeros(self, param: torch.Tensor, shape: Shape, dtype: DType) -> torch.Tensor:
         own, real = local(param), getattr(torch, dtype.name)
         if own.is_complex() and shape == shape_of(own) and real in COMPLEX.values():
             shape, real = own.shape, real.to_complex()
@@ -164,17 +165,19 @@ class Tensors:
     def _versions(self) -> Versions:
         return Versions()
 
-    def counter(self, old: Any, count: int) -> tuple[Any, NDArray[Any]]:
+    def counter(self, old: Any, count: int) -> tuple[torch.Tensor, NDArray[np.generic]]:
         usable = isinstance(old, torch.Tensor) and old.is_cpu and not obstacle(old)
         usable = usable and old.dtype in _COUNTS and old.item() == count
         if not usable or (old.dtype == torch.float32 and count >= FLOAT32_LIMIT):
             old = new_count(count)
         return old, old.detach().numpy()
 
-    def gradient_reader(self, params: Sequence[Any]) -> Callable[[list[Any]], GradientInfo[Any]]:
+    def gradient_reader(
+        self, params: Sequence[Any]
+    ) -> Callable[[list[Any]], GradientInfo[torch.Tensor]]:
         layouts_of, split = Layouts(gradient_layout_of), any(map(is_split, params))
 
-        def read(gradients: list[Any]) -> GradientInfo[Any]:
+        def read(gradients: list[Any]) -> GradientInfo[torch.Tensor]:
             layouts = layouts_of(gradients)
             if layouts_of.regular and all(addresses := list(map(_address, gradients))):
                 return GradientInfo(gradients, layouts, addresses)
@@ -188,7 +191,7 @@ class Tensors:
             ]
             return GradientInfo(gradients, layouts, addresses)
 
-        def of_shards(given: list[Any]) -> GradientInfo[Any]:
+        def of_shards(given: list[Any]) -> GradientInfo[torch.Tensor]:
             placed_alike = [
                 alike(each, param.placements) if is_split(each) else each
                 for param, each in zip(params, given, strict=True)
@@ -202,7 +205,7 @@ class Tensors:
         return of_shards if split else read
 
     def watcher(
-        self, params: Sequence[Any], states: Sequence[Any], counts: Sequence[Any]
+        self, params: Sequence[torch.Tensor], states: Sequence[torch.Tensor], counts: Sequence[Any]
     ) -> Callable[[], bool]:
         # Members keep the storage that they use alive, so an equal address means the same memory.
         layouts_of, versions, split = Layouts(layout_of), self._versions, any(map(is_split, params))
@@ -212,7 +215,7 @@ class Tensors:
         others = [*params, *(state for state, flag in zip(states, simple, strict=True) if not flag)]
         by_address = [*vectors, *counts]
 
-        def look() -> tuple[list[Any], ...]:
+        def look() -> tuple[Sequence[object], ...]:
             own = list(map(local, others)) if split else others
             return layouts_of(own), list(map(_address, own)), list(map(_address, by_address))
 
@@ -226,7 +229,7 @@ class Tensors:
 
         return holds
 
-    def write_noter(self, arrays: Sequence[Any]) -> Callable[[], None]:
+    def write_noter(self, arrays: Sequence[torch.Tensor]) -> Callable[[], None]:
         pairs = zip(arrays, self._versions.shared_by(arrays), strict=True)
         return functools.partial(
             self._versions.bump, [each for each, joined in pairs if not joined]
