@@ -364,8 +364,13 @@ def _propagate(
     create_graph: bool,
     train_mode: bool,
 ) -> dict[Entry[Any], Any]:
-    with tape.switched(recording=create_graph, training=train_mode, differentiating=True):
+    mode = tape.mode
+    before = mode.recording, mode.training, mode.differentiating
+    try:  # Ctrl-C can come between a context manager's methods and its block.
+        mode.recording, mode.training, mode.differentiating = create_graph, train_mode, True
         return backpropagate(front, seeds, wanted, nodes)
+    finally:
+        mode.recording, mode.training, mode.differentiating = before
 
 
 def _buffers(variables: Sequence[tuple[Variable, Handle]]) -> list[Storage]:

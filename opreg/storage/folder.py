@@ -22,7 +22,7 @@ from opreg.device.context import Context
 from opreg.storage.backing import Backing
 from opreg.storage.id_map import Ids
 from opreg.storage.journal import Journal, blocks_of, checksum, row_bytes
-from opreg.storage.mapped import Prefetcher, claim_disk, mapped
+from opreg.storage.mapped import Prefetcher, claim_disk, clear_private, mapped
 
 LOCK = "lock"
 GRAIN = 2 << 20  # A write to one byte may claim the disk for so many, the largest page of Linux.
@@ -211,8 +211,11 @@ class Folder(Backing):
                 f"{stored.file} cannot be taken back to its last flush, as happens after a power "
                 "cut; remove the folder, and load a checkpoint into a new table"
             )
-        if not self.read_only:
-            os.truncate(file.path, count * row_bytes(file.array))  # Later rows become zeros.
+        length = count * row_bytes(file.array)  # Later rows become zeros.
+        if self.read_only:
+            clear_private(file.array, length)
+        else:
+            os.truncate(file.path, length)
             os.truncate(file.path, file.array.nbytes)
             sync(file.path)
 

@@ -21,7 +21,7 @@ from opreg.device.memory import address_of
 from opreg.storage.borrowed import host_array
 from opreg.storage.id_map import Ids, distinct
 
-_MAP_NORESERVE = 0x4000
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _SAMPLES = 8
 
 
@@ -61,6 +61,17 @@ def mapped(descriptor: int | None, shape: Shape, dtype: DType, *, private: bool 
         os.ftruncate(descriptor, length)
     pages = _Pages(descriptor, length, flags)
     return host_array(pages.address, shape, dtype, owner=pages)
+
+
+def clear_private(array: Array, start: int) -> None:
+    """Makes the rest of a private array zeros, from a byte on, without touching its pages."""
+    whole = min(-(-start // mmap.PAGESIZE) * mmap.PAGESIZE, array.nbytes)
+    array.reshape(-1).view(np.uint8)[start:whole] = 0
+    if length := array.nbytes - whole:
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED | _MAP_NORESERVE
+        if _libc().mmap(address_of(array) + whole, length, access, flags, -1, 0) == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def claim_disk(descriptor: int, path: Path, start: int, stop: int) -> None:
