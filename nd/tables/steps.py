@@ -93,8 +93,9 @@ class TableSteps(Generic[A]):
         self._locks.__enter__()
 
     def __exit__(self, error: object = None, *_: object) -> None:
-        for table in self._begun if error is None else ():
-            table.index.rows.backing.end()
+        if error is None:
+            for table in self._begun:
+                table.index.rows.backing.end()
         self._updates, self._histories, self._begun = {}, {}, []
         self._locks.__exit__()
 

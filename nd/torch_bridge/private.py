@@ -6,7 +6,7 @@ tests/nd/torch_bridge/test_private.py notices when one changes.
 import functools
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -80,6 +80,15 @@ def is_transformed() -> bool:
         or forward_ad._current_level >= 0
         or is_tracing()
     )
+
+
+def unrecorded() -> AbstractContextManager[object]:
+    """A block whose operators stay out of any graph that is being traced."""
+    if not torch._C._len_torch_dispatch_stack():
+        return nullcontext()
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    return disable_proxy_modes_tracing()
 
 
 is_tracing: Callable[[], bool] = torch._C._is_tracing

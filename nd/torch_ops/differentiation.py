@@ -179,7 +179,9 @@ def register_forward_mode(custom: Any, signature: Signature, run: Run) -> None:
 
     def autograd(reverse_mode: Any, keys: Any, *args: Any) -> Any:
         tensors = (each for arg in args for each in (arg if isinstance(arg, list) else [arg]))
-        if any(map(_has_tangent, tensors)):
+        with private.unrecorded():  # Inductor counts the nodes of its traces.
+            has_tangents = any(map(_has_tangent, tensors))
+        if has_tangents:
             return with_tangents(args, [_unpack(x).tangent for x in signature.bind(args).inputs])
         return reverse_mode.call_boxed(keys, *args)
 

@@ -109,8 +109,9 @@ class ParameterSet(Generic[A]):
                 del state[name]
         # A load gives each a copy, which must not go stale in one that has no gradient.
         shared, self._newcomers = self.shared or {}, []
-        for state in self._states.values() if shared else ():
-            state.update({name: shared[name] for name in shared.keys() & state.keys()})
+        if shared:
+            for state in self._states.values():
+                state.update({name: shared[name] for name in shared.keys() & state.keys()})
 
     def _watch(self) -> None:
         self._snapshot: Snapshot = Snapshot(self.params, self._states)

@@ -158,7 +158,9 @@ optimizer = mx.torch_optim.{name}([weight])"""
             self._engine.attach([param_group], self.state)
 
     def _check_flat_shards(self) -> None:
-        for group in self.param_groups if self._has_flat_shards else ():
+        if not self._has_flat_shards:
+            return
+        for group in self.param_groups:
             setup = self._method.read(group)
             if self._options.spanning(group) or not is_elementwise(setup):
                 raise OpregValueError(
