@@ -13,7 +13,7 @@ from nd.tables.index import WEIGHT, Index
 from nd.tables.pending import MARKS, PendingRows
 from opreg import Array
 from opreg.core.errors import OpregRuntimeError, OpregValueError
-from opreg.core.interrupts import Guard
+from opreg.core.interrupts import Guard, uninterrupted
 from opreg.device.context import activated
 from opreg.storage import Column, Dense, Rows
 
@@ -174,23 +174,24 @@ def plain_index(weight: Dense) -> Index:
 
 
 class Locks:
-    """The locks of several tables, taken in one order so that no two threads block each other."""
+    """The locks of several tables, taken in one order so that no two threads block each other.
 
-    __slots__ = ("_held", "_tables")
+    Signals wait meanwhile, since Ctrl-C between two locks would leave one held for good.
+    """
+
+    __slots__ = ("_tables",)
 
     def __init__(self, tables: Iterable[TableCore]) -> None:
         self._tables = sorted(set(tables), key=lambda table: table.serial)
 
     def __enter__(self) -> None:
-        self._held = held = list[Any]()
-        try:
+        if self._tables:
+            uninterrupted.__enter__()
             for table in self._tables:
                 table.guard.lock.acquire()
-                held.append(table.guard.lock)
-        except BaseException:  # Ctrl-C, while it waited.
-            self.__exit__()
-            raise
 
     def __exit__(self, *_: object) -> None:
-        for lock in self._held:
-            lock.release()
+        if self._tables:
+            for table in self._tables:
+                table.guard.lock.release()
+            uninterrupted.__exit__()

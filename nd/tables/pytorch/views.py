@@ -119,7 +119,8 @@ class TensorViews:
     def over(self, table: TableCore, column: Column) -> Watched:
         from nd.tables.pytorch.watched import Role, on_column
 
-        return on_column(table, column, Role.STATE)
+        with table.guard.lock:
+            return on_column(table, column, Role.STATE)
 
     def from_host(self, table: TableCore, values: Array) -> torch.Tensor:
         with self.running():

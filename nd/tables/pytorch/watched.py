@@ -190,7 +190,8 @@ class Watched(LazyTensor):
         )
 
     def _whole(self) -> Watched:
-        whole: Watched = _Lengthened.apply(self) if self._lags() else self  # type: ignore[no-untyped-call]
+        with self._table.guard.lock:  # Another thread's lookup may be making it grow.
+            whole: Watched = _Lengthened.apply(self) if self._lags() else self  # type: ignore[no-untyped-call]
         return whole
 
     def _take_shape(self) -> None:

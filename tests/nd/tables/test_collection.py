@@ -1,6 +1,8 @@
 """Seeded random programs over an EmbeddingDict, against separate layers of torch.nn."""
 
+import itertools
 import random
+import threading
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from nd.tables.history import History
 from nd.tables.pytorch import functional
 from opreg import torch_nn, torch_optim
 from tests.nd.tables.pairs import distance, matrix
+from tests.trust.histories.history import interrupted
 
 OPTIMIZERS = [
     ("AdamW", {"weight_decay": 0.1}),
@@ -139,3 +142,16 @@ def test_other_mistakes():
     }.items():
         with pytest.raises(opreg.OpregError, match=message):
             attempt()
+
+
+def test_ctrl_c_anywhere_in_a_lookup_leaves_the_tables_to_other_threads():
+    tables = torch_nn.EmbeddingDict({name: torch_nn.Embedding(9, 2) for name in "ab"})
+    inputs = dict.fromkeys("ab", torch.tensor([1]))
+    tables(inputs)
+    for moment in itertools.count():
+        if not interrupted(lambda: tables(inputs), moment):
+            break
+    reader = threading.Thread(target=tables, args=(inputs,), daemon=True)
+    reader.start()
+    reader.join(30)
+    assert moment > 50 and not reader.is_alive()

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nd.distributed.process_group import GroupWorld
 from nd.distributed.routing import Routes, transposed
@@ -18,7 +17,7 @@ from nd.tables.pytorch.sharded.gradient import UnsentGradient, merged
 from nd.tables.pytorch.sharded.share import Sharding, row_type, sharding_of
 from nd.tables.pytorch.watched import Watched
 from nd.torch_bridge.dtensor import Ranks
-from nd.torch_bridge.private import without_torch_function
+from nd.torch_bridge.private import before_other_optimizers_step, without_torch_function
 from nd.torch_bridge.running import as_pytorch_runs
 from nd.update.engine import Engine
 from nd.update.members import STEP
@@ -82,7 +81,7 @@ class _Team:
 @functools.cache
 def expect_sharded_tables() -> None:
     """Until this is called, no optimizer looks for them."""
-    register_optimizer_step_pre_hook(_refuse_other_optimizer)
+    before_other_optimizers_step(_refuse_other_optimizer)
 
 
 def _refuse_other_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
