@@ -11,8 +11,10 @@ import torch
 
 import nd
 import opreg
+from nd.update import calls
 from opreg import torch_nn, torch_optim
 from tests.nd.tables.keyed.training import ArrayRun, TorchRun, assert_same
+from tests.needs import needs_table_files
 
 FIRST, SECOND = torch.tensor([0, 1]), torch.tensor([5, 6, 7])
 
@@ -208,3 +210,18 @@ def test_threads_that_read_and_save_see_whole_steps(Run, name, tmp_path):
     (resumed := Run("keyed", None, name)).table.load(tmp_path)
     step = int(*(state["step"] for state in resumed.optimizer.state.values()))
     assert_same(resumed.train(step, 30), expected)
+
+
+@pytest.mark.parametrize("in_files", [False, True])
+def test_steps_on_known_ids_prepare_nothing_anew(in_files, tmp_path, monkeypatch):
+    if in_files:
+        needs_table_files()
+    layer = torch_nn.Embedding(None, 2, path=tmp_path if in_files else None)
+    optimizer, prepared = torch_optim.AdamW(layer.parameters()), []
+    for step in range(6):
+        if step == 3:
+            monkeypatch.setattr(calls, "Prepared", lambda *given, **_: prepared.append(given))
+        optimizer.zero_grad()
+        layer(torch.tensor([5, 9])).sum().backward()
+        optimizer.step()
+    assert not prepared
