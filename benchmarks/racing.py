@@ -74,10 +74,11 @@ def race(workload: Workload, rounds: int) -> Result:
             workers.append(_Worker(name, python, workload, stack))
             changes[name], loss = workers[-1].reply()
             losses |= {} if loss is None else {name: loss}
-        for name in pythons if workload.tolerance is not None else ():
-            _check_alike(name, changes, workload.tolerance)
-            if losses:
-                _check_alike(name, losses, workload.tolerance)
+        if workload.tolerance is not None:
+            for name in pythons:
+                _check_alike(name, changes, workload.tolerance)
+                if losses:
+                    _check_alike(name, losses, workload.tolerance)
         turns = [{worker.name: worker.timed() for worker in workers} for _ in range(rounds)]
     seconds = {name: statistics.median(turn[name] for turn in turns) for name in pythons}
     fastest = min(seconds.keys() - {"opreg"}, key=seconds.__getitem__)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import sys
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -121,8 +120,8 @@ class TableState(MutableMapping[str, Any]):
         if not self.is_shown:
             return {}
         table, old = self._table, self._arrays
-        self._arrays = {  # The engine compares names by identity, and prepares anew if they differ.
-            sys.intern(name): old[name]
+        self._arrays = {
+            name: old[name]
             if name in old and old[name][0] is column.dense
             else (column.dense, table.views.over(table, column))
             for name, column in self._states.columns.items()

@@ -62,20 +62,23 @@ class Snapshot:
 
     def __init__(self, params: Sequence[Any], states: Mapping[Any, Any]) -> None:
         self._params, self._mark = params, _last_edit[0]
-        self._states, self._objects = states, self._listed(states)
+        self._states, (self._names, self._objects) = states, self._listed(states)
         dicts = (states, *self._objects[: len(params)])
         self._noticing = all(isinstance(each, State) or each is NO_STATE for each in dicts)
 
-    def _listed(self, states: Mapping[Any, Any]) -> list[Any]:
+    def _listed(self, states: Mapping[Any, Any]) -> tuple[list[object], list[Any]]:
         own = list(map(states.get, self._params, itertools.repeat(NO_STATE)))
-        return [*own, *(item for state in own for pair in state.items() for item in pair)]
+        pairs = [pair for state in own for pair in state.items()]
+        return [name for name, _ in pairs], [*own, *(value for _, value in pairs)]
 
     def holds(self, states: Mapping[Any, Any]) -> bool:
         if states is not self._states:
             return False
         mark = _last_edit[0]
         unedited = self._noticing and mark is self._mark
-        if not unedited and not same_objects(self._listed(states), self._objects):
-            return False
+        if not unedited:
+            names, objects = self._listed(states)
+            if names != self._names or not same_objects(objects, self._objects):
+                return False
         self._mark = mark
         return True

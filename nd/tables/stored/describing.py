@@ -49,7 +49,7 @@ def outline_of(table: TableCore) -> Head:
 def head_of(table: TableCore) -> Head:
     """The table as it is. Rows that catch up in closed form need not do so for this."""
     states = stored_part(table)
-    with table.guard, table.views.running():
+    with table.guard:
         if not isinstance(table.pending, CatchUp):
             table.settle()  # Only this version of a rule could replay its steps.
         head = outline_of(table)
@@ -117,7 +117,7 @@ def replacing(
     old = stored_part(table)
     backing, init, padding = old.rows.backing, old.new_rows.init, old.new_rows.padding
     head = dataclasses.replace(head, limit=old.rows.limit, capacity=old.rows.capacity)
-    with table.guard, table.views.running():
+    with table.guard:
         backing.clear()
         backing.begin()
         table.unusable = "a load into this table failed halfway; load it again"
